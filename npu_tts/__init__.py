@@ -1,0 +1,43 @@
+"""Fast, dependable text-to-speech on Huawei Ascend NPUs.
+
+Importing this package changes nothing and loads no torch: the names below are imported on first use.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from npu_tts.errors import InputError, NpuTtsError, SynthesisError
+
+if TYPE_CHECKING:
+    from npu_tts.engine import Speech, Synthesizer, load
+    from npu_tts.graph import Graphed, GraphPool
+    from npu_tts.models import Request
+
+__version__ = "0.1.0"
+__all__ = [
+    "GraphPool",
+    "Graphed",
+    "InputError",
+    "NpuTtsError",
+    "Request",
+    "Speech",
+    "SynthesisError",
+    "Synthesizer",
+    "load",
+]
+
+_HOMES = {
+    "GraphPool": "graph",
+    "Graphed": "graph",
+    "Request": "models",
+    "Speech": "engine",
+    "Synthesizer": "engine",
+    "load": "engine",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'npu_tts' has no attribute {name!r}")
+    import_module("npu_tts.platform.host").hide_unusable_torch_npu()
+    return getattr(import_module(f"npu_tts.{_HOMES[name]}"), name)

@@ -1,0 +1,3 @@
+from npu_tts.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Facts about Ascend chips and about this host. Needs no torch."""

@@ -1,0 +1,5 @@
+"""A stub for tools that look for it. The metadata is in pyproject.toml."""
+
+from setuptools import setup
+
+setup()
