@@ -1,0 +1,53 @@
+"""The few sizes that get graphs. Every call is padded up to one of them."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from itertools import islice
+
+_SHORTEST = 256
+
+
+def _ladder(first: int, last: int, factor: int) -> tuple[int, ...]:
+    return (first, *_ladder(first * factor, last, factor)) if first < last else (last,)
+
+
+def _at_least(sizes: tuple[int, ...], needed: int) -> int:
+    return next(size for size in sizes if size >= needed)
+
+
+@dataclass(frozen=True)
+class Buckets:
+    batches: tuple[int, ...]  # rows in a step; the last is the number of slots
+    lengths: tuple[int, ...]  # KV positions read; the last is a slot's capacity
+    chunks: tuple[int, ...]  # frames between two waits for the device
+
+    @classmethod
+    def plan(cls, slots: int, capacity: int, chunk: int, max_graphs: int) -> "Buckets":
+        """Doubling sizes, spaced wider until one graph per batch and length fits in `max_graphs`."""
+        for factor in (2, 4, 16, max(slots, capacity)):
+            batches, lengths = _ladder(1, slots, factor), _ladder(_SHORTEST, capacity, factor)
+            if not max_graphs or len(batches) * len(lengths) <= max_graphs:
+                break
+        return cls(batches, lengths, _ladder(1, chunk, 2))
+
+    @property
+    def slots(self) -> int:
+        return self.batches[-1]
+
+    @property
+    def capacity(self) -> int:
+        return self.lengths[-1]
+
+    def length(self, positions: int) -> int:
+        return _at_least(self.lengths, positions)
+
+    def chunk_within(self, frames: int) -> int:
+        return max(size for size in self.chunks if size <= frames)
+
+    def chunk_covering(self, frames: int) -> int:
+        return _at_least(self.chunks, min(frames, self.chunks[-1]))
+
+    def rows(self, active: Collection[int]) -> list[int]:
+        """The `active` slots, padded to a batch size with idle ones, so that no two rows write to one place."""
+        idle = (slot for slot in range(self.slots) if slot not in active)
+        return [*active, *islice(idle, _at_least(self.batches, len(active)) - len(active))]

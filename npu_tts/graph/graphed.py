@@ -1,0 +1,97 @@
+"""A function, captured at start-up for a fixed set of shapes."""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
+
+from npu_tts.errors import InputError
+from npu_tts.graph.pool import GraphPool
+from npu_tts.graph.transfer import Upload, download
+
+
+def _signature(args: Sequence[Any]) -> tuple[Hashable, ...]:
+    return tuple((tuple(a.shape), a.dtype, a.device.type) if isinstance(a, Tensor) else a for a in args)
+
+
+class _Bucket:
+    """The fixed inputs of one signature, and its graph if it has one."""
+
+    def __init__(self, function: Callable[..., Any], example: Sequence[Any], pool: GraphPool, capture: bool) -> None:
+        self._function = function
+        self._graph: Any = None
+        self._inputs = list(example)
+        tensors = [i for i, arg in enumerate(example) if isinstance(arg, Tensor)]
+        self._uploaded = [i for i in tensors if example[i].device.type != pool.device.type]
+        self._copied = [i for i in tensors if i not in self._uploaded]
+        self._upload = Upload([example[i] for i in self._uploaded], pool.device)
+        for i, fixed in zip(self._uploaded, self._upload.tensors, strict=True):
+            self._inputs[i] = fixed
+        for i in self._copied:
+            self._inputs[i] = torch.empty_like(example[i], memory_format=torch.contiguous_format)
+        self.run(example)  # loads kernels and fills lazy tables, which a capture may not do
+        if capture:
+            self._graph, self._outputs = pool.capture(lambda: function(*self._inputs))
+
+    def run(self, args: Sequence[Any]) -> Any:
+        """The outputs are valid only until the next run of any graph in the pool."""
+        if self._uploaded:
+            self._upload.send([args[i] for i in self._uploaded])
+        for i in self._copied:
+            self._inputs[i].copy_(args[i])
+        if self._graph is None:
+            return self._function(*self._inputs)
+        self._graph.replay()
+        return self._outputs
+
+
+class Graphed:
+    """`function`, replayed as one graph per call.
+
+    Each of `examples` is a tuple of arguments and gets a graph now; nothing is captured later. Tensors are matched
+    by shape, dtype and device type, and other arguments by value. Host tensors reach the function on the device,
+    all in one copy. The function runs once on each example, side effects included, and may not read back to the
+    host. Where the pool has no graphs to give, calls run eagerly and `pool.grants` says why.
+
+    Outputs are copies, safe to keep.
+    """
+
+    @torch.inference_mode()
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        examples: Iterable[Sequence[Any]],
+        *,
+        pool: GraphPool | None = None,
+        name: str | None = None,
+    ) -> None:
+        examples = list(examples)
+        if not examples or not all(isinstance(example, tuple | list) for example in examples):
+            raise InputError("Graphed needs a list of examples, each a tuple of arguments: Graphed(f, [(x, y)]).")
+        devices = [arg.device for arg in examples[0] if isinstance(arg, Tensor) and not arg.is_cpu]
+        self.pool = pool or GraphPool(devices[0] if devices else "cpu")
+        self.name = name or getattr(function, "__name__", type(function).__name__)
+        distinct = {_signature(example): example for example in examples}
+        capture = self.pool.grant(self.name, len(distinct))
+        self._buckets = {key: _Bucket(function, example, self.pool, capture) for key, example in distinct.items()}
+
+    @torch.inference_mode()
+    def __call__(self, *args: Any) -> Any:
+        return tree_map_only(Tensor, Tensor.clone, self._run(args))
+
+    @torch.inference_mode()
+    def fetch(self, *args: Any) -> Any:
+        """Call, then bring the output tensors to the host with one wait."""
+        outputs, structure = tree_flatten(self._run(args))
+        return tree_unflatten(download(outputs, self.pool.device), structure)
+
+    def _run(self, args: Sequence[Any]) -> Any:
+        bucket = self._buckets.get(_signature(args))
+        if bucket is None:
+            raise InputError(
+                f"{self.name} was not captured for {_signature(args)}. Pad the call to one of its "
+                f"{len(self._buckets)} examples, or add an example."
+            )
+        return bucket.run(args)

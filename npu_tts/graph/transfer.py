@@ -1,0 +1,37 @@
+"""Copies between host and device that cost one launch, or one wait, however many tensors move."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+_ALIGNMENT = 512  # what the device allocators give a tensor of its own
+
+
+class Upload:
+    """Fixed device tensors, shaped like `examples`, that one asynchronous copy refills from the host."""
+
+    def __init__(self, examples: Sequence[Tensor], device: torch.device) -> None:
+        *self._starts, size = accumulate((-(-t.nbytes // _ALIGNMENT) * _ALIGNMENT for t in examples), initial=0)
+        self._block = torch.empty(size, dtype=torch.uint8, device=device)
+        self.tensors = self._carve(self._block, examples)
+
+    def _carve(self, block: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
+        return [block[at : at + t.nbytes].view(t.dtype).view(t.shape) for at, t in zip(self._starts, like, strict=True)]
+
+    def send(self, tensors: Sequence[Tensor]) -> None:
+        # A new block each time: the last copy may still be reading its own, and the pinned allocator knows when not.
+        staging = torch.empty(len(self._block), dtype=torch.uint8, pin_memory=True)
+        for place, tensor in zip(self._carve(staging, tensors), tensors, strict=True):
+            place.copy_(tensor)
+        self._block.copy_(staging, non_blocking=True)
+
+
+def download(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
+    """Host copies of `tensors`, after a single wait for the device."""
+    if device.type == "cpu":
+        return [tensor.clone() for tensor in tensors]
+    copies = [torch.empty(t.shape, dtype=t.dtype, pin_memory=True).copy_(t, non_blocking=True) for t in tensors]
+    torch.get_device_module(device).current_stream(device).synchronize()
+    return copies
