@@ -1,0 +1,95 @@
+"""Builds the libraries that torch-npu expects from CANN, to fit the wheel that is installed."""
+
+import hashlib
+import importlib.util
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from npu_tts.dryrun.report import TOTALS
+from npu_tts.errors import InputError, NpuTtsError
+from npu_tts.platform.host import cache_folder
+
+KERNEL_LIST = "kernels.txt"  # the name of each counter after the totals
+OTHER_KERNELS = ("legacy_kernel", "layout_copy", "stand_in")
+
+_RUNTIME = Path(__file__).with_name("runtime.c")
+_EMPTY_LIBRARIES = ("acl_op_compiler", "acl_tdt_channel", "ge_runner", "graph", "hccl", "nnopbase", "opapi")
+_HANDLES = ("Tensor", "Scalar", "IntArray", "FloatArray", "BoolArray", "TensorList", "ScalarList")
+_CREATORS = (*(f"aclCreate{kind}" for kind in (*_HANDLES, "DataBuffer", "TensorDesc")), "aclopCreateAttr")
+# torch-npu looks these up by name at run time, and fails or warns without them.
+_LOOKED_UP = (
+    *(f"aclDestroy{kind}" for kind in (*_HANDLES, "AclOpExecutor")),
+    *("aclmdlRICaptureTaskGrpBegin", "aclmdlRICaptureThreadExchangeMode", "aclSetCompileopt", "HcclSetConfig"),
+    *("aclrtGetLastError", "aclrtPeekAtLastError", "aclrtDestroyStreamForce", "aclrtSetDeviceSatMode"),
+    *("aclrtSetStreamFailureMode", "aclrtSetStreamOverflowSwitch", "aclrtSetStreamAttribute"),
+    *("aclrtSetOpWaitTimeout", "aclrtSetOpExecuteTimeOut", "aclrtSetOpExecuteTimeOutV2"),
+    *("aclrtSetSysParamOpt", "aclrtCtxSetSysParamOpt"),
+)
+
+
+def stand_in() -> Path:
+    """The folder of the stand-in libraries. They are built on first use and kept."""
+    spec = importlib.util.find_spec("torch_npu")
+    if spec is None or spec.origin is None:
+        raise InputError(
+            "The dry run needs torch-npu. Install a CPU build of torch 2.13 or 2.10, then npu-tts's `dryrun` extra."
+        )
+    wheel = Path(spec.origin).with_name("lib")
+    stat = (wheel / "libtorch_npu.so").stat()
+    recipe = repr((str(wheel), stat.st_size, stat.st_mtime_ns, TOTALS)).encode()
+    digest = hashlib.sha256(recipe + _RUNTIME.read_bytes() + Path(__file__).read_bytes()).hexdigest()
+    folder = cache_folder() / f"dry-run-{digest[:16]}"
+    if not folder.is_dir():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            _build(wheel, Path(scratch, "lib"))
+            try:
+                Path(scratch, "lib").rename(folder)
+            except OSError:
+                if not folder.is_dir():  # otherwise another first run won the race
+                    raise
+    return folder
+
+
+def _tool(*command: str | Path) -> str:
+    if not shutil.which(command[0]):
+        raise NpuTtsError(f"The dry run builds its stand-in with `{command[0]}`. Install a C compiler and binutils.")
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        raise NpuTtsError(f"`{command[0]}` failed while building the dry run's stand-in:\n{done.stderr}")
+    return done.stdout
+
+
+def _build(wheel: Path, folder: Path) -> None:
+    folder.mkdir()
+    binary = (wheel / "libtorch_npu.so").read_bytes()
+    named = {name.decode() for name in re.findall(rb"(aclnn\w+)GetWorkspaceSize\0", binary)}
+    # Without the format-cast operators, whose sizes only CANN can work out, torch-npu takes its older route.
+    operators = sorted(name for name in named if not name.startswith("aclnnNpuFormatCast"))
+    linked = _tool("nm", "--dynamic", "--undefined-only", *sorted(wheel.glob("*.so")))
+    no_ops = {*re.findall(r" U ((?:acl|rt[A-Z]|Hccl|Msprof|_ZNK?2ge)\w*)$", linked, re.MULTILINE), *_LOOKED_UP}
+    no_ops |= {f"{name}GetWorkspaceSize" for name in operators}
+    no_ops |= {name.decode() for name in re.findall(rb"(aclnn\w+GetMaxWorkspaceSize)\0", binary)}
+
+    runtime = _RUNTIME.read_text()
+    no_ops -= {*re.findall(r"\b(acl\w+)\(", runtime), *_CREATORS, *operators}
+    counters = ", ".join(name.upper() for name in (*TOTALS, *OTHER_KERNELS))
+    source = [
+        f"enum {{ {counters}, OPERATORS, COUNTERS = OPERATORS + {len(operators)} }};",
+        runtime,
+        *(f"int {name}(void) {{ return standin_launch(OPERATORS + {i}); }}" for i, name in enumerate(operators)),
+        *(f"void *{name}(void) {{ return new_handle(); }}" for name in _CREATORS),
+        *(f"int {name}(void) {{ return OK; }}" for name in sorted(no_ops)),
+    ]
+    (folder / "runtime.c").write_text("\n".join(source))
+    (folder / KERNEL_LIST).write_text("\n".join((*OTHER_KERNELS, *operators)))
+
+    link = os.environ.get("CC", "cc"), "-shared", "-fPIC"
+    _tool(*link, folder / "runtime.c", "-o", folder / "libascendcl.so", "-Wl,-soname,libascendcl.so")
+    for name in _EMPTY_LIBRARIES:  # a look-up in one of these falls through to the library that it depends on
+        depend = f"-L{folder}", "-Wl,--no-as-needed,-rpath,$ORIGIN", "-lascendcl"
+        _tool(*link, "-x", "c", os.devnull, "-o", folder / f"lib{name}.so", *depend)

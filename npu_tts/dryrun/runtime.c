@@ -1,0 +1,248 @@
+/* A stand-in for CANN's runtime, after the public ACL prototypes. Device memory is host memory, and kernels are
+ * counted, not run. build.py appends an entry point for each operator and a no-op for every other symbol. */
+#define _GNU_SOURCE
+#include <fcntl.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+enum { OK = 0, BAD_ARGUMENT = 100000, NO_CONTEXT = 107002, STREAM_CAPTURED = 107027, COPY_IN_CAPTURE = 107030,
+       OUT_OF_MEMORY = 207001 };
+enum { HOST_TO_HOST, HOST_TO_DEVICE, DEVICE_TO_HOST, DEVICE_TO_DEVICE };
+enum { PAGE = 4096 };
+
+/* ---- Counters. build.py defines their indices. Every process of a run maps the same file, so the totals are whole
+ * however a process ends. */
+
+static int64_t *counters;
+static bool attached;
+static __thread const char *last_error = "";
+
+static int fail(int code, const char *message) { last_error = message; return code; }
+static void add(int counter, int64_t n) { __atomic_add_fetch(&counters[counter], n, __ATOMIC_RELAXED); }
+
+__attribute__((constructor)) static void map_counters(void) {
+    static int64_t unshared[COUNTERS];
+    const char *folder = getenv("NPU_TTS_DRY_RUN");
+    char path[4096];
+    snprintf(path, sizeof path, "%s/counters", folder ? folder : "");
+    int file = folder ? open(path, O_RDWR) : -1;
+    counters = mmap(NULL, sizeof unshared, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    if (counters == MAP_FAILED) counters = unshared;
+    if (file >= 0) close(file);
+}
+
+/* ---- Graphs and launches. A graph is the counts that its replay adds. */
+
+typedef struct { int64_t counts[COUNTERS]; } Graph;
+
+static void *captured_stream;
+static Graph *open_graph;
+static __thread bool capturing, updating, just_waited;
+
+/* Work for the device: done now, or at each replay. An update only changes work that a graph already holds. */
+void standin_device_work(int counter) {
+    if (capturing) open_graph->counts[counter]++;
+    else if (!updating) add(counter, 1);
+}
+
+static void issue(void) { add(HOST_LAUNCHES, 1); just_waited = false; }
+
+int standin_launch(int kernel) {
+    issue();
+    standin_device_work(DEVICE_KERNELS);
+    standin_device_work(kernel);
+    return OK;
+}
+
+int aclopCompileAndExecute(void) { return standin_launch(LEGACY_KERNEL); }
+int aclopCompileAndExecuteV2(void) { return standin_launch(LEGACY_KERNEL); }
+
+int aclmdlRICaptureBegin(void *stream, int mode) {
+    captured_stream = stream;
+    open_graph = calloc(1, sizeof(Graph));
+    capturing = true;
+    return OK;
+}
+
+int aclmdlRICaptureGetInfo(void *stream, int *active, void **graph) {
+    *active = stream && stream == captured_stream;
+    if (graph) *graph = *active ? open_graph : NULL;
+    return OK;
+}
+
+int aclmdlRICaptureEnd(void *stream, void **graph) {
+    *graph = open_graph;
+    captured_stream = NULL;
+    capturing = false;
+    add(GRAPHS, 1);
+    return OK;
+}
+
+int aclmdlRIExecuteAsync(Graph *graph, void *stream) {
+    if (capturing) return fail(STREAM_CAPTURED, "dry run: a graph cannot be replayed during a capture");
+    issue();
+    add(REPLAYS, 1);
+    for (int i = 0; i < COUNTERS; i++)
+        if (graph->counts[i]) add(i, graph->counts[i]);
+    return OK;
+}
+
+int aclmdlRIGetId(void *graph, uint32_t *id) { *id = (uintptr_t)graph; return OK; }
+int aclmdlRIDestroy(void *graph) { free(graph); return OK; }
+int aclmdlRICaptureTaskUpdateBegin(void) { updating = true; return OK; }
+int aclmdlRICaptureTaskUpdateEnd(void) { updating = false; return OK; }
+
+/* ---- Talking to shadow.py. Between enter and leave an operator's results come from the CPU, so nothing here may
+ * write device memory; leave tells what the operator did. */
+
+enum { WAITED = 1, DOWNLOADED = 2, ROUND_TRIP = 4 };
+static __thread bool shadowed;
+static __thread int seen;
+
+void standin_attach(void) { attached = true; }
+void standin_count(int counter) { add(counter, 1); }
+void standin_enter(bool values_follow) { shadowed = values_follow; seen = 0; }
+int standin_leave(void) { shadowed = false; return seen; }
+
+/* ---- Waits. Work is done as it is issued, so they only count, and fail in a capture as CANN's do. */
+
+static int wait_for(void *stream, int code) {
+    if (!just_waited || stream) add(SYNCS, 1);
+    just_waited = stream != NULL;
+    seen |= WAITED;
+    bool refused = stream ? stream == captured_stream : capturing;
+    return refused ? fail(code, "dry run: a blocking call is not allowed during graph capture") : OK;
+}
+
+int aclrtSynchronizeStream(void *stream) { return wait_for(stream, STREAM_CAPTURED); }
+int aclrtSynchronizeStreamWithTimeout(void *stream) { return aclrtSynchronizeStream(stream); }
+int aclrtSynchronizeDevice(void) { just_waited = false; return wait_for(NULL, STREAM_CAPTURED); }
+int aclrtSynchronizeDeviceWithTimeout(void) { return aclrtSynchronizeDevice(); }
+int aclrtSynchronizeEvent(void) { return aclrtSynchronizeDevice(); }
+int aclrtQueryEventStatus(void *event, int *complete) { *complete = 1; return OK; }
+int aclrtQueryEventWaitStatus(void *event, int *waiting) { *waiting = 0; return OK; }
+int aclrtStreamQuery(void *stream, int *busy) { *busy = 0; return OK; }
+int aclrtEventElapsedTime(float *milliseconds) { *milliseconds = 0; return OK; }
+
+/* ---- Memory. Each block starts with a page that holds its size. Pages cost nothing until they are written. */
+
+static size_t device_bytes;
+static size_t capacity(void) { return (size_t)atoi(getenv("NPU_TTS_DRY_RUN_GIB")) << 30; }
+
+int aclrtMallocHost(void **pointer, size_t size) {
+    char *block = mmap(NULL, size + PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (block == MAP_FAILED) return OUT_OF_MEMORY;
+    *(size_t *)block = size;
+    *pointer = block + PAGE;
+    return OK;
+}
+
+static size_t size_of(void *pointer) { return *(size_t *)((char *)pointer - PAGE); }
+int aclrtFreeHost(void *pointer) { return munmap((char *)pointer - PAGE, size_of(pointer) + PAGE); }
+
+int aclrtMalloc(void **pointer, size_t size) {
+    if (device_bytes + size > capacity() || aclrtMallocHost(pointer, size)) return OUT_OF_MEMORY;
+    __atomic_add_fetch(&device_bytes, size, __ATOMIC_RELAXED);
+    return OK;
+}
+
+int aclrtMallocAlign32(void **pointer, size_t size) { return aclrtMalloc(pointer, size); }
+
+int aclrtFree(void *pointer) {
+    __atomic_sub_fetch(&device_bytes, size_of(pointer), __ATOMIC_RELAXED);
+    return aclrtFreeHost(pointer);
+}
+
+int aclrtGetMemInfo(int kind, size_t *available, size_t *total) {
+    *total = capacity();
+    *available = *total - device_bytes;
+    return OK;
+}
+
+int aclrtMemcpyAsync(void *to, size_t room, const void *from, size_t size, int direction) {
+    issue();
+    if (direction == HOST_TO_DEVICE && (seen & DOWNLOADED)) seen |= ROUND_TRIP;
+    if (direction == DEVICE_TO_HOST) seen |= DOWNLOADED;
+    bool to_host = direction == DEVICE_TO_HOST || direction == HOST_TO_HOST;
+    if (!capturing && (to_host || !shadowed)) memmove(to, from, size);
+    return OK;
+}
+
+/* torch-npu waits for the stream just before a blocking copy. The pair counts as one sync. */
+int aclrtMemcpy(void *to, size_t room, const void *from, size_t size, int direction) {
+    int status = wait_for(NULL, COPY_IN_CAPTURE);
+    return status ? status : aclrtMemcpyAsync(to, room, from, size, direction);
+}
+
+int aclrtMemset(void *to, size_t room, int value, size_t size) {
+    issue();
+    if (!capturing && !shadowed) memset(to, value, size);
+    return OK;
+}
+
+int aclrtMemsetAsync(void *to, size_t room, int value, size_t size) { return aclrtMemset(to, room, value, size); }
+
+/* Fills with zeros by handing whole pages back, so that a large KV cache takes no memory until it is used. */
+void standin_zero(char *start, size_t size) {
+    size_t head = -(uintptr_t)start % PAGE, tail = (uintptr_t)(start + size) % PAGE;
+    if (size < 2 * PAGE || madvise(start + head, size - head - tail, MADV_DONTNEED)) {
+        memset(start, 0, size);
+        return;
+    }
+    memset(start, 0, head);
+    memset(start + size - tail, 0, tail);
+}
+
+/* ---- One device, and what it says about itself. */
+
+static bool device_set;
+
+int aclInit(void) {
+    if (attached) return OK;
+    const char *message = "dry run: this Python did not load npu-tts, so tensors would hold garbage. Install npu-tts "
+                          "in its environment, keep PYTHONPATH, and do not pass -E, -I or -S.";
+    fprintf(stderr, "%s\n", message);
+    return fail(BAD_ARGUMENT, message);
+}
+
+const char *aclGetRecentErrMsg(void) { return last_error; }
+const char *aclrtGetSocName(void) { return getenv("NPU_TTS_DRY_RUN_SOC"); }
+int aclrtGetDeviceCount(uint32_t *count) { *count = 1; return OK; }
+int aclrtSetDevice(int device) { device_set = true; return OK; }
+int aclrtGetDevice(int *device) { *device = 0; return device_set ? OK : NO_CONTEXT; }
+int aclrtGetCurrentContext(void **context) { *context = &device_set; return device_set ? OK : NO_CONTEXT; }
+int aclrtGetSysParamOpt(int option, int64_t *value) { *value = 0; return OK; }
+int aclsysGetCANNVersion(int package, char *version) { strcpy(version, "9.1.0"); return OK; }
+int aclsysGetVersionStr(char *package, char *version) { return aclsysGetCANNVersion(0, version); }
+size_t aclGetCompileoptSize(int option) { return sizeof "disable"; }
+int aclGetCompileopt(int option, char *value, size_t room) { strcpy(value, "disable"); return OK; }
+
+int aclrtGetPrimaryCtxState(int device, uint32_t *flags, int *active) {
+    if (flags) *flags = 0;
+    *active = device_set;
+    return OK;
+}
+
+int aclGetDeviceCapability(uint32_t device, int kind, int64_t *value) {
+    static const int64_t cube_cores_vector_cores_l2_bytes[] = {20, 40, 192 << 20};
+    *value = cube_cores_vector_cores_l2_bytes[kind % 3];
+    return OK;
+}
+
+/* ---- Handles, which only have to differ. */
+
+static void *new_handle(void) {
+    static uintptr_t last = PAGE;
+    return (void *)__atomic_add_fetch(&last, 16, __ATOMIC_RELAXED);
+}
+
+int aclrtCreateStream(void **stream) { *stream = new_handle(); return OK; }
+int aclrtCreateStreamWithConfig(void **stream) { return aclrtCreateStream(stream); }
+int aclrtCreateEventWithFlag(void **event) { *event = new_handle(); return OK; }
+int aclrtCreateEventExWithFlag(void **event) { return aclrtCreateEventWithFlag(event); }
+int aclmdlRICaptureTaskGrpEnd(void *stream, void **group) { *group = new_handle(); return OK; }

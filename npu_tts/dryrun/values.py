@@ -1,0 +1,97 @@
+"""Values for the stand-in device, whose memory the CPU can reach."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from npu_tts.dryrun.runtime import library
+
+aten = torch.ops.aten
+CPU = torch.device("cpu")
+
+_HALF = (torch.float16, torch.bfloat16)
+_SUMS = {
+    *(aten.mm, aten.bmm, aten.matmul, aten.addmm, aten.baddbmm, aten.linear, aten.convolution, aten._convolution),
+    *(aten.sum, aten.mean, aten.native_layer_norm, aten._softmax),
+}
+_WIDEST = 1 << 19  # elements; a real model's weights would take too long to widen at every call
+_twins: dict[int, tuple[torch.Generator, torch.Generator]] = {}
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from leaves(item)
+    else:
+        yield value
+
+
+def on_device(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return value.device.type == "npu"
+    if isinstance(value, list | tuple):
+        return any(map(on_device, value))
+    return isinstance(value, torch.device) and value.type == "npu"
+
+
+def on_host(value: Any) -> Any:
+    """An operator's argument as the CPU needs it.
+
+    A device tensor becomes a CPU tensor on the same bytes. Like a captured kernel, it knows an address and does not
+    keep the memory alive.
+    """
+    if isinstance(value, list | tuple):
+        return [on_host(item) for item in value]
+    if isinstance(value, torch.Generator) and value.device.type == "npu":
+        return _twin(value)
+    if not on_device(value):
+        return value
+    if isinstance(value, torch.device):
+        return CPU
+    storage = value.untyped_storage()
+    memory = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), CPU, storage.nbytes())
+    with torch.inference_mode(False):
+        return torch.empty(0, dtype=value.dtype, device=CPU).set_(
+            memory, value.storage_offset(), value.shape, value.stride()
+        )
+
+
+def _twin(generator: torch.Generator) -> torch.Generator:
+    """A CPU generator that starts anew whenever the device's has been seeded."""
+    key = generator._cdata  # type: ignore[attr-defined]
+    capturing = torch.get_device_module("npu").is_current_stream_capturing()
+    if key not in _twins or not (capturing or generator.get_offset()):
+        _twins[key] = generator, torch.Generator().manual_seed(generator.initial_seed())
+    return _twins[key][1]
+
+
+def cpu_form(op: Any, args: list[Any]) -> Callable[..., Any]:
+    """How to compute an aten operator.
+
+    Small half-precision sums are taken in float64 and rounded once. The CPU's own order of summation follows the
+    shapes, so otherwise a batch would differ from its rows in the last bit, and sampling would drift apart.
+    """
+    tensors = [arg for arg in args if isinstance(arg, Tensor)]
+    widen = op.overloadpacket in _SUMS and not op._schema.is_mutable and tensors[0].dtype in _HALF
+    if not widen or any(tensor.numel() > _WIDEST for tensor in tensors):
+        return op
+
+    def widened(*args: Any, **kwargs: Any) -> Any:
+        if op.overloadpacket is aten._softmax:
+            args = (*args[:2], False)
+        return op(*(arg.double() if isinstance(arg, Tensor) else arg for arg in args), **kwargs)
+
+    return widened
+
+
+def store(places: list[Any], results: Any) -> None:
+    """Copy each result into the memory that torch-npu gave it."""
+    for place, result in zip(places, leaves(results), strict=False):
+        if isinstance(place, Tensor) and isinstance(result, Tensor) and place.data_ptr() != result.data_ptr():
+            place.copy_(result if result.shape == place.shape else result.reshape(place.shape))
+
+
+def zero(tensor: Tensor) -> None:
+    library.standin_zero(tensor.data_ptr(), tensor.nbytes)
