@@ -1,0 +1,95 @@
+"""KV caches that a graph can use: fixed memory, with all that varies held in device tensors."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from npu_tts.layers.transformer import StackShape
+from npu_tts.ops import CacheView, Target
+
+PAGE = 128  # the one page size that Ascend's attention takes for both prefill and decode
+
+
+class _Cache:
+    """Yields each layer's keys and values, (pages, page size, heads, dim)."""
+
+    def __init__(self, target: Target, shape: StackShape, pages: int, page: int) -> None:
+        self._data = target.zeros(shape.layers, 2, pages, page, shape.kv_heads, shape.head_dim)
+        self._layers = [(keys, values) for keys, values in self._data]
+
+    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+        return iter(self._layers)
+
+
+class PagedCache(_Cache):
+    """`capacity` positions for each slot.
+
+    A slot's pages never move, so there is no allocator. The page table is there so that attention can read the first
+    `length` positions of any set of slots in place: as a slice they would not be contiguous.
+    """
+
+    def __init__(self, target: Target, shape: StackShape, slots: int, capacity: int) -> None:
+        self._capacity = capacity
+        super().__init__(target, shape, slots * capacity // PAGE, PAGE)
+        self._pages = target.put(torch.arange(slots * capacity // PAGE, dtype=torch.int32).view(slots, -1))
+        self._columns = target.put(torch.arange(capacity))
+
+    def view(self, slots: Tensor, positions: Tensor, length: int) -> CacheView:
+        """slots (batch,), positions (batch, tokens), all below `length`."""
+        return CacheView(
+            cells=torch.add(positions, slots[:, None], alpha=self._capacity).flatten(),
+            length=length,
+            hidden=self._columns[:length] > positions[:, None, :, None],
+            pages=self._pages[:, : length // PAGE].index_select(0, slots),
+        )
+
+    def wipe(self, slot: int) -> None:
+        """Needed only after NaN, which a mask does not stop: zero times NaN is NaN."""
+        pages = self._capacity // PAGE
+        self._data[:, :, slot * pages : (slot + 1) * pages].zero_()
+
+
+class WindowCache(_Cache):
+    """A ring for each slot, for sliding-window attention over calls of up to `tokens` tokens."""
+
+    def __init__(self, target: Target, shape: StackShape, slots: int, window: int, tokens: int, positions: int) -> None:
+        self._slots = slots
+        self._ring = -(-(window + tokens - 1) // PAGE) * PAGE  # a call must not overwrite what its first token reads
+        super().__init__(target, shape, slots * self._ring // PAGE, PAGE)
+        self._pages = target.put(torch.arange(slots * self._ring // PAGE, dtype=torch.int32).view(slots, -1))
+        # Tables by position keep integer remainders, which may land on the slow AI CPU, out of the step.
+        position = torch.arange(positions)[:, None]
+        age = (position - torch.arange(self._ring)) % self._ring
+        self._hidden = target.put((age >= window) | (age > position))
+        self._cell = target.put(position[:, 0] % self._ring)
+
+    def view(self, slots: Tensor, positions: Tensor) -> CacheView:
+        """slots (batch,), positions (batch, tokens)."""
+        cells = self._cell.index_select(0, positions.flatten()).view_as(positions)
+        return CacheView(
+            cells=torch.add(cells, slots[:, None], alpha=self._ring).flatten(),
+            length=self._ring,
+            hidden=self._hidden.index_select(0, positions.flatten()).view(len(slots), 1, -1, self._ring),
+            pages=self._pages.index_select(0, slots),
+        )
+
+    def by_slot(self) -> list[Tensor]:
+        """The whole cache as tensors whose first dimension is the slot."""
+        return [half.view(self._slots, -1) for layer in self for half in layer]
+
+
+class ScratchCache(_Cache):
+    """A short cache that a step fills from the start, so that it belongs to a row and not to a slot."""
+
+    def __init__(self, target: Target, shape: StackShape, rows: int, capacity: int) -> None:
+        super().__init__(target, shape, rows, capacity)
+        self._target, self._capacity = target, capacity
+
+    def view(self, rows: int, start: int, tokens: int) -> CacheView:
+        """A constant, to build before capture. Its length is exact, so leftovers of earlier steps are never read."""
+        positions = torch.arange(start, start + tokens).expand(rows, -1)
+        cells = positions + self._capacity * torch.arange(rows)[:, None]
+        hidden = torch.arange(self._capacity) > positions[:, None, :, None]
+        put = self._target.put
+        return CacheView(put(cells.flatten()), start + tokens, put(hidden) if tokens > 1 else None, None)

@@ -1,0 +1,66 @@
+"""Causal convolutions that keep their left context by slot, so that a stream recomputes nothing."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from npu_tts.ops import Target
+
+
+class StreamState:
+    """All that a streaming decoder remembers, as tensors whose first dimension is the slot."""
+
+    def __init__(self, target: Target, slots: int) -> None:
+        self.target, self.slots = target, slots
+        self.tensors: list[Tensor] = []
+
+    def add(self, *shape: int) -> Tensor:
+        self.tensors.append(self.target.zeros(self.slots, *shape))
+        return self.tensors[-1]
+
+    def blank(self) -> Tensor:
+        """The snapshot of a slot that has heard nothing."""
+        return self.target.zeros(sum(tensor.numel() for tensor in self.tensors) // self.slots)
+
+    def snapshot(self, slot: Tensor) -> Tensor:
+        """One slot's state as a flat tensor. `slot` is (1,)."""
+        return torch.cat([tensor.index_select(0, slot).flatten() for tensor in self.tensors])
+
+    def restore(self, slot: Tensor, snapshot: Tensor) -> None:
+        parts = snapshot.split([tensor.numel() // self.slots for tensor in self.tensors])
+        for tensor, part in zip(self.tensors, parts, strict=True):
+            tensor.index_copy_(0, slot, part.view(1, *tensor.shape[1:]))
+
+
+class CausalConv:
+    """weight is (out, in / groups, kernel), as in Conv1d."""
+
+    def __init__(self, state: StreamState, weight: Tensor, bias: Tensor, dilation: int = 1, groups: int = 1) -> None:
+        self._weight, self._bias = state.target.put(weight), state.target.put(bias)
+        self._dilation, self._groups = dilation, groups
+        context = (weight.shape[2] - 1) * dilation
+        self._history = state.add(weight.shape[1] * groups, context) if context else None
+
+    def __call__(self, x: Tensor, slots: Tensor) -> Tensor:
+        """(batch, in, time) to (batch, out, time)."""
+        if self._history is not None:
+            x = torch.cat([self._history.index_select(0, slots), x], 2)
+            self._history.index_copy_(0, slots, x[:, :, -self._history.shape[2] :])
+        return F.conv1d(x, self._weight, self._bias, dilation=self._dilation, groups=self._groups)
+
+
+class CausalUpsample:
+    """A causal ConvTranspose1d. weight is (in, out, kernel), and the stride divides the kernel.
+
+    It runs as a plain convolution with one output channel per phase of the stride. That needs only past inputs as
+    state, and computes no overlap that would be cut off.
+    """
+
+    def __init__(self, state: StreamState, weight: Tensor, bias: Tensor, stride: int) -> None:
+        self._stride = stride
+        taps = weight.unflatten(2, (-1, stride)).flip(2)  # (in, out, oldest tap first, phase)
+        self._conv = CausalConv(state, taps.permute(1, 3, 0, 2).flatten(0, 1), bias.repeat_interleave(stride))
+
+    def __call__(self, x: Tensor, slots: Tensor) -> Tensor:
+        """(batch, in, time) to (batch, out, time * stride)."""
+        return self._conv(x, slots).unflatten(1, (-1, self._stride)).transpose(2, 3).flatten(2)

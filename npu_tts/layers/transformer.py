@@ -1,0 +1,143 @@
+"""A pre-norm decoder stack (Llama, Qwen) on merged weights and fused operators."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from npu_tts import ops
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class StackShape:
+    layers: int
+    width: int
+    ffn: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    eps: float
+    theta: float
+    qk_norm: bool = False
+    layer_scale: bool = False
+
+    def tensors(self, prefix: str) -> Shapes:
+        """The stack's tensors in a transformers checkpoint."""
+        q, kv = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        layer: Shapes = {
+            "input_layernorm.weight": (self.width,),
+            "self_attn.q_proj.weight": (q, self.width),
+            "self_attn.k_proj.weight": (kv, self.width),
+            "self_attn.v_proj.weight": (kv, self.width),
+            "self_attn.o_proj.weight": (self.width, q),
+            "post_attention_layernorm.weight": (self.width,),
+            "mlp.gate_proj.weight": (self.ffn, self.width),
+            "mlp.up_proj.weight": (self.ffn, self.width),
+            "mlp.down_proj.weight": (self.width, self.ffn),
+        }
+        if self.qk_norm:
+            layer |= {f"self_attn.{x}_norm.weight": (self.head_dim,) for x in "qk"}
+        if self.layer_scale:
+            layer |= {f"{x}_layer_scale.scale": (self.width,) for x in ("self_attn", "mlp")}
+        stack = {f"{prefix}layers.{i}.{name}": shape for i in range(self.layers) for name, shape in layer.items()}
+        return stack | {f"{prefix}norm.weight": (self.width,)}
+
+
+class _Layer:
+    """One layer's weights, with QKV and gate-up merged and any LayerScale folded into the linear before it."""
+
+    def __init__(self, target: ops.Target, shape: StackShape, read: Callable[[str], Tensor], prefix: str) -> None:
+        def merged(*names: str) -> Tensor:
+            return target.put(torch.cat([read(f"{prefix}{name}.weight") for name in names]))
+
+        def scaled(name: str, branch: str) -> Tensor:
+            if not shape.layer_scale:
+                return merged(name)
+            scale = read(f"{prefix}{branch}_layer_scale.scale")
+            return target.put(read(f"{prefix}{name}.weight").float() * scale[:, None])
+
+        self.attention_gain = merged("input_layernorm")
+        self.qkv = merged("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+        self.qk_gains = (merged("self_attn.q_norm"), merged("self_attn.k_norm")) if shape.qk_norm else None
+        self.out = scaled("self_attn.o_proj", "self_attn")
+        self.mlp_gain = merged("post_attention_layernorm")
+        self.gate_up = merged("mlp.gate_proj", "mlp.up_proj")
+        self.down = scaled("mlp.down_proj", "mlp")
+
+
+class Stack:
+    """`read` gives a checkpoint's tensor by its name; `site` names this stack in reports."""
+
+    def __init__(
+        self, target: ops.Target, shape: StackShape, read: Callable[[str], Tensor], prefix: str, site: str
+    ) -> None:
+        self.shape = shape
+        self._target = target
+        self._layers = [_Layer(target, shape, read, f"{prefix}layers.{i}.") for i in range(shape.layers)]
+        self._final_gain = target.put(read(f"{prefix}norm.weight"))
+        self._head_orders: dict[int, Tensor] = {}
+
+        heads = {"heads": shape.heads, "kv_heads": shape.kv_heads, "head_dim": shape.head_dim}
+        self._norm = target.choose(ops.RMS_NORM, site, width=min(shape.width, shape.head_dim))
+        self._add_norm = target.choose(ops.ADD_RMS_NORM, site)
+        self._rope = target.choose(ops.ROPE, site, head_dim=shape.head_dim)
+        self._write = target.choose(ops.KV_WRITE, site)
+        self._attend_one = target.choose(ops.ATTENTION, site, None, tokens=1, **heads)
+        self._attend_many = target.choose(ops.ATTENTION, f"{site} (several tokens)", None, tokens=2, **heads)
+        self._swiglu = target.choose(ops.SWIGLU, site, width=2 * shape.ffn)
+
+    def __call__(
+        self, x: Tensor, rotation: tuple[Tensor, Tensor], cache: Iterable[tuple[Tensor, Tensor]], view: ops.CacheView
+    ) -> Tensor:
+        """(batch, tokens, width) in and out, after the final norm. `cache` holds each layer's keys and values."""
+        eps = self.shape.eps
+        attend = self._attend_one if x.shape[1] == 1 else self._attend_many
+        residual = None
+        for layer, (keys, values) in zip(self._layers, cache, strict=True):
+            if residual is None:
+                x, residual = self._norm(x, layer.attention_gain, eps), x
+            else:
+                x, residual = self._add_norm(x, residual, layer.attention_gain, eps)
+            q, k, v = self._split(F.linear(x, layer.qkv))
+            if layer.qk_gains:
+                q, k = self._norm(q, layer.qk_gains[0], eps), self._norm(k, layer.qk_gains[1], eps)
+            q, k = self._rope(q, k, *rotation)
+            self._write(k.flatten(0, 1), v.flatten(0, 1), keys, values, view.cells)
+            x, residual = self._add_norm(
+                F.linear(attend(q, keys, values, view), layer.out), residual, layer.mlp_gain, eps
+            )
+            x = F.linear(self._swiglu(F.linear(x, layer.gate_up)), layer.down)
+        return self._add_norm(x, residual, self._final_gain, eps)[0]
+
+    def _split(self, qkv: Tensor) -> list[Tensor]:
+        """Contiguous q, k and v, each (batch, tokens, heads, dim).
+
+        With several tokens their slices are strided, and each fused kernel would copy its own. One gather that puts
+        all q heads before all k and v heads replaces those three copies.
+        """
+        shape, count = self.shape, qkv.shape[0] * qkv.shape[1]
+        sizes = [shape.heads, shape.kv_heads, shape.kv_heads]
+        heads = qkv.view(-1, shape.head_dim)
+        if count > 1:
+            if count not in self._head_orders:
+                parts = torch.arange(len(heads)).view(count, -1).split(sizes, 1)
+                self._head_orders[count] = self._target.put(torch.cat([part.flatten() for part in parts]))
+            heads = heads.index_select(0, self._head_orders[count])
+        return [part.view(*qkv.shape[:2], -1, shape.head_dim) for part in heads.split([count * n for n in sizes])]
+
+
+class Rotary:
+    """RoPE tables for `positions` positions, worked out in fp32 on the host."""
+
+    def __init__(self, target: ops.Target, shape: StackShape, positions: int) -> None:
+        rates = 1.0 / shape.theta ** (torch.arange(0, shape.head_dim, 2).float() / shape.head_dim)
+        angles = torch.outer(torch.arange(positions).float(), rates).repeat(1, 2)
+        self._cos, self._sin = target.put(angles.cos()), target.put(angles.sin())
+
+    def __call__(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """(batch, tokens) to cos and sin, each (batch, tokens, 1, dim)."""
+        return F.embedding(positions, self._cos)[:, :, None], F.embedding(positions, self._sin)[:, :, None]

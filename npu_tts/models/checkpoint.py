@@ -1,0 +1,82 @@
+"""Finding a checkpoint and reading its files, with every tensor accounted for."""
+
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from npu_tts.errors import InputError
+from npu_tts.layers.transformer import Shapes
+
+_MAX_JSON_BYTES = 32 << 20
+
+
+def locate(model: str | os.PathLike[str], revision: str | None = None) -> Path:
+    """The folder of `model`, which is a folder or a hub id. As in vLLM, VLLM_USE_MODELSCOPE picks the hub."""
+    name = os.fspath(model)
+    if Path(name).expanduser().is_dir():
+        return Path(name).expanduser()
+    if name.count("/") != 1 or name.startswith((".", "/", "~")) or Path(name).exists():
+        raise InputError(f"{name} is neither a folder nor a hub id such as Qwen/Qwen3-TTS-12Hz-0.6B-CustomVoice.")
+    modelscope = os.environ.get("VLLM_USE_MODELSCOPE", "").lower() in ("1", "true")
+    try:
+        if modelscope:
+            import modelscope as hub
+        else:
+            import huggingface_hub as hub
+        return Path(hub.snapshot_download(name, revision=revision))
+    except Exception as error:  # each hub and each HTTP client has its own family of errors
+        cause = str(error).strip().partition("\n")[0]
+        source = "ModelScope" if modelscope else "Hugging Face"
+        raise InputError(f"{name} is not a folder, and {source} did not give it: {cause}") from error
+
+
+def require(path: Path) -> Path:
+    if not path.is_file():
+        raise InputError(f"{path} is missing. Download the whole model folder.")
+    with path.open("rb") as file:
+        if file.read(23) == b"version https://git-lfs":
+            raise InputError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+    return path
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    if require(path).stat().st_size > _MAX_JSON_BYTES:
+        raise InputError(f"{path} is larger than {_MAX_JSON_BYTES >> 20} MiB, the limit for a model's JSON file.")
+    try:
+        content = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise InputError(f"{path} must hold a JSON object.")
+    return content
+
+
+def _some(names: Iterable[str]) -> str:
+    names = sorted(names)
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
+class Weights:
+    """A safetensors file that holds exactly the tensors of `expected`. Call it with a name to read one."""
+
+    def __init__(self, path: Path, expected: Shapes) -> None:
+        try:
+            self._file = safe_open(require(path), "pt")
+        except SafetensorError as error:
+            raise InputError(f"{path} is cut short or damaged ({error}). Download it again.") from None
+        found = {name: tuple(self._file.get_slice(name).get_shape()) for name in self._file.keys()}  # noqa: SIM118
+        faults = {
+            "lacks": expected.keys() - found.keys(),
+            "has the unknown": found.keys() - expected.keys(),
+            "has the misshapen": [f"{n} {found[n]} for {s}" for n, s in expected.items() if found.get(n, s) != s],
+        }
+        if told := "; ".join(f"it {fault} {_some(names)}" for fault, names in faults.items() if names):
+            raise InputError(f"{path} does not match its config.json: {told}.")
+
+    def __call__(self, name: str) -> Tensor:
+        return self._file.get_tensor(name)

@@ -1,0 +1,136 @@
+"""What the engine and the server ask of a model.
+
+A model has two halves. Its `Frontend` runs on the host and turns a `Request` into a `Prompt`, or refuses it. Its
+`Decoder` owns the device and turns prompts into audio. A server keeps them in different processes.
+"""
+
+import secrets
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from numbers import Integral
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from npu_tts.errors import InputError
+from npu_tts.graph import Buckets, GraphPool
+from npu_tts.ops import Target
+
+MAX_TEXT_CHARACTERS = 20_000
+
+
+class Clip(NamedTuple):
+    samples: np.ndarray  # (time,) or (time, channels), floats within -1..1
+    rate: int
+
+
+@dataclass(frozen=True)
+class EncodedClip:
+    """A reference voice that a model's encoders have already heard."""
+
+    speaker: list[float]
+    codes: list[list[int]] | None = None
+
+
+@dataclass(frozen=True)
+class Request:
+    """One utterance. `options` holds a model's own settings, such as `temperature`; its page in docs/ lists them."""
+
+    text: str
+    voice: str | None = None
+    language: str | None = None
+    instruct: str | None = None
+    ref_audio: str | Path | tuple[np.ndarray, int] | EncodedClip | None = None
+    ref_text: str | None = None
+    seed: int | None = None
+    greedy: bool = False
+    max_frames: int | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.text, str) or not self.text.strip():
+            raise InputError("The text is empty. Give a string with something to say.")
+        for name in ("text", "voice", "language", "instruct", "ref_text"):
+            _check_text(name, getattr(self, name))
+        if self.seed is not None and not isinstance(self.seed, Integral):
+            raise InputError(f"seed must be a whole number, not {self.seed!r}.")
+        if self.max_frames is not None and (not isinstance(self.max_frames, Integral) or self.max_frames < 1):
+            raise InputError(f"max_frames must be a whole number from 1 up, not {self.max_frames!r}.")
+
+    @classmethod
+    def of(cls, text: str, **settings: Any) -> "Request":
+        """A request from flat keywords. Those that are not fields become `options`."""
+        own = {f.name: settings.pop(f.name) for f in fields(cls) if f.name in settings}
+        return cls(text, **own | {"options": {**own.get("options", {}), **settings}})
+
+    def draw_seed(self) -> int:
+        return secrets.randbits(63) if self.seed is None else int(self.seed)
+
+
+def _check_text(name: str, value: object) -> None:
+    if value is None:
+        return
+    if not isinstance(value, str):
+        raise InputError(f"{name} must be a string, not {type(value).__name__}.")
+    if len(value) > MAX_TEXT_CHARACTERS:
+        raise InputError(f"{name} has {len(value):,} characters; the limit is {MAX_TEXT_CHARACTERS:,}. Split it.")
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"{name} is not valid Unicode at character {error.start + 1}. Give it as UTF-8.") from None
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A checked request, ready for the device. Subclasses add plain lists and numbers, so it can cross processes."""
+
+    length: int  # KV positions that it fills
+    seed: int
+    max_frames: int | None  # the caller's cap: reaching it is no failure
+    runaway_frames: int  # without such a cap, speech that goes on past this has failed
+
+    def check_fits(self, capacity: int) -> None:
+        if self.length + 2 > capacity:
+            raise InputError(
+                f"The prompt takes {self.length:,} positions, and a slot holds {capacity:,} for prompt and speech "
+                "together. Split the text, or raise the maximum length."
+            )
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """One slot's share of a step."""
+
+    audio: np.ndarray  # (frames, samples per frame) fp32, without what came after the end of speech
+    ended: bool  # the model has finished speaking
+    finite: bool  # False if NaN or infinity turned up on the way to this audio
+
+
+class Frontend(Protocol):
+    def prepare(self, request: Request) -> Prompt:
+        """Raises InputError if this checkpoint cannot serve `request`. A clip arrives as (samples, rate)."""
+
+
+class Decoder(Protocol):
+    sample_rate: int
+
+    def join(self, slot: int, prompt: Any) -> None:
+        """Prefill an idle slot, leaving the others as they are."""
+
+    def leave(self, slot: int) -> None: ...
+
+    def step(self, frames: int) -> dict[int, Chunk]:
+        """Advance every joined slot by `frames`, one of the bucketed chunk sizes, with one wait for the device."""
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str
+    title: str
+    recognises: Callable[[Mapping[str, Any]], bool]  # given config.json
+    frontend: Callable[[Path], Frontend]
+    decoder: Callable[[Path, Target, GraphPool, Buckets], Decoder]
+    prompt: type[Prompt]
+    releases: Mapping[str, str]  # each released name, and a short one for it
+    synthesise_checkpoint: Callable[[str, Path, str, int, int], None]

@@ -1,0 +1,104 @@
+"""The codec's decoder, as a stream: codes in, samples out, with every layer's context kept by slot."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from npu_tts import ops
+from npu_tts.graph import Buckets
+from npu_tts.layers.kv_cache import WindowCache
+from npu_tts.layers.streaming import CausalConv, CausalUpsample, StreamState
+from npu_tts.layers.transformer import Rotary, Stack
+from npu_tts.models.qwen3_tts.config import CodecShape
+from npu_tts.models.qwen3_tts.tensors import RESIDUAL_DILATIONS
+
+Block = Callable[[Tensor, Tensor], Tensor]  # (batch, channels, time) and the slots, to the same layout
+
+
+class Codec:
+    def __init__(self, target: ops.Target, shape: CodecShape, read: Callable[[str], Tensor], buckets: Buckets) -> None:
+        self._target, self._shape, self._read = target, shape, lambda name: read(f"decoder.{name}").float()
+        self.state = StreamState(target, buckets.slots)
+        self._snake_kernel = target.choose(ops.SNAKE, "codec")
+
+        self._table = target.put(self._codebooks())
+        self._offsets = target.put(torch.arange(shape.codebooks) * shape.codebook_size)
+        self._pre_conv = self._conv("pre_conv")
+        self._enter, self._exit = (self._pair(f"pre_transformer.{x}_proj") for x in ("input", "output"))
+        self._stack = Stack(target, shape.stack, self._read, "pre_transformer.", "codec")
+        positions = buckets.capacity + buckets.chunks[-1]
+        self._rotary = Rotary(target, shape.stack, positions)
+        self._cache = WindowCache(target, shape.stack, buckets.slots, shape.window, buckets.chunks[-1], positions)
+        self.state.tensors += self._cache.by_slot()
+
+        self._blocks: list[Block] = []
+        for i, stride in enumerate(shape.upsamplers):
+            self._blocks += [self._upsample(f"upsample.{i}.0", stride), self._convnext(f"upsample.{i}.1")]
+        self._blocks.append(self._conv("decoder.0"))
+        for i, stride in enumerate(shape.strides, 1):
+            self._blocks += [self._snake(f"decoder.{i}.block.0"), self._upsample(f"decoder.{i}.block.1", stride)]
+            self._blocks += [self._unit(f"decoder.{i}.block.{j}", d) for j, d in enumerate(RESIDUAL_DILATIONS, 2)]
+        end = len(shape.strides) + 1
+        self._blocks += [self._snake(f"decoder.{end}"), self._conv(f"decoder.{end + 1}")]
+        del self._read  # lets the file go
+
+    def __call__(self, slots: Tensor, positions: Tensor, codes: Tensor) -> Tensor:
+        """slots (batch,), positions (batch, frames) and codes (batch, frames, groups) to (batch, frames, samples).
+
+        The result is fp32 and not yet clamped, so that an overflow can be seen.
+        """
+        codes = codes.clamp(max=self._shape.codebook_size - 1)  # the end of speech is an id beyond the codebook
+        x = self._pre_conv(F.embedding(codes + self._offsets, self._table).sum(2).transpose(1, 2), slots)
+        x = F.linear(x.transpose(1, 2), *self._enter)
+        x = self._stack(x, self._rotary(positions), self._cache, self._cache.view(slots, positions))
+        x = F.linear(x, *self._exit).transpose(1, 2)
+        for block in self._blocks:
+            x = block(x, slots)
+        return x.float().view(*positions.shape, -1)
+
+    def _codebooks(self) -> Tensor:
+        """All codebooks in one table, divided by their usage and with the output projection folded in."""
+        books = []
+        for name, count in (("quantizer.rvq_first", 1), ("quantizer.rvq_rest", self._shape.codebooks - 1)):
+            projection = self._read(f"{name}.output_proj.weight")[:, :, 0]
+            for book in (f"{name}.vq.layers.{i}._codebook" for i in range(count)):
+                usage = self._read(f"{book}.cluster_usage").clamp(min=1e-5)
+                books.append(F.linear(self._read(f"{book}.embedding_sum") / usage[:, None], projection))
+        return torch.cat(books)
+
+    def _host_pair(self, name: str) -> tuple[Tensor, Tensor]:
+        return self._read(f"{name}.weight"), self._read(f"{name}.bias")
+
+    def _pair(self, name: str) -> list[Tensor]:
+        return [self._target.put(tensor) for tensor in self._host_pair(name)]
+
+    def _conv(self, name: str, dilation: int = 1, groups: int = 1) -> Block:
+        return CausalConv(self.state, *self._host_pair(f"{name}.conv"), dilation, groups)
+
+    def _upsample(self, name: str, stride: int) -> Block:
+        return CausalUpsample(self.state, *self._host_pair(f"{name}.conv"), stride)
+
+    def _snake(self, name: str) -> Block:
+        frequency = self._target.put(self._read(f"{name}.alpha").exp()[:, None])
+        gain = self._target.put(1 / (self._read(f"{name}.beta").exp()[:, None] + 1e-9))
+        kernel = self._snake_kernel
+        return lambda x, slots: kernel(x, frequency, gain)
+
+    def _unit(self, name: str, dilation: int) -> Block:
+        act1, conv1 = self._snake(f"{name}.act1"), self._conv(f"{name}.conv1", dilation)
+        act2, conv2 = self._snake(f"{name}.act2"), self._conv(f"{name}.conv2")
+        return lambda x, slots: x + conv2(act2(conv1(act1(x, slots), slots), slots), slots)
+
+    def _convnext(self, name: str) -> Block:
+        depthwise = self._conv(f"{name}.dwconv", groups=self._shape.latent)
+        norm, widen = self._pair(f"{name}.norm"), self._pair(f"{name}.pwconv1")
+        gamma, (weight, bias) = self._read(f"{name}.gamma"), self._host_pair(f"{name}.pwconv2")
+        narrow = self._target.put(gamma[:, None] * weight), self._target.put(gamma * bias)
+
+        def block(x: Tensor, slots: Tensor) -> Tensor:
+            y = F.layer_norm(depthwise(x, slots).transpose(1, 2), norm[0].shape, norm[0], norm[1], 1e-6)
+            return x + F.linear(F.gelu(F.linear(y, *widen)), *narrow).transpose(1, 2)
+
+        return block

@@ -1,0 +1,125 @@
+"""Checks a request against the checkpoint and builds its prompt. All of it runs on the host."""
+
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from npu_tts.errors import InputError
+from npu_tts.layers.sampler import Sampling
+from npu_tts.models.interface import Clip, EncodedClip, Request
+from npu_tts.models.qwen3_tts.clips import ClipEncoder
+from npu_tts.models.qwen3_tts.config import TASKS, read_config
+from npu_tts.models.qwen3_tts.prompt import Position, Qwen3Prompt, body, opening
+from npu_tts.models.qwen3_tts.tokenizer import read_tokenizer
+
+_FIRST_OPTIONS = ("temperature", "top_k", "top_p", "repetition_penalty")
+_REST_OPTIONS = ("temperature", "top_k", "top_p")
+_OPTIONS = (*_FIRST_OPTIONS, *(f"predictor_{name}" for name in _REST_OPTIONS), "whole_text", "force_instruct")
+
+# The guard against speech that never stops. These are vLLM-Omni's figures for the same purpose.
+_RUNAWAY_FRAMES = 192
+_RUNAWAY_FRAMES_PER_TOKEN = 12
+
+
+class Qwen3Frontend:
+    def __init__(self, folder: Path) -> None:
+        self.config = read_config(folder)
+        self._tokenizer = read_tokenizer(folder)
+        self._clips = ClipEncoder(folder, self.config) if self.config.speaker else None
+
+    def prepare(self, request: Request) -> Qwen3Prompt:
+        config = self.config
+        self._check_task(request)
+        first, rest = self._sampling(request)
+        voice = self._voice(request.voice)
+        language = self._language(request.language, voice)
+        ref_text = request.ref_text if request.ref_text and request.ref_text.strip() else None
+        clip = self._clip(request, with_codes=ref_text is not None)
+        ref_codes = clip.codes if clip and clip.codes and ref_text else []
+
+        positions: list[Position] = []
+        if request.instruct and request.instruct.strip():
+            turn = [*self._turn("user", request.instruct), config.tokens.im_end, *self._encode("\n")]
+            positions += [(token, []) for token in turn]
+        turn = self._turn("assistant", request.text)
+        role, text = turn[:3], turn[3:]
+        transcript = self._turn("assistant", ref_text)[3:] if ref_text else []
+        speaker = config.blank_row + 1 if clip else config.voices.get(voice or "")
+        whole_text = request.options.get("whole_text", config.task != "base")
+        spoken, trailing = body(config, transcript + text, ref_codes, whole_text)
+        positions += opening(config, role, language, speaker) + spoken
+
+        return Qwen3Prompt(
+            length=len(positions),
+            seed=request.draw_seed(),
+            max_frames=request.max_frames,
+            runaway_frames=max(_RUNAWAY_FRAMES, _RUNAWAY_FRAMES_PER_TOKEN * len(text)),
+            text_ids=[token for token, _ in positions] + trailing,
+            codec_rows=[rows for _, rows in positions],
+            speaker=clip.speaker if clip else None,
+            ref_codes=ref_codes,
+            first_sampling=asdict(first),
+            rest_sampling=asdict(rest),
+        )
+
+    def _encode(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text).ids
+
+    def _turn(self, role: str, text: str) -> list[int]:
+        """The opening of a chat turn, which is three tokens, then the text."""
+        return [self.config.tokens.im_start, *self._encode(f"{role}\n{text}")]
+
+    def _check_task(self, request: Request) -> None:
+        task, instructed = self.config.task, bool(request.instruct and request.instruct.strip())
+        this = f"This is a {TASKS[task]} checkpoint"
+        if unknown := request.options.keys() - set(_OPTIONS):
+            raise InputError(f"Qwen3-TTS has no option {', '.join(sorted(unknown))}. It has: {', '.join(_OPTIONS)}.")
+        if task != "base" and (request.ref_audio is not None or request.ref_text):
+            raise InputError(f"{this}, which cannot clone a voice. Use Qwen3-TTS-12Hz-0.6B-Base or 1.7B-Base.")
+        if task != "custom_voice" and request.voice:
+            raise InputError(f"{this}, which has no preset voices. Use a CustomVoice checkpoint.")
+        if task == "base" and request.ref_audio is None:
+            raise InputError(f"{this}, which clones a voice. Give it reference audio, or use a CustomVoice checkpoint.")
+        if task == "voice_design" and not instructed:
+            raise InputError(f"{this}, which needs an instruction that describes the voice.")
+        obeys = task == "voice_design" or (task == "custom_voice" and self.config.size != "0b6")
+        if instructed and not obeys and not request.options.get("force_instruct"):
+            raise InputError(
+                "This checkpoint was not made to follow instructions. Use Qwen3-TTS-12Hz-1.7B-CustomVoice or "
+                "1.7B-VoiceDesign, or leave the instruction out."
+            )
+
+    def _sampling(self, request: Request) -> tuple[Sampling, Sampling]:
+        def merged(default: Sampling, prefix: str, names: tuple[str, ...]) -> Sampling:
+            given = {name: value for name in names if (value := request.options.get(prefix + name)) is not None}
+            return replace(default, **given | ({"temperature": 0.0} if request.greedy else {}))
+
+        rest = merged(self.config.rest_sampling, "predictor_", _REST_OPTIONS)
+        if rest.top_k < 1 and not rest.greedy:
+            raise InputError("predictor_top_k cannot be switched off. Give a value from 1 to 1024.")
+        return merged(self.config.first_sampling, "", _FIRST_OPTIONS), rest
+
+    def _voice(self, name: str | None) -> str | None:
+        """With no name, the checkpoint's first voice, as in vLLM-Omni."""
+        voices = self.config.voices
+        if self.config.task != "custom_voice":
+            return None
+        if name and name.lower() not in voices:
+            raise InputError(f"Unknown voice {name!r}. Use one of: {', '.join(sorted(voices))}.")
+        return name.lower() if name else next(iter(voices), None)
+
+    def _language(self, name: str | None, voice: str | None) -> int | None:
+        languages, wanted = self.config.languages, (name or "auto").lower()
+        if wanted != "auto" and wanted not in languages:
+            raise InputError(f"Unknown language {name!r}. Use one of: auto, {', '.join(sorted(languages))}.")
+        if voice and wanted in ("auto", "chinese"):
+            wanted = self.config.dialects.get(voice, wanted)
+        return languages.get(wanted)
+
+    def _clip(self, request: Request, with_codes: bool) -> EncodedClip | None:
+        clip = request.ref_audio
+        if self._clips is None:
+            return None
+        if isinstance(clip, EncodedClip):
+            return self._clips.check(clip, with_codes)
+        assert isinstance(clip, tuple), "files are read before a request gets here"
+        return self._clips.encode(Clip(*clip), with_codes)

@@ -1,0 +1,46 @@
+"""The talker's prompt. Each position is the sum of a text embedding and some rows of the stacked codec table."""
+
+from dataclasses import dataclass
+
+from npu_tts.models.interface import Prompt
+from npu_tts.models.qwen3_tts.config import Config
+
+Position = tuple[int, list[int]]  # a text id and its codec rows
+
+
+@dataclass(frozen=True)
+class Qwen3Prompt(Prompt):
+    text_ids: list[int]  # one for each position, then one for each frame until the text runs out
+    codec_rows: list[list[int]]  # for each position
+    speaker: list[float] | None  # fills the table's last row
+    ref_codes: list[list[int]]  # what the codec hears before the first frame
+    first_sampling: dict[str, float]
+    rest_sampling: dict[str, float]
+
+
+def opening(config: Config, role: list[int], language: int | None, speaker: int | None) -> list[Position]:
+    """The assistant's role, then the language and the speaker."""
+    ids = config.tokens
+    if language is None:
+        tags = [ids.nothink, ids.think_bos, ids.think_eos]
+    else:
+        tags = [ids.think, ids.think_bos, language, ids.think_eos]
+    tags += [] if speaker is None else [speaker]
+    return [*((token, []) for token in role), *((ids.text_pad, [tag]) for tag in tags), (ids.text_bos, [ids.pad])]
+
+
+def body(
+    config: Config, text: list[int], ref_codes: list[list[int]], whole_text: bool
+) -> tuple[list[Position], list[int]]:
+    """The rest of the prompt, and the text that is left to feed in with the frames.
+
+    `text` starts with the transcript of `ref_codes`, if there are any. With `whole_text` the model reads it all
+    before the audio starts. Otherwise text and audio run side by side.
+    """
+    ids, offsets = config.tokens, config.code_offsets
+    text = [*text, ids.text_eos]
+    audio = [[ids.bos], *([code + at for code, at in zip(frame, offsets, strict=True)] for frame in ref_codes)]
+    if whole_text:
+        return [*((token, [ids.pad]) for token in text), *((ids.text_pad, rows) for rows in audio)], []
+    beside = text[: len(audio)] + [ids.text_pad] * (len(audio) - len(text))
+    return list(zip(beside, audio, strict=True)), text[len(audio) :]

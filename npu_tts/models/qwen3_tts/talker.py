@@ -1,0 +1,97 @@
+"""The talker: its prefill, and the step that makes one whole frame of codes for every slot."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from npu_tts.graph import Buckets
+from npu_tts.layers.kv_cache import PagedCache
+from npu_tts.layers.sampler import Rows, Sampler, penalise
+from npu_tts.layers.transformer import Rotary, Stack
+from npu_tts.models.checkpoint import Weights
+from npu_tts.models.qwen3_tts.config import Config
+from npu_tts.models.qwen3_tts.predictor import Predictor
+from npu_tts.ops import Target
+
+MIN_FRAMES = 2  # the makers forbid an earlier end
+
+
+class Talker:
+    def __init__(self, target: Target, config: Config, read: Weights, buckets: Buckets) -> None:
+        self._config = config
+        shape, slots = config.talker, buckets.slots
+        books = [read(f"talker.code_predictor.model.codec_embedding.{i}.weight") for i in range(config.groups - 1)]
+        spare = books[0].new_zeros(2, shape.width)
+        self._table = target.put(torch.cat([read("talker.model.codec_embedding.weight"), *books, spare]))
+        self._offsets = target.put(torch.tensor(config.code_offsets))
+        self._text_table = target.put(read("talker.model.text_embedding.weight"))
+        self._text_mlp = [
+            [target.put(read(f"talker.text_projection.linear_fc{i}.{x}")) for x in ("weight", "bias")] for i in (1, 2)
+        ]
+        self._stack = Stack(target, shape, read, "talker.model.", "talker")
+        self._head = target.put(read("talker.codec_head.weight"))
+        self._rotary = Rotary(target, shape, buckets.capacity)
+        self._sample_first = Sampler(target, "talker", optional_top_k=True)
+        self._predictor = Predictor(target, config, read, self._table, buckets.batches)
+        self._sample_rest = Sampler(target, "predictor")
+
+        bans = torch.zeros(2, config.first_vocab)  # while the speech may not end, and once it may
+        bans[:, config.code_vocab :] = -torch.inf
+        bans[1, config.tokens.eos] = 0
+        self._bans = bans.to(target.device)
+
+        self.cache = PagedCache(target, shape, slots, buckets.capacity)
+        self._states = target.zeros(slots, shape.width)  # after the final norm, at each slot's last position
+        self._penalties = target.zeros(slots, config.first_vocab, dtype=torch.float32).fill_(1)
+
+    @property
+    def noise_width(self) -> int:
+        """Random numbers per frame: one for each token of each codebook."""
+        return self._config.blank_row
+
+    def prefill(
+        self, slot: Tensor, positions: Tensor, text: Tensor, rows: Tensor, last: Tensor, speaker: Tensor, length: int
+    ) -> None:
+        """Read one stretch of one slot's prompt.
+
+        slot (1,), positions and text (1, tokens), rows (1, tokens, groups), speaker (width,). `last` (1,) is the
+        index of the last token that is not padding. What padding writes to the cache is masked until overwritten.
+        """
+        self._table[-1].copy_(speaker)
+        states = self._advance(slot, positions, text, rows, length)
+        self._states.index_copy_(0, slot, states[0].index_select(0, last))
+        self._penalties.index_copy_(0, slot, torch.ones_like(self._penalties[:1]))
+
+    def frame(self, control: Tensor, settings: Tensor, uniform: Tensor, length: int) -> tuple[Tensor, Tensor]:
+        """Sample a frame and feed it back.
+
+        control (4, batch): slot, position, text id, and 1 if the speech may end. settings (2, ..., batch): the packed
+        sampling of the first code and of the rest. uniform (batch, noise_width).
+        Returns the codes (batch, groups) and a checksum (batch,) that is finite only if every logit was.
+        """
+        slots, positions, text, may_end = control
+        config = self._config
+        first = Rows(settings[0], uniform[:, : config.first_vocab])
+        rest = Rows(settings[1], uniform[:, config.first_vocab :])
+        rest_noise = rest.noise.split(config.code_vocab, 1)
+
+        state = self._states.index_select(0, slots)
+        logits = [F.linear(state, self._head)]
+        penalties = self._penalties.index_select(0, slots)
+        scores = penalise(logits[0].float(), penalties) + self._bans.index_select(0, may_end)
+        code = self._sample_first(scores, first, first.noise)
+        self._penalties.index_copy_(0, slots, penalties.scatter_(1, code[:, None], first.penalty))
+
+        def pick(group: int, scores: Tensor) -> Tensor:
+            logits.append(scores)
+            return self._sample_rest(scores, rest, rest_noise[group - 1])
+
+        codes = self._predictor(state, code, pick)
+        states = self._advance(slots, positions[:, None], text[:, None], (codes + self._offsets)[:, None], length)
+        self._states.index_copy_(0, slots, states[:, 0])
+        return codes, torch.cat(logits, 1).sum(1, dtype=torch.float32)
+
+    def _advance(self, slots: Tensor, positions: Tensor, text: Tensor, rows: Tensor, length: int) -> Tensor:
+        words = F.linear(F.silu(F.linear(F.embedding(text, self._text_table), *self._text_mlp[0])), *self._text_mlp[1])
+        x = F.embedding(rows, self._table).sum(2) + words
+        return self._stack(x, self._rotary(positions), self.cache, self.cache.view(slots, positions, length))
