@@ -1,0 +1,85 @@
+"""`npu-tts speak`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from npu_tts.platform.host import hide_unusable_torch_npu
+
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+
+@click.command()
+@click.argument("model")
+@click.argument("text", required=False)
+@click.option(
+    "-o",
+    "--output",
+    required=True,
+    type=click.Path(path_type=Path, allow_dash=True),
+    help="A WAV file, or - for raw 16-bit samples on stdout. With --input-file, a folder of numbered WAVs.",
+)
+@click.option("--voice", help="A preset voice. [default: the checkpoint's first]")
+@click.option("--language", help="[default: auto]")
+@click.option("--instruct", help="How to speak, or the voice to design.")
+@click.option("--ref-audio", type=_FILE, help="A clip of the voice to clone.")
+@click.option("--ref-text", help="What the clip says. Without it, only the speaker's vector is used.")
+@click.option("--input-file", type=_FILE, help="One text a line.")
+@click.option("--encoding", help="Of --input-file. [default: by its byte order mark, or UTF-8]")
+@click.option("--batch-size", type=int, help="Lines to speak at once. [default: up to 8]")
+@click.option("--stream", is_flag=True, help="Write the audio as it is made, starting with one frame.")
+@click.option("--greedy", is_flag=True, help="Always take the likeliest code.")
+@click.option("--seed", type=int, help="Every line gets this seed. [default: random]")
+@click.option("--temperature", type=float, help="[default: the checkpoint's]")
+@click.option("--top-k", type=int, help="[default: the checkpoint's]")
+@click.option("--top-p", type=float, help="[default: the checkpoint's]")
+@click.option("--repetition-penalty", type=float, help="[default: the checkpoint's]")
+@click.option("--max-frames", type=int, help="Stop after this many frames. Replaces the guard against runaway speech.")
+@click.option("--max-length", type=int, default=4096, show_default=True, help="Positions for prompt and speech.")
+@click.option("--dtype", help="bfloat16, float16 or float32. [default: bfloat16; float16 on 310P, float32 on cpu]")
+@click.option("--device", help="npu, cuda or cpu, with an index if needed. [default: the first of these found]")
+@click.option("--eager", is_flag=True, help="Capture no graphs.")
+@click.option("--no-fused", is_flag=True, help="Use each operator's plain PyTorch reference.")
+def speak(
+    model: str,
+    text: str | None,
+    output: Path,
+    input_file: Path | None,
+    encoding: str | None,
+    batch_size: int | None,
+    stream: bool,
+    max_length: int,
+    dtype: str | None,
+    device: str | None,
+    eager: bool,
+    no_fused: bool,
+    **settings: Any,
+) -> None:
+    """Speak TEXT, or each line of a file, with no server. MODEL is a hub id or a folder."""
+    if (text is None) == (input_file is None):
+        raise click.UsageError("Give either TEXT or --input-file.")
+    if input_file and (stream or str(output) == "-"):
+        raise click.UsageError("--input-file writes a folder of whole WAVs, so it takes neither --stream nor -o -.")
+    hide_unusable_torch_npu()
+    from npu_tts.cli import speaking
+    from npu_tts.engine.textfile import read_lines
+
+    lines = read_lines(input_file, encoding) if input_file else [(0, text or "")]
+    settings = {name: value for name, value in settings.items() if value is not None}
+    speaking.check_output(output, folder=input_file is not None)
+    synthesizer = speaking.start(
+        model,
+        lines,
+        settings,
+        device=device,
+        dtype=dtype,
+        fused=not no_fused,
+        slots=min(8, len(lines)) if batch_size is None else batch_size,
+        max_length=max_length,
+        graphs=not eager,
+    )
+    if input_file:
+        speaking.speak_lines(synthesizer, lines, settings, output)
+    else:
+        speaking.speak_one(synthesizer, lines[0][1], settings, output, stream)

@@ -1,0 +1,150 @@
+"""Continuous batching: requests wait for a slot, share each step, and leave when they end."""
+
+import logging
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from npu_tts.engine.summary import describe
+from npu_tts.errors import InputError
+from npu_tts.graph import Buckets, GraphPool
+from npu_tts.models import Chunk, Prompt, family_of
+from npu_tts.ops import Target
+
+logger = logging.getLogger(__name__)
+
+MAX_SLOTS = 256
+LENGTH_STEP = 256
+MAX_LENGTH = 32768
+MAX_CHUNK_FRAMES = 32
+
+
+@dataclass(eq=False)
+class Job:
+    """One request on its way through the engine."""
+
+    prompt: Prompt
+    first_chunk: int  # frames that it will wait for its first audio
+    limit: int  # frames after which it is taken out
+    frames: int = 0
+    chunks: deque[np.ndarray] = field(default_factory=deque)  # audio not yet collected, each (frames, samples)
+    finish: str | None = None  # at the end: "stop", "max_frames", "cancelled" or "error"
+    error: str | None = None
+
+
+class Engine:
+    """Everything is allocated and captured here, at start-up. One thread at a time may use an engine."""
+
+    def __init__(
+        self, folder: Path, target: Target, *, slots: int, max_length: int, chunk_frames: int = 8, graphs: bool = True
+    ) -> None:
+        for name, value, most in (
+            ("batch size", slots, MAX_SLOTS),
+            ("maximum length", max_length, MAX_LENGTH),
+            ("chunk size", chunk_frames, MAX_CHUNK_FRAMES),
+        ):
+            if not isinstance(value, int) or not 1 <= value <= most:
+                raise InputError(f"The {name} must be a whole number from 1 to {most}, not {value!r}.")
+        self.family, self.target = family_of(folder), target
+        self.pool = GraphPool(target.device, None if graphs else 0)
+        capacity = -(-max_length // LENGTH_STEP) * LENGTH_STEP
+        self.buckets = Buckets.plan(slots, capacity, chunk_frames, self.pool.limit)
+        self._waiting: deque[Job] = deque()
+        self._running: dict[int, Job] = {}
+        with self._on_device():
+            self._decoder = self.family.decoder(folder, target, self.pool, self.buckets)
+        self.sample_rate = self._decoder.sample_rate
+        logger.info("%s", self.describe())
+
+    def describe(self) -> str:
+        """Which operator forms and graphs are in use, and why any is not."""
+        return describe(self.family.title, self.target, self.pool, self.buckets)
+
+    @property
+    def jobs(self) -> int:
+        """How many requests hold a slot or wait for one."""
+        return len(self._running) + len(self._waiting)
+
+    def submit(self, prompt: Prompt, first_chunk: int | None = None) -> Job:
+        """Queue a request. A stream asks for a small `first_chunk`; its chunks then double up to the steady size."""
+        prompt.check_fits(self.buckets.capacity)
+        # Speech that fits its guard exactly shows its end in the frame after.
+        limit = min(prompt.max_frames or prompt.runaway_frames + 1, self.buckets.capacity - prompt.length)
+        self._waiting.append(Job(prompt, first_chunk or self.buckets.chunks[-1], limit))
+        return self._waiting[-1]
+
+    def cancel(self, job: Job) -> None:
+        """Free the job's slot or place in the queue. A finished job is left as it is."""
+        if job.finish is None:
+            with self._on_device():
+                self._end(job, "cancelled")
+
+    def step(self) -> None:
+        """Admit whoever fits, then give every running job its next chunk, with one wait for the device."""
+        buckets = self.buckets
+        with self._on_device():
+            while self._waiting and len(self._running) < buckets.slots:
+                slot = next(slot for slot in range(buckets.slots) if slot not in self._running)
+                self._decoder.join(slot, self._waiting[0].prompt)
+                self._running[slot] = self._waiting.popleft()
+            if not self._running:
+                return
+            # All slots move together, at the pace of the stream with the least audio in hand.
+            frames = min(
+                buckets.chunk_within(min(job.frames + job.first_chunk for job in self._running.values())),
+                buckets.chunk_covering(max(job.limit - job.frames for job in self._running.values())),
+            )
+            try:
+                chunks = self._decoder.step(frames)
+            except BaseException as error:  # half a step has moved the slots on, so none of them can continue
+                for job in list(self._running.values()):
+                    self._end(job, "error", f"The step that this request was part of failed: {error!r}")
+                raise
+            for slot, chunk in chunks.items():
+                self._deliver(self._running[slot], chunk)
+
+    def _deliver(self, job: Job, chunk: Chunk) -> None:
+        if not chunk.finite:
+            advice = " float16 overflows easily: try another dtype." if self.target.dtype == torch.float16 else ""
+            self._end(job, "error", f"The model produced NaN or infinity after {job.frames} frames.{advice}")
+            return
+        room = job.limit - job.frames
+        audio = chunk.audio[:room]
+        if len(audio):
+            job.chunks.append(audio)
+            job.frames += len(audio)
+        if len(audio) < room:
+            if chunk.ended:
+                self._end(job, "stop")
+        elif job.frames == job.prompt.max_frames:
+            self._end(job, "max_frames")
+        else:
+            self._end(job, "error", self._overrun(job, job.frames * audio.shape[1] / self.sample_rate))
+
+    def _overrun(self, job: Job, seconds: float) -> str:
+        so_far = f"The speech had not ended after {job.frames} frames ({seconds:.0f} s)"
+        if job.prompt.length + job.frames == self.buckets.capacity:
+            return f"{so_far}, which filled its slot. Split the text, or raise the maximum length."
+        return f"{so_far}, far too long for its text. Try another seed, or set a frame limit to keep what comes."
+
+    def _end(self, job: Job, finish: str, error: str | None = None) -> None:
+        job.finish, job.error = finish, error
+        slot = next((slot for slot, running in self._running.items() if running is job), None)
+        if slot is None:
+            self._waiting.remove(job)
+        else:
+            del self._running[slot]
+            self._decoder.leave(slot)
+
+    @contextmanager
+    def _on_device(self) -> Iterator[None]:
+        """Both of these hold for one thread only, and any thread may call."""
+        device = self.target.device
+        selected = nullcontext() if device.type == "cpu" else torch.get_device_module(device).device(device)
+        with torch.inference_mode(), selected:
+            yield

@@ -1,0 +1,165 @@
+"""The Python API: `npu_tts.load(model)` and what it returns."""
+
+import logging
+import os
+import threading
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from npu_tts.engine.audio import read_clip, wav_writer
+from npu_tts.engine.device import open_target
+from npu_tts.engine.engine import Engine, Job
+from npu_tts.errors import InputError, NpuTtsError, SynthesisError
+from npu_tts.models import Frontend, Prompt, Request, family_of
+from npu_tts.models.checkpoint import locate
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, eq=False)
+class Speech:
+    audio: np.ndarray  # (samples,) fp32 within -1..1
+    sample_rate: int
+    frames: int
+    seed: int  # gives this speech again
+    finish: str  # "stop" if the model ended it, "max_frames" if the caller's cap did
+
+    @property
+    def seconds(self) -> float:
+        return len(self.audio) / self.sample_rate
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a 16-bit WAV, whole or not at all."""
+        with wav_writer(path, self.sample_rate) as write:
+            write(self.audio)
+
+
+def prepare(frontend: Frontend, request: Request) -> Prompt:
+    """Check a request and build its prompt, reading its clip if that is a file."""
+    clip = request.ref_audio
+    return frontend.prepare(
+        replace(request, ref_audio=read_clip(clip)) if isinstance(clip, str | os.PathLike) else request
+    )
+
+
+class Synthesizer:
+    """A loaded model. Threads may share one: their requests then share its steps.
+
+    Each method takes a `Request`, or a text with the request's fields and the model's options as keywords.
+    """
+
+    def __init__(self, frontend: Frontend, engine: Engine) -> None:
+        self.frontend, self.engine = frontend, engine
+        self.sample_rate = engine.sample_rate
+        self._lock = threading.RLock()
+
+    def speak(self, text: str | Request, **settings: Any) -> Speech:
+        """The whole utterance. Raises InputError or SynthesisError."""
+        return self.speak_many([text], **settings)[0]
+
+    def stream(self, text: str | Request, **settings: Any) -> Iterator[np.ndarray]:
+        """The same audio as `speak`, in chunks as it is made. Closing the iterator frees its slot."""
+        return self._chunks(self._prompt(text, settings))
+
+    def speak_many(self, texts: Iterable[str | Request], **settings: Any) -> list[Speech]:
+        """Each text's speech, in order, batched. The first failure is raised; `as_completed` goes on past one."""
+        speeches = {}
+        for index, result in self.as_completed(texts, **settings):
+            if isinstance(result, NpuTtsError):
+                raise result
+            speeches[index] = result
+        return [speeches[index] for index in range(len(speeches))]
+
+    def as_completed(
+        self, texts: Iterable[str | Request], **settings: Any
+    ) -> Iterator[tuple[int, Speech | NpuTtsError]]:
+        """Each text's index with its speech or its error, as it finishes. Texts are taken as slots come free."""
+        if isinstance(texts, str):
+            raise InputError("Give a list of texts, not one string.")
+        jobs: dict[Job, int] = {}
+        try:
+            for index, text in enumerate(texts):
+                try:
+                    jobs[self._submit(self._prompt(text, settings))] = index
+                except InputError as error:
+                    yield index, error
+                while len(jobs) >= self.engine.buckets.slots:
+                    yield from self._collect(jobs)
+            while jobs:
+                yield from self._collect(jobs)
+        finally:
+            self._cancel(jobs)
+
+    def _prompt(self, text: str | Request, settings: dict[str, Any]) -> Prompt:
+        if isinstance(text, Request) and settings:
+            raise InputError(f"A Request holds its own settings. Move {', '.join(settings)} into it.")
+        prompt = prepare(self.frontend, text if isinstance(text, Request) else Request.of(text, **settings))
+        prompt.check_fits(self.engine.buckets.capacity)
+        return prompt
+
+    def _submit(self, prompt: Prompt, first_chunk: int | None = None) -> Job:
+        with self._lock:
+            return self.engine.submit(prompt, first_chunk)
+
+    def _cancel(self, jobs: Iterable[Job]) -> None:
+        with self._lock:
+            for job in jobs:
+                self.engine.cancel(job)
+
+    def _collect(self, jobs: dict[Job, int]) -> list[tuple[int, Speech | NpuTtsError]]:
+        """Take a step if need be, and remove the finished from `jobs`."""
+        with self._lock:
+            if not any(job.finish for job in jobs):
+                self.engine.step()
+            return [(jobs.pop(job), self._result(job)) for job in list(jobs) if job.finish]
+
+    def _result(self, job: Job) -> Speech | NpuTtsError:
+        if job.error:
+            return SynthesisError(job.error)
+        assert job.finish
+        return Speech(np.concatenate(job.chunks).ravel(), self.sample_rate, job.frames, job.prompt.seed, job.finish)
+
+    def _chunks(self, prompt: Prompt) -> Iterator[np.ndarray]:
+        job = self._submit(prompt, first_chunk=1)
+        try:
+            while True:
+                with self._lock:
+                    if not job.chunks and job.finish:
+                        break
+                    if not job.chunks:
+                        self.engine.step()
+                while job.chunks:
+                    yield job.chunks.popleft().ravel()
+        finally:
+            self._cancel([job])
+        if job.error:
+            raise SynthesisError(job.error)
+        if job.finish == "max_frames":
+            logger.info("Note: the speech was stopped at the limit of %d frames.", job.frames)
+
+
+def load(
+    model: str | os.PathLike[str],
+    *,
+    device: str | torch.device | None = None,
+    dtype: str | torch.dtype | None = None,
+    batch_size: int = 8,
+    max_length: int = 4096,
+    chunk_frames: int = 8,
+    graphs: bool = True,
+    fused: bool = True,
+) -> Synthesizer:
+    """Load a hub id or a folder, and capture all its graphs.
+
+    `batch_size` requests run at once, each with room for `max_length` positions of prompt and speech. `chunk_frames`
+    are made between two waits for the device. `graphs=False` and `fused=False` give the plain path.
+    """
+    target = open_target(device, dtype, fused)
+    folder = locate(model)
+    frontend = family_of(folder).frontend(folder)
+    engine = Engine(folder, target, slots=batch_size, max_length=max_length, chunk_frames=chunk_frames, graphs=graphs)
+    return Synthesizer(frontend, engine)

@@ -1,0 +1,46 @@
+import functools
+import os
+from pathlib import Path
+
+import pytest
+
+from npu_tts.platform.host import hide_unusable_torch_npu
+
+pytest.register_assert_rewrite("tests.support")
+os.environ["HF_HUB_OFFLINE"] = "1"
+hide_unusable_torch_npu()
+import torch  # noqa: E402, F401
+
+os.environ.pop("TORCH_DEVICE_BACKEND_AUTOLOAD", None)  # the commands that the tests start must cope by themselves
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """Gives the folder of a random checkpoint, made on first use. Test runs that a test starts share them."""
+    from npu_tts.models import make_checkpoint
+    from tests.support import CLOCK
+
+    home = Path(os.environ.setdefault("NPU_TTS_TEST_CHECKPOINTS", str(tmp_path_factory.mktemp("checkpoints"))))
+
+    def folder(name="customvoice", size="tiny", frames=CLOCK):
+        path = home / f"{name}-{size}-{frames}"
+        if not path.exists():
+            make_checkpoint(f"qwen-{name}", path, size, frames=frames)
+        return path
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def on_cpu(checkpoint):
+    """Gives a tiny model on the CPU in fp32."""
+    import npu_tts
+
+    return functools.cache(lambda name="customvoice", **options: npu_tts.load(checkpoint(name), device="cpu", **options))
+
+
+@pytest.fixture(scope="session")
+def clip(tmp_path_factory):
+    from tests.support import write_clip
+
+    return write_clip(tmp_path_factory.mktemp("clip") / "clip.wav", seconds=1.03)

@@ -1,0 +1,66 @@
+"""What the tests share."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import soundfile
+
+ROOT = Path(__file__).parents[1]
+NPU_TTS = (sys.executable, "-m", "npu_tts")
+SERVING_ENV = Path(os.environ.get("SERVING_ENV", ROOT / ".venv-serving")).absolute()
+CLOCK = 90  # the frames after which a tiny checkpoint stops: more than the codec's window of 72
+
+
+def shared_data(name):
+    path = ROOT.parent / "shared" / "data" / name
+    if not path.exists():
+        pytest.skip(f"the published files in ../shared/data/{name} are not here")
+    return path
+
+
+def serving_python():
+    if not (SERVING_ENV / "bin" / "python").exists():
+        pytest.fail("There is no serving environment. Run `make serving-env`.")
+    return SERVING_ENV / "bin" / "python"
+
+
+def run(*args, check=True, **options):
+    done = subprocess.run([str(arg) for arg in args], capture_output=True, text=True, timeout=1500, **options)
+    assert not check or done.returncode == 0, f"{done.stdout[-6000:]}\n{done.stderr[-6000:]}"
+    return done
+
+
+def dry_run(folder, *command, chip="910B3", python=sys.executable, **options):
+    """The finished process and its report."""
+    report = folder / "report.json"
+    done = run(python, "-m", "npu_tts", "dry-run", "--chip", chip, "--report", report, "--", *command, **options)
+    return done, json.loads(report.read_text())
+
+
+def write_clip(path, seconds=2.0, rate=24000, channels=1, seed=0):
+    """A warbling tone in noise, so that its frames get different codes."""
+    random = np.random.default_rng(seed)
+    time = np.arange(int(seconds * rate)) / rate
+    tone = np.sin(2 * np.pi * (200 + 90 * seed) * time + 40 * np.sin(5 * time))
+    soundfile.write(path, 0.2 * tone[:, None] + 0.05 * random.standard_normal((len(time), channels)), rate)
+    return path
+
+
+def read_wav(path):
+    return soundfile.read(path, dtype="float32")[0]
+
+
+def assert_same_audio(got, want, tolerance=1e-4):
+    assert len(got) == len(want)
+    assert 0.02 < want.std() < 0.5, "the comparison would be of silence, or of the clamp"
+    assert np.abs(got - want).max() <= tolerance
+
+
+def differ(a, b):
+    length = min(len(a), len(b))
+    return np.abs(a[:length] - b[:length]).max() > 0.02
