@@ -1,0 +1,68 @@
+PYTHON ?= python3
+MODEL ?= Qwen/Qwen3-TTS-12Hz-0.6B-CustomVoice
+CHIP ?= 910B3
+VENV ?= .venv
+SERVING_ENV ?= .venv-serving
+export SERVING_ENV
+
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints/torch-npu-2.13.txt
+PYTEST := scripts/loopback-only.sh $(BIN)/python -m pytest
+CARD := $(wildcard /dev/davinci*)
+
+.PHONY: demo serve test test-quick test-all lint serving-env
+
+ifeq ($(CARD),)
+demo: $(VENV)/.installed
+	$(BIN)/python scripts/demo.py "$(MODEL)" --chip $(CHIP)
+
+serve: serving-env
+	$(SERVING_ENV)/bin/npu-tts dry-run --chip $(CHIP) $(if $(REPORT),--report "$(REPORT)") -- \
+		$(SERVING_ENV)/bin/vllm serve "$(MODEL)" --omni --host 127.0.0.1 $(ARGS)
+else
+# On a card, the environment at hand holds the torch and torch-npu that match its CANN.
+demo:
+	$(PYTHON) -m pip install --quiet --editable .
+	$(PYTHON) scripts/demo.py "$(MODEL)"
+
+serve:
+	$(PYTHON) -m pip install --quiet --editable .
+	vllm serve "$(MODEL)" --omni $(ARGS)
+endif
+
+test: lint serving-env
+	$(PYTEST) -m "not slow"
+
+test-quick: lint
+	$(PYTEST) -m "not slow and not server and not dryrun"
+
+test-all: lint serving-env
+	$(PYTEST)
+
+lint: $(VENV)/.tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+serving-env: $(SERVING_ENV)/.installed
+
+# torch goes in first and by itself, or pip may settle on a CUDA build, which torch-npu refuses.
+$(VENV)/.installed: pyproject.toml constraints/torch-npu-2.13.txt
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) torch==2.13.0
+	@TORCH_DEVICE_BACKEND_AUTOLOAD=0 $(BIN)/python -W ignore -c 'import sys, torch; torch.version.cuda and sys.exit( \
+		"pip took a CUDA build of torch. Delete $(VENV) and point PIP_EXTRA_INDEX_URL at the CPU wheels of PyTorch.")'
+	$(INSTALL) --editable ".[dryrun]"
+	touch $@
+
+# qwen-tts is the oracle of the parity tests. It imports torchaudio, whose binaries are CUDA builds and go unused.
+$(VENV)/.tools: $(VENV)/.installed
+	$(INSTALL) --editable ".[dev]" accelerate einops librosa onnxruntime sox
+	$(INSTALL) --no-deps qwen-tts torchaudio
+	rm -f $(VENV)/lib/*/site-packages/torchaudio/lib/*.so
+	touch $@
+
+$(SERVING_ENV)/.installed: pyproject.toml constraints/vllm-omni-0.30.txt scripts/serving-env.sh scripts/serving-env.lock
+	scripts/serving-env.sh $(SERVING_ENV)
+	touch $@

@@ -1,0 +1,1 @@
+"""Which serving config goes with which model and chip. Needs no torch."""

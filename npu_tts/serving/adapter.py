@@ -1,0 +1,46 @@
+"""The API server's half: a speech request becomes a prompt here, or a 400, before the engine sees it."""
+
+import asyncio
+import copy
+from typing import Any, ClassVar
+
+from vllm_omni.entrypoints.openai.tts_adapters import ARTTSAdapter, PreparedRequest
+
+from npu_tts.models import Family, Request
+from npu_tts.models.checkpoint import locate
+from npu_tts.serving import wire
+
+
+class EngineAdapter(ARTTSAdapter):
+    """A family's subclass says how the API's fields map to a `Request`."""
+
+    name: ClassVar[str]  # also of its pipeline and its stage
+    family: ClassVar[Family]
+    architecture: ClassVar[str]  # one that vLLM knows, to get through its config checks; it is never built
+
+    def __init__(self, ctx: Any) -> None:
+        super().__init__(ctx)
+        self._config = ctx.engine_client.model_config
+        self._frontend = self.family.frontend(locate(self._config.model, self._config.revision))
+
+    async def translate(self, request: Any, defaults: Any) -> Request:
+        """`defaults` are the stage's sampling parameters."""
+        raise NotImplementedError
+
+    async def build(self, request: Any, sampling_params_list: list[Any], has_inline_ref_audio: bool) -> PreparedRequest:
+        translated = await self.translate(request, sampling_params_list[0])
+        prompt = await asyncio.to_thread(self._frontend.prepare, translated)  # a new clip takes a while to encode
+        prompt.check_fits(self._config.max_model_len)
+        first_chunk = (request.initial_codec_chunk_frames or 1) if request.is_streaming() else None
+        return PreparedRequest(wire.pack(prompt, first_chunk), self.usage_details(prompt), self.name)
+
+    def usage_details(self, prompt: Any) -> dict[str, Any]:
+        """What upstream reads to count a request's input tokens."""
+        return {}
+
+    def apply_sampling_overrides(self, sampling_params_list: list[Any], *args: Any, **kwargs: Any) -> list[Any]:
+        """The engine does the sampling and ends each request, so vLLM's own limits must not."""
+        params = copy.copy(self.ctx.engine_client.default_sampling_params_list[0])
+        params.output_kind = sampling_params_list[0].output_kind
+        params.max_tokens, params.min_tokens = self._config.max_model_len, 0
+        return [params]

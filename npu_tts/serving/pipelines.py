@@ -1,0 +1,72 @@
+"""Registers one single-stage pipeline for each model family, and picks it when the user names no config."""
+
+import functools
+import os
+from dataclasses import replace
+from typing import Any
+
+import torch
+from vllm_omni.config.config_factory import StageConfigFactory
+from vllm_omni.config.pipeline_registry import register_pipeline
+from vllm_omni.config.stage_config import PipelineConfig, StageExecutionType, StagePipelineConfig
+from vllm_omni.entrypoints.openai.tts_adapters import register_tts_adapter
+
+from npu_tts.config.files import stage_config
+from npu_tts.platform.chips import family_of
+from npu_tts.serving import logger, wire
+from npu_tts.serving.adapter import EngineAdapter
+from npu_tts.serving.qwen3_tts import Qwen3Adapter
+
+ADAPTERS: tuple[type[EngineAdapter], ...] = (Qwen3Adapter,)
+
+
+def _pipeline(adapter: type[EngineAdapter]) -> PipelineConfig:
+    stage = StagePipelineConfig(
+        stage_id=0,
+        model_stage=adapter.name,
+        execution_type=StageExecutionType.LLM_AR,
+        scheduler_cls="npu_tts.serving.scheduler.Scheduler",
+        input_sources=(),
+        owns_tokenizer=True,
+        final_output=True,
+        final_output_type="audio",
+        engine_output_type="audio",
+        sampling_constraints={"detokenize": False, "stop_token_ids": [wire.END_TOKEN]},
+    )
+    return PipelineConfig(model_type=adapter.name, model_arch=adapter.architecture, stages=(stage,))
+
+
+@functools.cache
+def _default_for(adapter: type[EngineAdapter]) -> PipelineConfig | None:
+    soc = torch.get_device_module("npu").get_device_name()
+    path = stage_config(adapter.family.name, family_of(soc))
+    if path is None:
+        logger.warning("npu-tts has no config for the chip %s, so vLLM-Omni's own pipeline serves this model.", soc)
+        return None
+    logger.info("npu-tts serves %s on %s with %s. NPU_TTS_DISABLE=1 gives stock.", adapter.family.title, soc, path)
+    return replace(_pipeline(adapter), default_deploy_config_name=str(path))
+
+
+def install() -> None:
+    for adapter in ADAPTERS:
+        register_tts_adapter(adapter)
+        register_pipeline(_pipeline(adapter))
+    stock = StageConfigFactory.get_pipeline_config
+
+    # Upstream picks the pipeline before it reads a default file, so that file's `pipeline:` key cannot choose ours.
+    # Its own pipeline stays registered, for a user's two-stage file.
+    def get_pipeline_config(
+        model: str, trust_remote_code: bool, deploy_config_path: str | None = None, user_deploy_config: Any = None
+    ) -> Any:
+        pipeline = stock(model, trust_remote_code, deploy_config_path, user_deploy_config)
+        if deploy_config_path is None and user_deploy_config is None:
+            config = StageConfigFactory.get_hf_config(model=model, trust_remote_code=trust_remote_code)
+            for adapter in ADAPTERS:
+                if config is not None and adapter.family.recognises(config.to_dict()):
+                    pipeline = _default_for(adapter) or pipeline
+        if pipeline is not None and any(pipeline.model_type == adapter.name for adapter in ADAPTERS):
+            # Upstream turns this on by the pipeline's name. Without it every chunk waits for a poll.
+            os.environ.setdefault("VLLM_OMNI_EVENT_DRIVEN_ORCH", "1")
+        return pipeline
+
+    StageConfigFactory.get_pipeline_config = staticmethod(get_pipeline_config)

@@ -1,0 +1,82 @@
+"""The speech API's fields, as Qwen3-TTS reads them. Upstream's adapter still checks them and keeps the voices."""
+
+from typing import Any
+
+from safetensors.torch import load_file
+from vllm_omni.entrypoints.openai.tts_adapters.capabilities import load_precomputed_speakers
+from vllm_omni.entrypoints.openai.tts_adapters.qwen3_tts import Qwen3TTSAdapter
+from vllm_omni.utils.speaker_cache import validate_qwen3_tts_profile
+
+from npu_tts.errors import InputError
+from npu_tts.models import Clip, EncodedClip, Request, qwen3_tts
+from npu_tts.serving.adapter import EngineAdapter
+
+_SAMPLING = ("temperature", "top_k", "top_p", "repetition_penalty")
+_PREDICTOR_SAMPLING = ("temperature", "top_k", "top_p")
+
+
+class Qwen3Adapter(EngineAdapter, Qwen3TTSAdapter):
+    name = "npu_tts_qwen3_tts"  # under upstream's name, a single stage would silently stop streaming
+    stage_keys = frozenset({name})
+    family = qwen3_tts.FAMILY
+    architecture = "Qwen3TTSTalkerForConditionalGeneration"
+    validates_generation = False  # the engine reports a runaway itself
+
+    async def translate(self, request: Any, defaults: Any) -> Request:
+        clip, transcript = await self._reference(request) if request.task_type == "Base" else (None, None)
+        return Request(
+            request.input,
+            voice=request.voice if request.task_type in (None, "CustomVoice") else None,
+            language=request.language,
+            instruct=request.instructions,
+            ref_audio=clip,
+            ref_text=transcript,
+            seed=defaults.seed if request.seed is None else request.seed,
+            max_frames=request.max_new_tokens,
+            options=self._options(request, defaults),
+        )
+
+    def _options(self, request: Any, defaults: Any) -> dict[str, Any]:
+        options = {name: getattr(defaults, name) for name in _SAMPLING}
+        predictor = getattr(self._config, "subtalker_sampling_params", None) or {}
+        options |= {f"predictor_{name}": predictor.get(name) for name in _PREDICTOR_SAMPLING}
+        if not predictor.get("do_sample", True):
+            options["predictor_temperature"] = 0.0
+        # Upstream ignores the extra parameters that it does not know, and clients send those of other models.
+        options |= {k: v for k, v in (request.extra_params or {}).items() if k in options and v is not None}
+        if request.non_streaming_mode is not None:
+            options["whole_text"] = request.non_streaming_mode
+        return options | {"force_instruct": True}  # upstream hands an instruction to any checkpoint
+
+    async def _reference(self, request: Any) -> tuple[Clip | EncodedClip, str | None]:
+        """The voice to clone, from the request itself, an upload or `custom_voice_dir`, and its transcript."""
+        server, voice = self.ctx.server, request.voice
+        source, vector, transcript = request.ref_audio, request.speaker_embedding, request.ref_text
+        if source is None and vector is None and voice in server.uploaded_speakers:
+            vector = server._get_uploaded_speaker_embedding(voice)
+            source = None if vector else server._get_uploaded_audio_data(voice)
+            transcript = transcript or server.uploaded_speakers[voice].get("ref_text")
+        elif source is None and vector is None:
+            profile = self.capabilities.precomputed_speakers[voice]
+            saved = load_file(profile["file_path"])
+            codes = saved["ref_code"].tolist() if profile["mode"] == "icl" and not request.x_vector_only_mode else None
+            clip = EncodedClip(saved["speaker_embedding"].flatten().tolist(), codes)
+            return clip, codes and (transcript or profile.get("ref_text"))
+        if vector:
+            return EncodedClip(vector), None
+        if not isinstance(source, str):
+            raise InputError("Qwen3-TTS clones from one clip: give ref_audio as one string, or upload the voice again.")
+        samples, rate, _ = await server._resolve_ref_audio_array(source)
+        return Clip(samples, rate), None if request.x_vector_only_mode else transcript
+
+    def usage_details(self, prompt: Any) -> dict[str, Any]:
+        return {"task_type": ["Base"], "ref_code_length": [len(prompt.ref_codes)]} if prompt.ref_codes else {}
+
+    def _load_precomputed_speakers(self) -> dict[str, dict[str, Any]]:
+        """Upstream looks for its own adapter's name in the manifest."""
+        width = self._get_expected_speaker_embedding_dim()
+        return load_precomputed_speakers(
+            self.ctx.engine_client,
+            expected_model_type=Qwen3TTSAdapter.name,
+            validate_profile=lambda *found: validate_qwen3_tts_profile(*found, expected_embedding_dim=width),
+        )

@@ -1,0 +1,109 @@
+"""The engine in the place of vLLM's model runner. One scheduler step is one engine step, of several frames."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT
+from vllm_omni.engine.serialization import deserialize_additional_information
+from vllm_omni.outputs import OmniModelRunnerOutput
+
+from npu_tts.engine import Engine, Job
+from npu_tts.engine.device import open_target
+from npu_tts.errors import InputError
+from npu_tts.models.checkpoint import locate
+from npu_tts.serving import logger, wire
+
+_FOREIGN = "This server runs npu-tts, which takes speech requests only. Use /v1/audio/speech, or set NPU_TTS_DISABLE=1."
+
+
+@dataclass
+class StepOutput(OmniModelRunnerOutput):
+    errors: dict[str, str] = field(default_factory=dict)  # by request; our scheduler fails these
+
+
+def _check(config: Any) -> None:
+    """Settings that this runner would otherwise ignore, or break on."""
+    parallel, scheduler = config.parallel_config, config.scheduler_config
+    refused = {
+        "tensor or pipeline parallelism (use num_replicas for more cards)": parallel.world_size > 1,
+        "quantization": config.model_config.quantization,
+        "async_scheduling": scheduler.async_scheduling,
+        "enable_prefix_caching": config.cache_config.enable_prefix_caching,
+    }
+    if named := [name for name, is_set in refused.items() if is_set]:
+        raise InputError(f"npu-tts does not support {', '.join(named)}. Switch that off, or set NPU_TTS_DISABLE=1.")
+
+
+class Runner:
+    def __init__(self, config: Any, device: torch.device) -> None:
+        _check(config)
+        self._config, self._device = config, device
+        self._jobs: dict[str, Job] = {}
+
+    def load_model(self) -> None:
+        model = self._config.model_config
+        self._engine = Engine(
+            locate(model.model, model.revision),
+            open_target(self._device, model.dtype, fused=True),
+            slots=self._config.scheduler_config.max_num_seqs,
+            max_length=model.max_model_len,
+        )
+        self._sample_rate = torch.tensor(self._engine.sample_rate)
+        logger.info("%s", self._engine.describe())
+
+    def execute_model(self, scheduled: Any, intermediate_tensors: None = None) -> Any:
+        for request_id in scheduled.finished_req_ids:  # ended, failed, or given up by its client
+            if job := self._jobs.pop(request_id, None):
+                self._engine.cancel(job)
+        errors = {new.req_id: error for new in scheduled.scheduled_new_reqs if (error := self._admit(new))}
+        request_ids = list(scheduled.num_scheduled_tokens)
+        if not request_ids:
+            return EMPTY_MODEL_RUNNER_OUTPUT
+        self._engine.step()
+
+        results = [self._collect(request_id, errors) for request_id in request_ids]
+        return StepOutput(
+            req_ids=request_ids,
+            req_id_to_index={request_id: index for index, request_id in enumerate(request_ids)},
+            sampled_token_ids=[tokens for tokens, _ in results],
+            multimodal_outputs=[audio for _, audio in results],
+            errors=errors,
+        )
+
+    def _admit(self, new: Any) -> str | None:
+        """Queue a request, or say why not."""
+        unpacked = wire.unpack(deserialize_additional_information(new.additional_information), self._engine.family.prompt)
+        if unpacked is None:
+            return _FOREIGN
+        self._jobs[new.req_id] = self._engine.submit(*unpacked)
+        return None
+
+    def _collect(self, request_id: str, errors: dict[str, str]) -> tuple[list[int], dict[str, torch.Tensor] | None]:
+        """A request's new tokens and audio."""
+        job = self._jobs.get(request_id)
+        if job is not None and job.error:
+            errors[request_id] = job.error
+        if job is None or job.error:
+            return [wire.END_TOKEN], None
+        tokens = [wire.FRAME_TOKEN] * sum(map(len, job.chunks))
+        if job.finish == "max_frames":
+            tokens[-1] = wire.END_TOKEN
+        elif job.finish:
+            tokens.append(wire.END_TOKEN)
+        if not job.chunks:
+            return tokens, None
+        audio = torch.from_numpy(np.concatenate(job.chunks).ravel())
+        job.chunks.clear()
+        return tokens, {"model_outputs": audio, "sr": self._sample_rate}
+
+    # The rest of what a vLLM worker asks of its runner.
+
+    def get_supported_tasks(self) -> tuple[str, ...]:
+        return ("generate",)
+
+    def reset_mm_cache(self) -> None:
+        """vLLM's multimodal caches are not used."""
+
+    reset_encoder_cache = reset_mm_cache

@@ -1,0 +1,106 @@
+"""Starts the real server through `make serve`, on loopback, and talks to it."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import time
+import urllib.error
+import urllib.request
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from tests.support import ROOT, SERVING_ENV, serving_python
+
+_direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+@dataclass
+class Server:
+    port: int
+    folder: Path
+
+    @property
+    def log(self):
+        return (self.folder / "log").read_text(errors="replace")
+
+    def open(self, path, body=None, method=None, content_type="application/json"):
+        """The response, also if its status is an error."""
+        data = json.dumps(body).encode() if isinstance(body, dict) else body
+        request = urllib.request.Request(
+            f"http://127.0.0.1:{self.port}{path}", data, {"Content-Type": content_type}, method=method
+        )
+        try:
+            return _direct.open(request, timeout=600)
+        except urllib.error.HTTPError as response:
+            return response
+
+    def speech(self, **body):
+        return self.open("/v1/audio/speech", body)
+
+    def audio(self, **body):
+        response = self.speech(response_format="pcm", **body)
+        data = response.read()
+        assert response.status == 200, data
+        return samples(data)
+
+    def upload(self, fields, files=None):
+        parts = [(f'name="{name}"\r\n', value.encode()) for name, value in fields.items()]
+        for name, path in (files or {}).items():
+            parts.append((f'name="{name}"; filename="{path.name}"\r\nContent-Type: audio/wav\r\n', path.read_bytes()))
+        body = b"".join(b"--cut\r\nContent-Disposition: form-data; %b\r\n%b\r\n" % (h.encode(), v) for h, v in parts)
+        return self.open("/v1/audio/voices", body + b"--cut--\r\n", content_type="multipart/form-data; boundary=cut")
+
+    def totals(self, patience=30):
+        """The dry run's report, once the server has gone idle."""
+        before = None
+        for _ in range(patience):
+            time.sleep(1.5)
+            now = json.loads((self.folder / "report.json").read_text())
+            if now == before:
+                return now
+            before = now
+        raise AssertionError("the server does not go idle")
+
+
+def samples(pcm):
+    return np.frombuffer(pcm, "<i2").astype(np.float32) / 32768
+
+
+@contextmanager
+def serve(model, folder, args="", chip="910B3", **variables):
+    serving_python()
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        server = Server(probe.getsockname()[1], folder)
+    private = {"HOME": str(folder), "VLLM_NO_USAGE_STATS": "1", "OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
+    settings = f"MODEL={model}", f"ARGS=--port {server.port} {args}", f"REPORT={folder / 'report.json'}", f"CHIP={chip}"
+    with (folder / "log").open("w") as log:
+        process = subprocess.Popen(
+            ["make", f"--assume-old={SERVING_ENV}/.installed", "serve", f"SERVING_ENV={SERVING_ENV}", *settings],
+            cwd=ROOT,
+            env=os.environ | private | variables,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
+    try:
+        deadline = time.monotonic() + 900
+        while True:
+            assert process.poll() is None and time.monotonic() < deadline, server.log[-8000:]
+            with suppress(OSError):
+                if server.open("/health").status == 200:
+                    break
+            time.sleep(1)
+        yield server
+    finally:
+        for number in (signal.SIGTERM, signal.SIGKILL):
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, number)
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(20)
