@@ -1,5 +1,7 @@
 import functools
+import json
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -9,7 +11,7 @@ from npu_tts.platform.host import hide_unusable_torch_npu
 pytest.register_assert_rewrite("tests.support")
 os.environ["HF_HUB_OFFLINE"] = "1"
 hide_unusable_torch_npu()
-import torch  # noqa: E402, F401
+import torch  # noqa: E402
 
 os.environ.pop("TORCH_DEVICE_BACKEND_AUTOLOAD", None)  # the commands that the tests start must cope by themselves
 
@@ -36,7 +38,9 @@ def on_cpu(checkpoint):
     """Gives a tiny model on the CPU in fp32."""
     import npu_tts
 
-    return functools.cache(lambda name="customvoice", **options: npu_tts.load(checkpoint(name), device="cpu", **options))
+    return functools.cache(
+        lambda name="customvoice", **options: npu_tts.load(checkpoint(name), device="cpu", **options)
+    )
 
 
 @pytest.fixture(scope="session")
@@ -44,3 +48,26 @@ def clip(tmp_path_factory):
     from tests.support import write_clip
 
     return write_clip(tmp_path_factory.mktemp("clip") / "clip.wav", seconds=1.03)
+
+
+@pytest.fixture(scope="session")
+def target():
+    """The best device here, in its usual dtype: the stand-in under a dry run, else a card, else the CPU."""
+    from npu_tts.engine.device import open_target
+
+    return open_target(None, None, fused=True)
+
+
+@pytest.fixture(scope="session")
+def poisoned(tmp_path_factory):
+    """Copies a checkpoint so that the character ~ makes its talker produce NaN."""
+    from safetensors.torch import load_file, save_file
+
+    def copy(source):
+        folder = shutil.copytree(source, tmp_path_factory.mktemp("poisoned") / "model")
+        weights = load_file(source / "model.safetensors")
+        weights["talker.model.text_embedding.weight"][json.loads((source / "vocab.json").read_bytes())["~"]] = torch.nan
+        save_file(weights, folder / "model.safetensors", {"format": "pt"})
+        return folder
+
+    return copy

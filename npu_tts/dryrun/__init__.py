@@ -4,3 +4,7 @@ Outside the command, `launcher` builds the stand-in (`build`, `runtime.c`) and a
 Inside, `boot` attaches `shadow`, which gives every operator its values on the CPU (`values`, `vendor`), and
 `capture`, which gives graphs their replay.
 """
+
+from npu_tts.dryrun.report import counting
+
+__all__ = ["counting"]

@@ -1,6 +1,5 @@
 """Replay as on a card: a capture computes nothing, and a replay reruns its steps on the addresses captured."""
 
-import functools
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -8,6 +7,8 @@ from typing import Any
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
+
+from npu_tts.dryrun.hooks import follow
 
 Step = Callable[[], object]
 
@@ -99,19 +100,6 @@ def _update_end(*args: Any) -> None:
     _drain()
 
 
-def _follow(owner: Any, name: str, hook: Callable[..., None]) -> None:
-    """After each call of `owner.name`, call `hook` with its result and its arguments."""
-    real = getattr(owner, name)
-
-    @functools.wraps(real)
-    def followed(*args: Any, **kwargs: Any) -> Any:
-        result = real(*args, **kwargs)
-        hook(result, *args, *kwargs.values())
-        return result
-
-    setattr(owner, name, followed)
-
-
 def attach(npu: Any) -> None:
     end = npu.NPUGraph.capture_end
 
@@ -120,9 +108,9 @@ def attach(npu: Any) -> None:
         end(graph)
 
     npu.NPUGraph.capture_end = capture_end
-    _follow(npu.NPUGraph, "capture_begin", _capture_begin)
-    _follow(npu.NPUGraph, "replay", _replay)
-    _follow(npu.ExternalEvent, "wait", _external_wait)
+    follow(npu.NPUGraph, "capture_begin", _capture_begin)
+    follow(npu.NPUGraph, "replay", _replay)
+    follow(npu.ExternalEvent, "wait", _external_wait)
     for hook in (_group_begin, _group_end, _update_begin, _update_end):
         for owner in (npu, npu.graphs):
-            _follow(owner, f"graph_task{hook.__name__}", hook)
+            follow(owner, f"graph_task{hook.__name__}", hook)

@@ -1,5 +1,6 @@
-"""Runs a function as soon as a module has been imported, without importing it early."""
+"""Runs a function after something in another package has happened: an import, or a call."""
 
+import functools
 import importlib.abc
 import importlib.machinery
 import sys
@@ -41,3 +42,16 @@ def after_import(name: str) -> Callable[[Hook], Hook]:
         return hook
 
     return register
+
+
+def follow(owner: Any, name: str, hook: Callable[..., None]) -> None:
+    """After each call of `owner.name`, call `hook` with its result and its arguments."""
+    real = getattr(owner, name)
+
+    @functools.wraps(real)
+    def followed(*args: Any, **kwargs: Any) -> Any:
+        result = real(*args, **kwargs)
+        hook(result, *args, *kwargs.values())
+        return result
+
+    setattr(owner, name, followed)

@@ -61,7 +61,7 @@ def run(command: Sequence[str], chip: Chip, report: Path | None = None) -> tuple
     live = report.resolve() if report and (report.is_file() or not report.exists()) else None
     libraries = build.stand_in()
     with tempfile.TemporaryDirectory(prefix="npu-tts-") as folder:
-        tally = Tally(Path(folder), chip.name, (libraries / build.KERNEL_LIST).read_text().split())
+        tally = Tally.create(Path(folder), chip.name, (libraries / build.KERNEL_LIST).read_text().split())
         try:
             child = subprocess.Popen(command, env=_environment(libraries, Path(folder), chip))
         except OSError as error:

@@ -1,16 +1,23 @@
 """What a dry run counted and found, across all its processes."""
 
 import json
+import os
 from array import array
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from npu_tts.errors import NpuTtsError
+from npu_tts.platform.host import DRY_RUN_VARIABLE, in_dry_run
 
 FORMAT_VERSION = 1
 TOTALS = ("host_launches", "replays", "device_kernels", "syncs", "cpu_fallbacks", "graphs")
 COUNTERS_FILE = "counters"
 FINDINGS_FILE = "findings"
+_LEGEND_FILE = "legend"
 
 # The kinds of finding, the gravest first, with the usual fix.
 FIXES = {
@@ -49,14 +56,20 @@ class Report:
 
 
 class Tally:
-    """The files that a run's processes count into, and their reader."""
+    """Reads the files that a run's processes count into."""
 
-    def __init__(self, folder: Path, chip: str, kernels: list[str]) -> None:
-        self._folder, self._chip, self._kernels = folder, chip, kernels
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._chip, self._kernels = json.loads((folder / _LEGEND_FILE).read_bytes())
         self._found: Counter[bytes] = Counter()
         self._read_up_to = 0
+
+    @classmethod
+    def create(cls, folder: Path, chip: str, kernels: list[str]) -> "Tally":
+        (folder / _LEGEND_FILE).write_text(json.dumps([chip, kernels]))
         (folder / COUNTERS_FILE).write_bytes(bytes(8 * (len(TOTALS) + len(kernels))))
         (folder / FINDINGS_FILE).touch()
+        return cls(folder)
 
     def read(self) -> Report:
         counts = array("q", (self._folder / COUNTERS_FILE).read_bytes())
@@ -74,3 +87,16 @@ class Tally:
             dict((+kernels).most_common()),
             [found | {"fix": FIXES[found["kind"]]} for found in findings],
         )
+
+
+@contextmanager
+def counting() -> Iterator[Counter[str]]:
+    """Inside a dry run: on exit, the counter holds what the block added to each total and to each kernel's count."""
+    if not in_dry_run():
+        raise NpuTtsError("Launches can be counted only under `npu-tts dry-run`.")
+    tally = Tally(Path(os.environ[DRY_RUN_VARIABLE]))
+    added: Counter[str] = Counter()
+    before = tally.read()
+    yield added
+    after = tally.read()
+    added.update(Counter(after.totals | after.kernels) - Counter(before.totals | before.kernels))

@@ -11,9 +11,11 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from npu_tts.dryrun import capture, runtime, values, vendor
+from npu_tts.dryrun.hooks import follow
 from npu_tts.dryrun.values import leaves, on_device, on_host
 
-aten, Key = torch.ops.aten, torch._C.DispatchKey
+aten = torch.ops.aten
+Key = torch._C.DispatchKey
 
 _NO_VALUES = {
     *(aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided, aten.resize_),
@@ -75,7 +77,6 @@ def _through_torch_npu(op: Any, args: Any, kwargs: dict[str, Any], values_follow
 def _on_cpu_alone(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Counted as one launch and one sync, which is the least that it can cost."""
     runtime.count_launch()
-    runtime.note("blocking_call", op._schema.name)
     torch.get_device_module("npu").current_stream().synchronize()
     results = op(*on_host(args), **{name: on_host(value) for name, value in kwargs.items()})
     if op._schema.is_mutable:
@@ -154,6 +155,9 @@ def attach() -> Shadow:
             torch._C._pop_torch_dispatch_stack(None)
 
     thread._bootstrap_inner = shadowed_bootstrap
-    capture.attach(torch.get_device_module("npu"))
+    npu = torch.get_device_module("npu")
+    capture.attach(npu)
+    for owner in (npu, npu.Stream, npu.Event):
+        follow(owner, "synchronize", lambda *args: runtime.note("blocking_call", "synchronize"))
     runtime.library.standin_attach()
     return Shadow().__enter__()

@@ -62,7 +62,8 @@ class Request:
     def of(cls, text: str, **settings: Any) -> "Request":
         """A request from flat keywords. Those that are not fields become `options`."""
         own = {f.name: settings.pop(f.name) for f in fields(cls) if f.name in settings}
-        return cls(text, **own | {"options": {**own.get("options", {}), **settings}})
+        own["options"] = {**own.get("options", {}), **settings}
+        return cls(text, **own)
 
     def draw_seed(self) -> int:
         return secrets.randbits(63) if self.seed is None else int(self.seed)

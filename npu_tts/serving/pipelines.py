@@ -1,7 +1,6 @@
 """Registers one single-stage pipeline for each model family, and picks it when the user names no config."""
 
 import functools
-import os
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +8,7 @@ import torch
 from vllm_omni.config.config_factory import StageConfigFactory
 from vllm_omni.config.pipeline_registry import register_pipeline
 from vllm_omni.config.stage_config import PipelineConfig, StageExecutionType, StagePipelineConfig
+from vllm_omni.engine import omni_engine_base
 from vllm_omni.entrypoints.openai.tts_adapters import register_tts_adapter
 
 from npu_tts.config.files import stage_config
@@ -37,36 +37,46 @@ def _pipeline(adapter: type[EngineAdapter]) -> PipelineConfig:
 
 
 @functools.cache
-def _default_for(adapter: type[EngineAdapter]) -> PipelineConfig | None:
-    soc = torch.get_device_module("npu").get_device_name()
-    path = stage_config(adapter.family.name, family_of(soc))
+def _our_config(family: str) -> str | None:
+    soc = torch.get_device_module("npu").get_device_name(0)  # opens no device
+    path = stage_config(family, family_of(soc))
     if path is None:
         logger.warning("npu-tts has no config for the chip %s, so vLLM-Omni's own pipeline serves this model.", soc)
         return None
-    logger.info("npu-tts serves %s on %s with %s. NPU_TTS_DISABLE=1 gives stock.", adapter.family.title, soc, path)
-    return replace(_pipeline(adapter), default_deploy_config_name=str(path))
+    logger.info("npu-tts serves %s on %s with %s. NPU_TTS_DISABLE=1 gives stock.", family, soc, path)
+    return str(path)
 
 
 def install() -> None:
     for adapter in ADAPTERS:
         register_tts_adapter(adapter)
         register_pipeline(_pipeline(adapter))
+    _prefer_ours()
+    _keep_event_driven()
+
+
+def _keep_event_driven() -> None:
+    """Upstream chooses its event-driven orchestrator by the pipeline's name. The other one polls for every chunk."""
+    stock = omni_engine_base._event_driven_orch_default_for_pipeline
+    ours = {adapter.name for adapter in ADAPTERS}
+    omni_engine_base._event_driven_orch_default_for_pipeline = lambda name: name in ours or stock(name)
+
+
+def _prefer_ours() -> None:
+    """Upstream picks the pipeline before it reads a default file, so that file's `pipeline:` key cannot choose ours.
+
+    Its own pipeline stays registered, for a user's two-stage file.
+    """
     stock = StageConfigFactory.get_pipeline_config
 
-    # Upstream picks the pipeline before it reads a default file, so that file's `pipeline:` key cannot choose ours.
-    # Its own pipeline stays registered, for a user's two-stage file.
     def get_pipeline_config(
         model: str, trust_remote_code: bool, deploy_config_path: str | None = None, user_deploy_config: Any = None
     ) -> Any:
-        pipeline = stock(model, trust_remote_code, deploy_config_path, user_deploy_config)
         if deploy_config_path is None and user_deploy_config is None:
             config = StageConfigFactory.get_hf_config(model=model, trust_remote_code=trust_remote_code)
-            for adapter in ADAPTERS:
-                if config is not None and adapter.family.recognises(config.to_dict()):
-                    pipeline = _default_for(adapter) or pipeline
-        if pipeline is not None and any(pipeline.model_type == adapter.name for adapter in ADAPTERS):
-            # Upstream turns this on by the pipeline's name. Without it every chunk waits for a poll.
-            os.environ.setdefault("VLLM_OMNI_EVENT_DRIVEN_ORCH", "1")
-        return pipeline
+            for adapter in ADAPTERS if config is not None else ():
+                if adapter.family.recognises(config.to_dict()) and (path := _our_config(adapter.family.name)):
+                    return replace(_pipeline(adapter), default_deploy_config_name=path)
+        return stock(model, trust_remote_code, deploy_config_path, user_deploy_config)
 
     StageConfigFactory.get_pipeline_config = staticmethod(get_pipeline_config)

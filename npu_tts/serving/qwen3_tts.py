@@ -61,7 +61,7 @@ class Qwen3Adapter(EngineAdapter, Qwen3TTSAdapter):
             saved = load_file(profile["file_path"])
             codes = saved["ref_code"].tolist() if profile["mode"] == "icl" and not request.x_vector_only_mode else None
             clip = EncodedClip(saved["speaker_embedding"].flatten().tolist(), codes)
-            return clip, codes and (transcript or profile.get("ref_text"))
+            return clip, (transcript or profile.get("ref_text")) if codes else None
         if vector:
             return EncodedClip(vector), None
         if not isinstance(source, str):

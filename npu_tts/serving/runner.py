@@ -74,7 +74,9 @@ class Runner:
 
     def _admit(self, new: Any) -> str | None:
         """Queue a request, or say why not."""
-        unpacked = wire.unpack(deserialize_additional_information(new.additional_information), self._engine.family.prompt)
+        unpacked = wire.unpack(
+            deserialize_additional_information(new.additional_information), self._engine.family.prompt
+        )
         if unpacked is None:
             return _FOREIGN
         self._jobs[new.req_id] = self._engine.submit(*unpacked)

@@ -5,16 +5,19 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 import time
 import urllib.error
 import urllib.request
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 
-from tests.support import ROOT, SERVING_ENV, serving_python
+from tests.budget import BUDGET, FRAMES, per_frame
+from tests.support import ROOT, SERVING_ENV, dry_run, serving_python
 
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -104,3 +107,34 @@ def serve(model, folder, args="", chip="910B3", **variables):
                 os.killpg(process.pid, number)
             with suppress(subprocess.TimeoutExpired):
                 process.wait(20)
+
+
+def embedded_audio(model, folder, requests):
+    """By name. It comes from the other environment's torch-npu, under the dry run, in the same bf16."""
+    (folder / "requests.json").write_text(json.dumps(requests, default=str))
+    dry_run(
+        folder,
+        sys.executable,
+        "-m",
+        "tests.serving.embedded",
+        model,
+        folder / "requests.json",
+        folder / "a.npz",
+        cwd=ROOT,
+    )
+    return dict(np.load(folder / "a.npz"))
+
+
+def _without_polling(report):
+    """Stock's second stage waits on an event each time it polls for input, which depends on the clock."""
+    polls = [f["count"] for f in report["findings"] if f["file"].endswith("gpu_model_runner.py")]
+    return report | {"syncs": report["syncs"] - max(polls, default=0)}
+
+
+def frame_cost(server, **body):
+    totals = [server.totals()]
+    for frames in FRAMES:
+        assert frames - 1 <= len(server.audio(max_new_tokens=frames, **body)) / 1920 <= frames  # stock gives one fewer
+        totals.append(server.totals())
+    totals = map(_without_polling, totals)
+    return per_frame(*({key: after[key] - before[key] for key in BUDGET} for before, after in pairwise(totals)))

@@ -51,7 +51,7 @@ class Codec:
         """
         codes = codes.clamp(max=self._shape.codebook_size - 1)  # the end of speech is an id beyond the codebook
         x = self._pre_conv(F.embedding(codes + self._offsets, self._table).sum(2).transpose(1, 2), slots)
-        x = F.linear(x.transpose(1, 2), *self._enter)
+        x = F.linear(x.transpose(1, 2).contiguous(), *self._enter)  # a strided input would add its bias separately
         x = self._stack(x, self._rotary(positions), self._cache, self._cache.view(slots, positions))
         x = F.linear(x, *self._exit).transpose(1, 2)
         for block in self._blocks:

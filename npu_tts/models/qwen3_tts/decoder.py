@@ -1,8 +1,8 @@
 """Drives the talker and the codec for the engine: which shapes get graphs, and what each slot feeds them."""
 
+import functools
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -58,22 +58,20 @@ class Qwen3Decoder:
         buckets, slot = self._buckets, torch.tensor([0])
         batches, lengths, chunks = (sizes[::-1] for sizes in (buckets.batches, buckets.lengths, buckets.chunks))
 
-        def graphed(name: str, function: Any, examples: list[tuple[Any, ...]]) -> Graphed:
-            return Graphed(function, examples, pool=pool, name=name)
-
+        graphed = functools.partial(Graphed, pool=pool)
         idle = {n: self._frame_inputs([*range(n)], self._settings([*range(n)]), 0) for n in batches}
-        self._frame = graphed("frame", self._frame_step, [(*idle[n], length) for n in batches for length in lengths])
-        shapes = [self._codec_inputs([*range(n)], frames) for n in batches for frames in chunks]
-        self._vocode = graphed("codec", self._codec_step, shapes)
-        blank = self._config.blank_row
-        stretches = [(length, _LONG_PREFILL) for length in lengths] + [(lengths[-1], _SHORT_PREFILL)]
-        shapes = [(*self._prefill_inputs(0, 0, [0] * n, [[blank]] * n, None), length) for length, n in stretches]
-        self._prefill = graphed("prefill", self._talker.prefill, shapes)
-        self._restore = graphed("codec reset", self._codec.state.restore, [(slot, self._silence)])
+        steps = [(*idle[n], length) for n in batches for length in lengths]
+        self._frame = graphed(self._frame_step, steps, name="frame")
+        decodes = [self._codec_inputs([*range(n)], frames) for n in batches for frames in chunks]
+        self._vocode = graphed(self._codec_step, decodes, name="codec")
+        sizes = [(_LONG_PREFILL, length) for length in lengths] + [(_SHORT_PREFILL, lengths[-1])]
+        prompts = [(*self._prefill_inputs(0, 0, [0] * n, [], None), length) for n, length in sizes]
+        self._prefill = graphed(self._talker.prefill, prompts, name="prefill")
+        self._restore = graphed(self._codec.state.restore, [(slot, self._silence)], name="codec reset")
         if self._config.speaker:
-            shapes = [self._hear_inputs(0, 0, [[0] * self._config.groups] * frames) for frames in chunks]
-            self._hear = graphed("codec priming", self._hear_step, shapes)
-            self._snapshot = graphed("codec snapshot", self._codec.state.snapshot, [(slot,)])
+            clips = [self._hear_inputs(0, 0, [[0] * self._config.groups] * frames) for frames in chunks]
+            self._hear = graphed(self._hear_step, clips, name="codec priming")
+            self._snapshot = graphed(self._codec.state.snapshot, [(slot,)], name="codec snapshot")
 
     # On the device
 
@@ -103,8 +101,7 @@ class Qwen3Decoder:
         if prompt.ref_codes:
             heard = self._voices.get(np.array(prompt.ref_codes).tobytes(), lambda: self._prime(slot, prompt.ref_codes))
         self._restore(torch.tensor([slot]), heard)
-        settings: list[Any] = [prompt.first_sampling, prompt.rest_sampling]
-        first, rest = (Sampling(**given) for given in settings)
+        first, rest = Sampling(**prompt.first_sampling), Sampling(**prompt.rest_sampling)
         noise = None if first.greedy and rest.greedy else np.random.default_rng(prompt.seed % 2**64)
         self._streams[slot] = _Stream(prompt, (first, rest), noise)
 

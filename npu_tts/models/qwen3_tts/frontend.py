@@ -91,7 +91,8 @@ class Qwen3Frontend:
     def _sampling(self, request: Request) -> tuple[Sampling, Sampling]:
         def merged(default: Sampling, prefix: str, names: tuple[str, ...]) -> Sampling:
             given = {name: value for name in names if (value := request.options.get(prefix + name)) is not None}
-            return replace(default, **given | ({"temperature": 0.0} if request.greedy else {}))
+            chosen = replace(default, **given)
+            return replace(chosen, temperature=0.0) if request.greedy else chosen
 
         rest = merged(self.config.rest_sampling, "predictor_", _REST_OPTIONS)
         if rest.top_k < 1 and not rest.greedy:
@@ -121,5 +122,6 @@ class Qwen3Frontend:
             return None
         if isinstance(clip, EncodedClip):
             return self._clips.check(clip, with_codes)
-        assert isinstance(clip, tuple), "files are read before a request gets here"
+        if not isinstance(clip, tuple) or len(clip) != 2:
+            raise InputError("ref_audio must be a path, or a pair of samples and their rate.")
         return self._clips.encode(Clip(*clip), with_codes)

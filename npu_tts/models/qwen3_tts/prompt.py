@@ -1,6 +1,7 @@
 """The talker's prompt. Each position is the sum of a text embedding and some rows of the stacked codec table."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from npu_tts.models.interface import Prompt
 from npu_tts.models.qwen3_tts.config import Config
@@ -14,8 +15,8 @@ class Qwen3Prompt(Prompt):
     codec_rows: list[list[int]]  # for each position
     speaker: list[float] | None  # fills the table's last row
     ref_codes: list[list[int]]  # what the codec hears before the first frame
-    first_sampling: dict[str, float]
-    rest_sampling: dict[str, float]
+    first_sampling: dict[str, Any]
+    rest_sampling: dict[str, Any]
 
 
 def opening(config: Config, role: list[int], language: int | None, speaker: int | None) -> list[Position]:

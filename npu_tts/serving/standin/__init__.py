@@ -52,7 +52,9 @@ def install() -> None:
 
 def _stay_on_this_machine() -> None:
     """No usage statistics, and no socket to a public address, which is how upstream looks for its own."""
-    os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP=_LOOPBACK, VLLM_LOOPBACK_IP=_LOOPBACK, GLOO_SOCKET_IFNAME="lo")
+    os.environ.update(
+        VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP=_LOOPBACK, VLLM_LOOPBACK_IP=_LOOPBACK, GLOO_SOCKET_IFNAME="lo"
+    )
 
     @after_import("vllm_omni.engine.stage_engine_core_client")
     def stage_address(module: Any) -> None:

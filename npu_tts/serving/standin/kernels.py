@@ -89,7 +89,11 @@ def install() -> None:
         "_C_ascend",
         "npu_add_rms_norm_bias(Tensor x1, Tensor x2, Tensor gamma, Tensor? beta=None, float epsilon=1e-6)"
         " -> (Tensor, Tensor, Tensor)",
-        lambda x, *rest: (x.new_empty(x.shape), x.new_empty(*x.shape[:-1], 1, dtype=torch.float32), x.new_empty(x.shape)),
+        lambda x, *rest: (
+            x.new_empty(x.shape),
+            x.new_empty(*x.shape[:-1], 1, dtype=torch.float32),
+            x.new_empty(x.shape),
+        ),
         _add_rms_norm_bias,
     )
 

@@ -19,7 +19,9 @@ TOLERANCE = 2e-3
 
 @pytest.fixture(scope="module")
 def makers(checkpoint):
-    return functools.cache(lambda name, dtype=torch.float32: Qwen3TTSModel.from_pretrained(checkpoint(name), dtype=dtype))
+    return functools.cache(
+        lambda name, dtype=torch.float32: Qwen3TTSModel.from_pretrained(checkpoint(name), dtype=dtype)
+    )
 
 
 def their_audio(model, text, voice=None, whole_text=None, frames=None, **settings):
@@ -86,7 +88,19 @@ def test_clips_are_encoded_alike(makers, on_cpu, tmp_path, seconds, rate, channe
 
 
 def test_the_command_line(makers, checkpoint, tmp_path):
-    run(*NPU_TTS, "speak", checkpoint(), TEXT, "--voice", "sohee", "--greedy", "--device", "cpu", "-o", tmp_path / "a.wav")
+    run(
+        *NPU_TTS,
+        "speak",
+        checkpoint(),
+        TEXT,
+        "--voice",
+        "sohee",
+        "--greedy",
+        "--device",
+        "cpu",
+        "-o",
+        tmp_path / "a.wav",
+    )
     assert_same_audio(read_wav(tmp_path / "a.wav"), their_audio(makers("customvoice"), TEXT, "sohee"), TOLERANCE)
 
 

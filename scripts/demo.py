@@ -1,0 +1,88 @@
+"""Speaks a sentence on the fast path and prints its figures. `make demo` runs this."""
+
+import argparse
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import nullcontext
+from pathlib import Path
+
+import npu_tts
+from npu_tts.config.files import stage_config
+from npu_tts.dryrun import counting
+from npu_tts.platform import chips, host
+
+SENTENCE = "Every frame of this sentence is one graph replay."
+OUTPUT = Path("demo.wav")
+
+
+def find_model(name: str, scratch: Path) -> Path:
+    from npu_tts.models import make_checkpoint
+    from npu_tts.models.checkpoint import locate
+
+    try:
+        return locate(name)
+    except npu_tts.InputError as refusal:
+        print(refusal)
+    make_checkpoint(name, scratch, "deep" if host.in_dry_run() else "real")
+    print("So this uses a random checkpoint of the same depth. It makes noise, not speech.")
+    return scratch
+
+
+def needs(folder: Path) -> dict[str, object]:
+    """What a checkpoint cannot speak without."""
+    import numpy as np
+
+    from npu_tts.models.checkpoint import read_json
+
+    task = read_json(folder / "config.json").get("tts_model_type")
+    if task == "base":
+        print("This checkpoint clones a voice. The demo has no clip, so it gives it a hum.")
+        return {"ref_audio": (0.2 * np.sin(np.arange(48000) * 0.04), 24000)}
+    return {"instruct": "A calm, clear voice."} if task == "voice_design" else {}
+
+
+def demonstrate(name: str, scratch: Path) -> None:
+    import torch
+
+    folder = find_model(name, scratch)
+    model = npu_tts.load(folder, device="npu", batch_size=1)
+    soc = torch.get_device_module("npu").get_device_name()
+    config = stage_config(model.engine.family.name, chips.family_of(soc))
+    print(f"\nThe serving config for {soc} is {config}:\n\n{config.read_text()}" if config else f"{soc} has no config.")
+    print(model.engine.describe(), end="\n\n")
+
+    request = npu_tts.Request.of(SENTENCE, seed=0, **needs(folder))
+    started = time.perf_counter()
+    with counting() if host.in_dry_run() else nullcontext() as counts:
+        speech = model.speak(request)
+    elapsed = time.perf_counter() - started
+    speech.save(OUTPUT)
+    print(f"Wrote {OUTPUT}: {speech.frames} frames, {speech.seconds:.1f} s.")
+    if counts is None:
+        print(f"On this card: {elapsed:.2f} s, RTF {elapsed / speech.seconds:.3f}.")
+        return
+    print("Per frame, with the prefill spread over them (dry run: exact counts, no timing):")
+    for key in ("host_launches", "syncs", "device_kernels", "cpu_fallbacks"):
+        print(f"  {key.replace('_', ' '):<16}{counts[key] / speech.frames:>9,.2f}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("--chip", default="910B3", help="the chip of the dry run")
+    args = parser.parse_args()
+    if not host.in_dry_run() and not host.has_card():
+        print(f"There is no Ascend card here, so this is a dry run for {args.chip}.", flush=True)
+        dry_run = [sys.executable, "-m", "npu_tts", "dry-run", "--chip", args.chip, "--"]
+        sys.exit(subprocess.call([*dry_run, sys.executable, *sys.argv]))
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            demonstrate(args.model, Path(scratch))
+        except npu_tts.NpuTtsError as error:
+            sys.exit(f"Error: {error}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,60 @@
+"""These commands run with torch-npu installed and no CANN, which by itself breaks `import torch`."""
+
+import subprocess
+
+import numpy as np
+import pytest
+
+from tests.support import NPU_TTS, assert_same_audio, read_wav, run
+
+SHORT = ("--seed", 4, "--max-frames", 9, "--device", "cpu")
+
+
+def test_a_file_and_a_stream_hold_the_audio_of_the_api(checkpoint, on_cpu, tmp_path):
+    out, want = tmp_path / "new" / "a.wav", on_cpu().speak("Hello", seed=4, max_frames=9, top_k=7).audio
+    done = run(*NPU_TTS, "speak", checkpoint(), "Hello", *SHORT, "--top-k", 7, "-o", out)
+    assert done.stdout == f"{out}\n"
+    assert "Note: the speech was stopped at the limit of 9 frames" in done.stderr
+    assert_same_audio(read_wav(out), want)
+    command = [*NPU_TTS, "speak", checkpoint(), "Hello", *SHORT, "--top-k", 7, "--stream", "-o", "-"]
+    raw = subprocess.run(list(map(str, command)), capture_output=True, check=True).stdout
+    assert_same_audio(np.frombuffer(raw, "<i2") / 32768, want)
+
+
+def test_a_file_of_lines_keeps_the_good_ones_when_one_fails(checkpoint, poisoned, on_cpu, tmp_path):
+    (tmp_path / "in.txt").write_text("First\r\n\r\nBad ~\r\n第三\r\nFourth\r\n", "utf-8-sig")
+    flags = "--input-file", tmp_path / "in.txt", "--batch-size", 2, "-o", tmp_path / "out"
+    done = run(*NPU_TTS, "speak", poisoned(checkpoint()), *flags, *SHORT, check=False)
+    assert done.returncode == 1
+    assert "line 3: failed: The model produced NaN" in done.stderr
+    assert "[4/4]" in done.stderr
+    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["0001.wav", "0003.wav", "0004.wav"]
+    assert len(done.stdout.split()) == 3
+    assert_same_audio(read_wav(tmp_path / "out" / "0003.wav"), on_cpu().speak("第三", seed=4, max_frames=9).audio)
+
+
+def test_a_failed_stream_leaves_the_old_file(checkpoint, tmp_path):
+    (tmp_path / "a.wav").write_text("old")
+    flags = "--stream", "--max-length", 256, "-o", tmp_path / "a.wav"
+    done = run(*NPU_TTS, "speak", checkpoint(), "a" * 240, *flags, check=False)
+    assert done.returncode == 1
+    assert "filled its slot" in done.stderr
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (("MODEL", "-o", "a.wav"), "either TEXT or --input-file"),
+        (("MODEL", "Hi", "--voice", "bob", "-o", "a.wav"), "Unknown voice"),
+        (("MODEL", "Hi", "-o", "."), "-o needs a file"),
+        (("MODEL", "Hi", "-o", "a.mp3"), "writes WAV"),
+        (("./nowhere", "Hi", "-o", "a.wav"), "neither a folder nor a hub id"),
+    ],
+)
+def test_bad_input_exits_with_2_and_no_traceback(checkpoint, tmp_path, args, message):
+    done = run(*NPU_TTS, "speak", *(checkpoint() if arg == "MODEL" else arg for arg in args), check=False, cwd=tmp_path)
+    assert done.returncode == 2
+    assert message in done.stderr
+    assert "Traceback" not in done.stderr
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,110 @@
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import npu_tts
+from npu_tts import InputError, Request, SynthesisError
+from npu_tts.models.qwen3_tts.talker import Talker
+from tests.support import assert_same_audio, differ
+
+
+@pytest.fixture(scope="module")
+def endless(checkpoint):
+    return npu_tts.load(checkpoint(frames=0), device="cpu", batch_size=2, max_length=256)
+
+
+def test_runaway_speech_is_an_error_and_a_cap_replaces_the_guard(endless):
+    guarded, capped, too_long = Request("Hi"), Request("Hi", max_frames=200), Request("a" * 230, max_frames=99)
+    results = dict(endless.as_completed([guarded, capped, too_long]))
+    assert isinstance(results[0], SynthesisError)
+    assert "had not ended after 193 frames (15 s), far too long" in str(results[0])
+    assert (results[1].frames, results[1].finish, results[1].seconds) == (200, "max_frames", 16)
+    assert "after 16 frames (1 s), which filled its slot" in str(results[2])
+
+
+def test_a_stream_that_fails_raises_after_its_audio(endless):
+    chunks = endless.stream("a" * 240)
+    assert len(next(chunks)) == 1920
+    with pytest.raises(SynthesisError, match="filled its slot"):
+        list(chunks)
+
+
+def test_the_end_is_forbidden_for_two_frames(checkpoint, clip):
+    """This checkpoint's clock has run out before the clip has."""
+    model = npu_tts.load(checkpoint("base", frames=10), device="cpu", batch_size=1, max_length=256)
+    speech = model.speak("Hello", ref_audio=clip, ref_text="Words", greedy=True)
+    assert (speech.frames, speech.finish) == (2, "stop")
+
+
+def test_the_reported_seed_repeats_an_unseeded_request(on_cpu):
+    first, second = on_cpu().speak_many(["Hello"] * 2, max_frames=3)
+    assert differ(first.audio, second.audio)
+    assert_same_audio(on_cpu().speak("Hello", seed=first.seed, max_frames=3).audio, first.audio)
+
+
+def test_closing_a_stream_frees_its_slot(on_cpu):
+    chunks = on_cpu().stream("Hello")
+    next(chunks)
+    assert on_cpu().engine.jobs == 1
+    chunks.close()
+    assert on_cpu().engine.jobs == 0
+
+
+def test_threads_share_a_model(on_cpu):
+    model = on_cpu(batch_size=2)
+    requests = [Request(f"Text {seed}", seed=seed, max_frames=9) for seed in range(5)]
+
+    def speak(request):
+        return np.concatenate(list(model.stream(request))) if request.seed % 2 else model.speak(request).audio
+
+    with ThreadPoolExecutor(5) as pool:
+        for request, audio in zip(requests, list(pool.map(speak, requests)), strict=True):
+            assert_same_audio(audio, model.speak(request).audio)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_random_arrivals_and_cancellations_leave_each_request_as_it_is_alone(on_cpu, seed):
+    model, chance, jobs = on_cpu(batch_size=3), random.Random(seed), {}
+    for number in range(10):
+        request = Request("word " * chance.randint(1, 20), seed=number, max_frames=chance.randint(1, 14))
+        jobs[model.engine.submit(model.frontend.prepare(request), chance.choice([1, 3, None]))] = request
+        for _ in range(chance.randint(0, 2)):
+            model.engine.step()
+        if chance.random() < 0.4:
+            model.engine.cancel(chance.choice(list(jobs)[-3:]))
+    while model.engine.jobs:
+        model.engine.step()
+    assert {job.finish for job in jobs} == {"max_frames", "cancelled"}
+    for job, request in jobs.items():
+        if job.finish == "max_frames":
+            assert_same_audio(np.concatenate(job.chunks).ravel(), model.speak(request).audio)
+
+
+def test_an_interrupted_step_fails_its_requests_and_the_engine_goes_on(on_cpu, monkeypatch):
+    model = on_cpu(batch_size=2)
+    before, bystander = model.speak("Hi", seed=1, max_frames=2), model.stream("Hello")
+    next(bystander)
+    with monkeypatch.context() as patch:
+        patch.setattr(Talker, "frame", lambda *args: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            model.speak("Hi")
+    with pytest.raises(SynthesisError, match="ZeroDivisionError"):
+        next(bystander)
+    assert_same_audio(model.speak("Hi", seed=1, max_frames=2).audio, before.audio)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"batch_size": 0}, "batch size"),
+        ({"max_length": 10**6}, "maximum length"),
+        ({"dtype": "int8"}, "cannot run the dtype int8"),
+        ({"device": "tpu"}, "Unknown device"),
+        ({"device": "npu:99"}, "npu-tts dry-run"),
+    ],
+)
+def test_bad_load_options(checkpoint, options, message):
+    with pytest.raises(InputError, match=message):
+        npu_tts.load(checkpoint(), **options)

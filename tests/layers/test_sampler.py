@@ -1,0 +1,63 @@
+"""The sampler's distribution against transformers' logits processors, which the makers use."""
+
+import pytest
+import torch
+from scipy.stats import chisquare
+from transformers import RepetitionPenaltyLogitsProcessor, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from npu_tts import InputError
+from npu_tts.layers.sampler import Rows, Sampler, Sampling, pack, penalise
+
+DRAWS = 6000
+SETTINGS = [Sampling(0.9, 50, 1.0), Sampling(1.7, 10, 0.8), Sampling(0.6, 0, 0.95), Sampling(3.0, -1, 1.0)]
+
+
+def sample(target, logits, settings):
+    uniform = torch.rand(len(settings), len(logits), generator=torch.Generator().manual_seed(1))
+    rows = Rows(pack(settings).to(target.device), uniform.to(target.device))
+    sampler = Sampler(target, "test", optional_top_k=True)
+    return sampler(logits.to(target.device).expand(len(settings), -1), rows, rows.noise).cpu()
+
+
+@pytest.mark.device
+def test_rows_of_one_batch_follow_their_own_distributions(target):
+    logits = torch.randn(96, generator=torch.Generator().manual_seed(0))
+    drawn = sample(target, logits, SETTINGS * DRAWS).view(DRAWS, -1).T
+    for settings, ids in zip(SETTINGS, drawn, strict=True):
+        scores = TemperatureLogitsWarper(settings.temperature)(None, logits[None])
+        scores = TopKLogitsWarper(settings.top_k)(None, scores) if settings.top_k > 0 else scores
+        chances = TopPLogitsWarper(settings.top_p)(None, scores)[0].double().softmax(0)
+        counts, kept = ids.bincount(minlength=96), chances > 0
+        assert torch.equal(counts > 0, kept), settings
+        assert chisquare(counts[kept], DRAWS * chances[kept]).pvalue > 1e-3, settings
+
+
+@pytest.mark.device
+def test_ties_stay_in_and_greedy_takes_the_first(target):
+    logits = torch.tensor([0.0, 2.0, 1.0, 2.0, 1.0, 1.0, -torch.inf, 0.5])
+    assert set(sample(target, logits, [Sampling(top_k=3)] * 300).tolist()) == {1, 2, 3, 4, 5}
+    assert set(sample(target, logits, [Sampling(temperature=0)] * 50).tolist()) == {1}
+
+
+def test_the_penalty_is_that_of_transformers():
+    logits, seen = torch.tensor([[2.0, -2.0, 1.0, -1.0]]), torch.tensor([[0, 1, 1]])
+    factors = torch.ones(1, 4).scatter_(1, seen, 1.3)
+    assert torch.equal(penalise(logits, factors), RepetitionPenaltyLogitsProcessor(1.3)(seen, logits.clone()))
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [
+        {"temperature": -1},
+        {"temperature": float("nan")},
+        {"temperature": "hot"},
+        {"top_k": 1025},
+        {"top_k": 2.5},
+        {"top_p": 0},
+        {"top_p": 1.1},
+        {"repetition_penalty": 0},
+    ],
+)
+def test_bad_settings_are_named(bad):
+    with pytest.raises(InputError, match=next(iter(bad))):
+        Sampling(**bad)

@@ -1,0 +1,68 @@
+"""The whole model on its fused forms against its references, in half precision, on teacher-forced steps."""
+
+import numpy as np
+import pytest
+import torch
+
+import npu_tts
+from npu_tts.dryrun import counting
+from npu_tts.layers.sampler import Sampler
+from npu_tts.platform.host import in_dry_run
+
+pytestmark = [pytest.mark.device, pytest.mark.skipif(not in_dry_run(), reason="needs the dry run's kernel counts")]
+
+FRAMES, TEXTS = 4, ["Hello there", "A second, longer text", "三"]
+LOGIT_ERROR = {torch.bfloat16: 0.04, torch.float16: 0.005}  # relative RMS: ten units of the dtype's rounding
+SHARED = {"aclnnRmsNorm", "aclnnAddRmsNorm", "aclnnSwiGlu", "aclnnApplyRotaryPosEmbV2", "aclnnAddcmul"}
+ON_910B = SHARED | {"aclnnScatterPaKvCache", "aclnnFusedInferAttentionScoreV3"}
+KERNELS = {"910B": ON_910B, "A3": ON_910B, "310P": SHARED | {"aclnnScatterNdUpdate", "aclnnIncreFlashAttentionV4"}}
+
+
+def forced_run(model, monkeypatch):
+    """Every row's logits at every pick, its audio, and the kernels that ran, with the codes dictated."""
+    logits, dictation = [], torch.Generator().manual_seed(0)
+
+    def dictate(self, scores, rows, noise):
+        logits.append(scores[: len(TEXTS), :2048].float().cpu())
+        return torch.randint(2048, (len(scores),), generator=dictation).to(scores.device)
+
+    with monkeypatch.context() as patch, counting() as ran:
+        patch.setattr(Sampler, "__call__", dictate)
+        speeches = model.speak_many(TEXTS, max_frames=FRAMES, greedy=True)
+    return torch.cat(logits), np.stack([speech.audio for speech in speeches]), set(ran)
+
+
+def test_fused_forms_follow_the_references(checkpoint, target, monkeypatch):
+    options = {"batch_size": 4, "max_length": 256, "graphs": False}
+    models = [npu_tts.load(checkpoint("customvoice-1b7"), fused=fused, **options) for fused in (True, False)]
+    (logits, audio, ran), (plain_logits, plain_audio, plain_ran) = (forced_run(model, monkeypatch) for model in models)
+    assert KERNELS[target.hardware] <= ran
+    assert not KERNELS[target.hardware] & plain_ran
+    assert len(logits) == FRAMES * 16 * len(TEXTS)
+    errors = (logits - plain_logits).norm(dim=1) / plain_logits.norm(dim=1)
+    assert 0 < errors.max() < LOGIT_ERROR[target.dtype]
+    assert np.linalg.norm(audio - plain_audio) / np.linalg.norm(plain_audio) < 2 * LOGIT_ERROR[target.dtype]
+
+
+def test_fused_replay_equals_fused_eager(checkpoint):
+    """The stand-in's sums do not depend on the batch, so here even a half-precision free run repeats exactly."""
+    graphed = npu_tts.load(checkpoint(), batch_size=4, max_length=512)
+    eager = npu_tts.load(checkpoint(), batch_size=1, max_length=512, graphs=False)
+    texts = [*TEXTS[:2], "abcdefgh" * 30]  # the last crosses from one length bucket into the next
+    for text, speech in zip(texts, graphed.speak_many(texts, seed=5, max_frames=10), strict=True):
+        np.testing.assert_array_equal(speech.audio, np.concatenate(list(eager.stream(text, seed=5, max_frames=10))))
+
+
+def test_what_stays_plain_or_eager(checkpoint, target):
+    """docs/qwen3-tts.md lists these."""
+    engine = npu_tts.load(checkpoint(), batch_size=4, max_length=1024 if target.hardware == "310P" else 256).engine
+    plain = {(choice.operator, choice.site) for choice in engine.target.choices if choice.form == "reference"}
+    eager = {grant.name for grant in engine.pool.grants if not grant.graphs}
+    if target.hardware == "310P":
+        several = {("attention", f"{site} (several tokens)") for site in ("talker", "predictor", "codec")}
+        assert plain == several | {("sampling", "talker"), ("sampling", "predictor")}
+        assert eager == {"codec", "prefill"}
+        assert "one query per row" in engine.describe()
+    else:
+        assert not plain
+        assert not eager

@@ -1,0 +1,145 @@
+"""Each operator's fast form on this device against its reference on the CPU, and the contracts that choose forms."""
+
+from contextlib import nullcontext
+from dataclasses import replace
+
+import pytest
+import torch
+
+from npu_tts import ops
+from npu_tts.dryrun import counting
+from npu_tts.platform.host import in_dry_run
+
+# Relative RMS error. The half-precision references round after every step, and a fused form only once.
+TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
+HEADS = {"heads": 4, "kv_heads": 2, "head_dim": 128}
+ON_910B = {
+    "rms_norm": ("npu_rms_norm", "aclnnRmsNorm"),
+    "add_rms_norm": ("npu_add_rms_norm", "aclnnAddRmsNorm"),
+    "swiglu": ("npu_swiglu", "aclnnSwiGlu"),
+    "rope": ("npu_apply_rotary_pos_emb", "aclnnApplyRotaryPosEmb"),
+    "kv_write": ("npu_scatter_pa_kv_cache", "aclnnScatterPaKvCache"),
+    "attention": ("npu_fused_infer_attention_score", "aclnnFusedInferAttentionScore"),
+    "sampling": ("npu_top_k_top_p", "aclnnApplyTopKTopP"),
+    "snake": ("addcmul", "aclnnAddcmul"),
+}
+EXPECTED = {
+    "910B": ON_910B,
+    "A3": ON_910B,
+    "310P": ON_910B
+    | {
+        "kv_write": ("npu_scatter_nd_update_", "aclnnScatterNdUpdate"),
+        "attention": ("npu_incre_flash_attention", "aclnnIncreFlashAttention"),
+        "sampling": ("reference", "aclnnSort"),
+    },
+}
+
+
+def copy_to(value, device):
+    if isinstance(value, ops.CacheView):
+        return ops.CacheView(*(copy_to(field, device) for field in vars(value).values()))
+    return value.to(device, copy=True) if isinstance(value, torch.Tensor) else value
+
+
+def compare(target, operator, *args, written=(), dtype=None, expected=None, **sizes):
+    kernel = target.choose(operator, "test", dtype, **sizes)
+    there, here = [copy_to(arg, target.device) for arg in args], [copy_to(arg, "cpu") for arg in args]
+    with counting() if in_dry_run() else nullcontext() as ran:
+        got = kernel(*there)
+    want = operator.reference(*here)
+    if target.hardware in EXPECTED:
+        form, launched = expected or EXPECTED[target.hardware][operator.name]
+        assert target.choices[-1].form == form
+        assert ran is None or any(name.startswith(launched) for name in ran), ran
+    if written:
+        got, want = [there[i] for i in written], [here[i] for i in written]
+    for ours, theirs in zip(*((x,) if isinstance(x, torch.Tensor) else x for x in (got, want)), strict=True):
+        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+        error = (ours.cpu().float() - theirs.float()).norm() / theirs.float().norm()
+        assert error <= TOLERANCE.get(theirs.dtype, 0)
+
+
+@pytest.fixture
+def draw(target):
+    generator = torch.Generator().manual_seed(0)
+    return lambda *shape: torch.randn(shape, generator=generator).to(target.dtype)
+
+
+@pytest.mark.device
+@pytest.mark.parametrize(("batch", "tokens"), [(1, 1), (3, 1), (1, 5), (4, 2)])
+class TestOnThisDevice:
+    def test_rms_norm(self, target, draw, batch, tokens):
+        compare(target, ops.RMS_NORM, 0.01 * draw(batch, tokens, 4, 128), draw(128), 1e-4, width=128)
+
+    def test_add_rms_norm(self, target, draw, batch, tokens):
+        compare(
+            target, ops.ADD_RMS_NORM, 0.01 * draw(batch, tokens, 96), 0.01 * draw(batch, tokens, 96), draw(96), 1e-4
+        )
+
+    def test_swiglu(self, target, draw, batch, tokens):
+        compare(target, ops.SWIGLU, draw(batch, tokens, 192), width=192)
+
+    @pytest.mark.parametrize("dim", [64, 128])
+    def test_rope(self, target, draw, batch, tokens, dim):
+        angles = draw(batch, tokens, 1, dim // 2).repeat(1, 1, 1, 2)
+        q, k = draw(batch, tokens, 4, dim), draw(batch, tokens, 2, dim)
+        compare(target, ops.ROPE, q, k, angles.cos(), angles.sin(), head_dim=dim)
+
+    def test_kv_write(self, target, draw, batch, tokens):
+        new, cells = [draw(batch * tokens, 2, 128) for _ in "kv"], torch.arange(batch * tokens) * 29 + 7
+        compare(target, ops.KV_WRITE, *new, draw(2, 128, 2, 128), draw(2, 128, 2, 128), cells, written=(2, 3))
+
+    @pytest.mark.parametrize("paged", [True, False])
+    def test_attention(self, target, draw, batch, tokens, paged):
+        if paged:
+            pages, page, length = torch.arange(2 * batch, dtype=torch.int32).flip(0).view(batch, 2), 128, 256
+            last = 200 - 50 * torch.arange(batch)[:, None] + torch.arange(tokens)
+        else:
+            pages, page, length, last = None, 16, 4 + tokens, (4 + torch.arange(tokens)).expand(batch, -1)
+        hidden = torch.arange(max(page, length)) > last[:, None, :, None]
+        view = ops.CacheView(torch.zeros(0), length, hidden if paged or tokens > 1 else None, pages)
+        expected = ("reference", "aclnnSoftmax") if target.hardware == "310P" and tokens > 1 else None
+        cache = [draw(8, page, 2, 128) for _ in "kv"]
+        compare(
+            target, ops.ATTENTION, draw(batch, tokens, 4, 128), *cache, view, expected=expected, tokens=tokens, **HEADS
+        )
+
+    @pytest.mark.parametrize("has_top_k", [True, False])
+    def test_sampling(self, target, draw, batch, tokens, has_top_k):
+        rows = 16 * batch * tokens
+        top_k = torch.tensor([1, 3, 50, 1024], dtype=torch.int32).repeat(rows // 4) if has_top_k else None
+        top_p = torch.tensor([1.0, 0.9, 0.5, 0.01]).repeat_interleave(rows // 4)
+        logits = 3 * torch.randn(rows, 2048, generator=torch.Generator().manual_seed(rows))
+        compare(target, ops.SAMPLING, logits, top_k, top_p, 5 * draw(rows, 2048).float(), dtype=torch.float32)
+
+    def test_snake(self, target, draw, batch, tokens):
+        compare(target, ops.SNAKE, draw(batch, 24, 9 * tokens), draw(24, 1), draw(24, 1))
+
+
+@pytest.mark.parametrize(
+    ("hardware", "dtype", "operator", "sizes", "reason"),
+    [
+        ("910B", torch.float32, ops.ATTENTION, {"tokens": 1, **HEADS}, "has no float32 on 910B"),
+        ("A3", torch.bfloat16, ops.ATTENTION, {"tokens": 1, **HEADS, "head_dim": 72}, "steps of 16"),
+        ("A3", torch.bfloat16, ops.ATTENTION, {"tokens": 1, **HEADS, "heads": 256}, "64 to a KV head"),
+        ("310P", torch.float16, ops.ATTENTION, {"tokens": 2, **HEADS}, "one query per row"),
+        ("910B", torch.bfloat16, ops.ROPE, {"head_dim": 96}, "64 or 128"),
+        ("310P", torch.bfloat16, ops.ADD_RMS_NORM, {}, "has no bfloat16 on 310P"),
+        ("310P", torch.float16, ops.RMS_NORM, {"width": 8}, "32 bytes"),
+        ("310P", torch.float16, ops.SWIGLU, {"width": 48}, "32 divides"),
+        ("310P", torch.float32, ops.SAMPLING, {}, "no fast form on 310P"),
+        ("unknown", torch.float16, ops.SNAKE, {}, "no fast form on unknown"),
+    ],
+)
+def test_a_broken_contract_gives_the_reference_and_the_reason(hardware, dtype, operator, sizes, reason):
+    target = ops.Target(torch.device("cpu"), dtype, hardware)
+    assert target.choose(operator, "here", None, **sizes) is operator.reference
+    (choice,) = target.choices
+    assert (choice.site, choice.form) == ("here", "reference")
+    assert reason in choice.reason
+
+
+def test_fusion_has_an_off_switch():
+    target = ops.Target(torch.device("cpu"), torch.bfloat16, "910B")
+    assert target.choose(ops.SWIGLU, "here", width=64) is not ops.SWIGLU.reference
+    assert replace(target, fused=False).choose(ops.SWIGLU, "here", width=64) is ops.SWIGLU.reference

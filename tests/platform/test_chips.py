@@ -1,0 +1,20 @@
+import pytest
+import yaml
+
+from npu_tts.config.files import stage_config
+from npu_tts.platform import chips
+
+
+@pytest.mark.parametrize(
+    ("name", "soc"),
+    [("910b", "Ascend910B3"), ("Ascend910B4-1", "Ascend910B4-1"), ("a3", "Ascend910_9391"), ("310P3", "Ascend310P3")],
+)
+def test_names(name, soc):
+    assert chips.parse_chip(name).soc == soc
+
+
+def test_each_chip_has_a_config_in_a_dtype_that_it_runs():
+    for chip in chips.CHIPS:
+        config = yaml.safe_load(stage_config("qwen3_tts", chips.family_of(chip.soc)).read_text())
+        assert config["dtype"] == chip.family.dtypes[0]
+    assert stage_config("qwen3_tts", chips.family_of("Ascend950DT_9591")) is None

@@ -1,0 +1,13 @@
+"""embedded.py MODEL REQUESTS.json OUT.npz: the embedded engine's audio for each request, alone."""
+
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+
+import npu_tts
+
+model = npu_tts.load(sys.argv[1], batch_size=1, max_length=256)
+requests = json.loads(Path(sys.argv[2]).read_text())
+np.savez(sys.argv[3], **{name: model.speak(**request).audio for name, request in requests.items()})

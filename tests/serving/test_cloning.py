@@ -1,0 +1,114 @@
+"""The same server with a Base checkpoint."""
+
+import base64
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from npu_tts import Request
+from npu_tts.engine.synthesizer import prepare
+from tests.serving.server import embedded_audio, serve
+from tests.support import ROOT, assert_same_audio, write_clip
+
+pytestmark = pytest.mark.server
+
+SAY = {"input": "Hello there", "seed": 3, "max_new_tokens": 10}
+
+
+def inline(path):
+    return "data:audio/wav;base64," + base64.b64encode(path.read_bytes()).decode()
+
+
+@pytest.fixture(scope="module")
+def long_clip(tmp_path_factory):
+    """Past ten seconds, where transformers 4.57 and 5.x would encode differently."""
+    return write_clip(tmp_path_factory.mktemp("long") / "long.wav", seconds=11, rate=16000, seed=2)
+
+
+@pytest.fixture(scope="module")
+def model(checkpoint):
+    return checkpoint("base", frames=0)
+
+
+@pytest.fixture(scope="module")
+def embedded(model, clip, long_clip, tmp_path_factory):
+    say = {"text": "Hello there", "seed": 3, "max_frames": 10}
+    requests = {
+        "transcript": say | {"ref_audio": clip, "ref_text": "Words"},
+        "vector": say | {"ref_audio": clip},
+        "long": say | {"ref_audio": long_clip, "ref_text": "More words"},
+    }
+    return embedded_audio(model, tmp_path_factory.mktemp("embedded"), requests)
+
+
+@pytest.fixture(scope="module")
+def encoded(on_cpu, clip):
+    return prepare(on_cpu("base").frontend, Request("Hi", ref_audio=clip, ref_text="Words"))
+
+
+@pytest.fixture(scope="module")
+def server(model, embedded, tmp_path_factory):
+    with serve(model, tmp_path_factory.mktemp("server")) as running:
+        yield running
+
+
+def test_cloned_requests_plain_streamed_and_at_once(server, embedded, clip, long_clip):
+    cases = [
+        ("transcript", {"ref_audio": inline(clip), "ref_text": "Words"}),
+        ("transcript", {"ref_audio": inline(clip), "ref_text": "Words", "stream_format": "audio", "voice": "alloy"}),
+        ("vector", {"ref_audio": inline(clip), "x_vector_only_mode": True}),
+        ("long", {"ref_audio": inline(long_clip), "ref_text": "More words", "task_type": "Base"}),
+    ]
+    with ThreadPoolExecutor(len(cases)) as pool:
+        for (name, _), audio in zip(cases, pool.map(lambda case: server.audio(**SAY, **case[1]), cases), strict=True):
+            assert_same_audio(audio, embedded[name])
+    assert server.speech(**SAY, **cases[0][1]).headers["x-vllm-omni-input-audio-tokens"] == "13"
+
+
+def test_uploaded_voices_and_speaker_vectors(server, embedded, clip, encoded):
+    assert_same_audio(server.audio(**SAY, task_type="Base", speaker_embedding=encoded.speaker), embedded["vector"])
+    for name, expected, fields, files in [
+        ("Told", "transcript", {"ref_text": "Words"}, {"audio_sample": clip}),
+        ("heard", "vector", {}, {"audio_sample": clip}),
+        ("measured", "vector", {"speaker_embedding": json.dumps(encoded.speaker)}, {}),
+    ]:
+        assert server.upload({"name": name, "consent": "test", **fields}, files).status == 200
+        assert_same_audio(server.audio(**SAY, voice=name), embedded[expected])
+    assert server.open("/v1/audio/voices/told", method="DELETE").status == 200
+    assert server.speech(**SAY, voice="told").status == 400
+
+
+def test_bad_clips_get_a_400(server, clip, tmp_path):
+    for fields, cause in [
+        ({"ref_audio": inline(clip)}, "ref_text"),
+        ({"ref_audio": inline(write_clip(tmp_path / "short.wav", 0.2)), "ref_text": "A"}, "too short"),
+        ({"ref_audio": "data:audio/wav;base64,bm90IGF1ZGlv", "ref_text": "A"}, "audio"),
+        ({"ref_audio": [inline(clip)] * 2, "ref_text": "A"}, "ref_audio"),
+        ({"task_type": "Base", "speaker_embedding": [0.5] * 3}, "expected 128"),
+    ]:
+        response = server.speech(**SAY, **fields)
+        assert response.status == 400
+        assert cause in json.load(response)["error"]["message"]
+
+
+def test_runaway_speech_is_an_error(server, clip):
+    response = server.speech(input="Hi", ref_audio=inline(clip), ref_text="Words")
+    assert response.status == 500
+    assert "had not ended after 193 frames" in response.read().decode()
+
+
+@pytest.mark.slow
+def test_a_copy_of_our_config_with_precomputed_voices(model, embedded, encoded, tmp_path):
+    tensors = {"speaker_embedding": torch.tensor(encoded.speaker), "ref_code": torch.tensor(encoded.ref_codes)}
+    save_file(tensors, tmp_path / "saved.safetensors")
+    voices = {mode: {"mode": mode, "file": "saved.safetensors", "ref_text": "Words"} for mode in ("icl", "xvec")}
+    (tmp_path / "custom_voice_manifest.json").write_text(json.dumps({"model_type": "qwen3_tts", "voices": voices}))
+    config = (ROOT / "stage_configs" / "qwen3_tts.yaml").read_text().replace("max_num_seqs: 16", "max_num_seqs: 3")
+    (tmp_path / "mine.yaml").write_text(f"{config}custom_voice_dir: {tmp_path}\n")
+    with serve(model, tmp_path, f"--deploy-config {tmp_path / 'mine.yaml'} --max-model-len 512") as server:
+        assert "3 x 512 positions" in server.log
+        assert_same_audio(server.audio(**SAY, voice="icl"), embedded["transcript"])
+        assert_same_audio(server.audio(**SAY, voice="xvec"), embedded["vector"])

@@ -1,0 +1,204 @@
+"""Plain `vllm serve MODEL --omni` on the real vllm, vllm-ascend and vLLM-Omni, with a CustomVoice checkpoint."""
+
+import base64
+import http.client
+import io
+import json
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import pytest
+import soundfile
+
+from tests.budget import assert_within_budget
+from tests.serving.server import embedded_audio, frame_cost, samples, serve
+from tests.support import assert_same_audio, run, serving_python
+
+pytestmark = pytest.mark.server
+
+HELLO = {"input": "Hello there", "voice": "Ryan", "language": "english", "seed": 7, "max_new_tokens": 20}
+CROWD = [{"input": "Word " * n + "end", "voice": "eric", "seed": n, "max_new_tokens": 6 + n % 5} for n in range(18)]
+TUNED = {"temperature": 1.3, "top_k": -1, "top_p": 0.8}
+
+
+def as_request(body):
+    names = {"input": "text", "max_new_tokens": "max_frames"}
+    return {names.get(key, key): value for key, value in body.items()}
+
+
+@pytest.fixture(scope="module")
+def model(checkpoint, poisoned):
+    return poisoned(checkpoint("customvoice", "deep", frames=180))
+
+
+@pytest.fixture(scope="module")
+def embedded(model, tmp_path_factory):
+    requests = {
+        "hello": as_request(HELLO),
+        "tuned": as_request(HELLO) | TUNED | {"instruct": "Sad", "force_instruct": True, "whole_text": False},
+        "whole": {"text": "To its own end", "seed": 1},
+        **{f"crowd{n}": as_request(body) for n, body in enumerate(CROWD)},
+    }
+    return embedded_audio(model, tmp_path_factory.mktemp("embedded"), requests)
+
+
+@pytest.fixture(scope="module")
+def server(model, embedded, tmp_path_factory):
+    with serve(model, tmp_path_factory.mktemp("server")) as running:
+        graphs = running.totals()["graphs"]
+        yield running
+        assert running.open("/health").status == 200
+        assert running.totals()["graphs"] == graphs, "a graph was captured during a request"
+
+
+def test_our_config_is_picked_with_no_flag(server):
+    assert "npu-tts serves qwen3_tts on Ascend910B3 with" in server.log
+    assert "npu_fused_infer_attention_score" in server.log
+    assert "25 graphs" in server.log
+
+
+def test_a_served_frame_meets_the_budget(server):
+    assert_within_budget(frame_cost(server, input="Hello", seed=1), batch=1)
+
+
+def test_a_streamed_frame_meets_the_budget(server):
+    cost = frame_cost(server, input="Hello", seed=1, stream_format="audio")
+    assert cost["host_launches"] <= 4 and cost["syncs"] <= 0.25 and cost["device_kernels"] <= 1800, cost
+
+
+def test_plain_requests(server, embedded):
+    response = server.speech(**HELLO)
+    assert (response.status, response.headers["x-vllm-omni-output-tokens"]) == (200, "20")
+    audio, rate = soundfile.read(io.BytesIO(response.read()))
+    assert rate == 24000
+    assert_same_audio(audio, embedded["hello"])
+    assert_same_audio(server.audio(input="To its own end", seed=1), embedded["whole"])
+    tuned = server.audio(**HELLO, extra_params=TUNED, instructions="Sad", non_streaming_mode=False)
+    assert_same_audio(tuned, embedded["tuned"])
+
+
+@pytest.mark.parametrize(
+    ("fields", "container", "seconds"),
+    [
+        ({"response_format": "flac"}, "FLAC", 0.32),
+        ({"response_format": "mp3"}, "MP3", 0.32),
+        ({"response_format": "opus"}, "OGG", 0.32),
+        ({"sample_rate": 8000}, "WAV", 0.32),
+        ({"speed": 2.0}, "WAV", 0.16),
+    ],
+)
+def test_formats(server, fields, container, seconds):
+    found = soundfile.info(io.BytesIO(server.speech(**HELLO | {"max_new_tokens": 4} | fields).read()))
+    assert (found.format, found.samplerate) == (container, fields.get("sample_rate", 24000))
+    assert found.duration == pytest.approx(seconds, abs=0.05)
+
+
+def events(response):
+    return [json.loads(line[5:]) for line in response if line.startswith(b"data:")]
+
+
+@pytest.mark.parametrize(("first", "ramp"), [(None, [1, 2, 4, 8, 5]), (4, [4, 8, 8])])
+def test_streams(server, embedded, first, ramp):
+    fields = HELLO | {"initial_codec_chunk_frames": first}
+    *deltas, done = events(server.speech(**fields, stream=True, response_format="pcm"))
+    chunks = [base64.b64decode(delta["audio"]) for delta in deltas]
+    assert [len(chunk) // 3840 for chunk in chunks] == ramp
+    assert done["type"] == "speech.audio.done"
+    assert_same_audio(samples(b"".join(chunks)), embedded["hello"])
+    assert_same_audio(server.audio(**fields, stream_format="audio"), embedded["hello"])
+
+
+def test_more_concurrent_requests_than_slots(server, embedded):
+    def ask(n):
+        return server.audio(**CROWD[n], stream_format="audio" if n % 2 else None)
+
+    before = server.totals()
+    with ThreadPoolExecutor(len(CROWD)) as pool:
+        answers = list(pool.map(ask, range(len(CROWD))))
+    for n, audio in enumerate(answers):
+        assert_same_audio(audio, embedded[f"crowd{n}"])
+    frame_replays = server.totals()["replays"] - before["replays"] - 2 * len(CROWD)
+    assert frame_replays < sum(body["max_new_tokens"] for body in CROWD) / 2, "the requests did not share steps"
+
+
+def test_the_batch_and_voices_routes(server, embedded):
+    items = [{"input": HELLO["input"]}, {"input": "Hi", "voice": "bob"}]
+    shared = {"voice": "ryan", "max_new_tokens": 3, "response_format": "pcm"}
+    good, bad = json.load(server.open("/v1/audio/speech/batch", {"items": items, **shared}))["results"]
+    assert samples(base64.b64decode(good["audio_data"])).shape == (3 * 1920,)
+    assert "Invalid voice 'bob'" in bad["error"]
+    assert {"ryan", "vivian", "uncle_fu"} <= set(json.load(server.open("/v1/audio/voices"))["voices"])
+
+
+def test_the_openai_client(server, model, embedded, tmp_path):
+    program = f"""
+import openai
+client = openai.OpenAI(base_url="http://127.0.0.1:{server.port}/v1", api_key="none")
+extra = {{"language": "English", "seed": 7, "max_new_tokens": 20}}
+fields = dict(model="{model}", input="Hello there", voice="ryan", response_format="pcm", extra_body=extra)
+client.audio.speech.create(**fields).write_to_file("plain")
+with client.audio.speech.with_streaming_response.create(**fields, stream_format="audio") as response:
+    response.stream_to_file("streamed")
+"""
+    run(serving_python(), "-c", program, cwd=tmp_path)
+    for name in ("plain", "streamed"):
+        assert_same_audio(samples((tmp_path / name).read_bytes()), embedded["hello"])
+
+
+@pytest.mark.parametrize("stream_format", [None, "audio"])
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"input": "  "}, "empty"),
+        ({"input": "a" * 5000}, "a slot holds 4,096"),
+        ({"input": "a" * 30_000}, "the limit is 20,000"),
+        ({"voice": "bob"}, "Invalid voice 'bob'"),
+        ({"language": "Latin"}, "Invalid language"),
+        ({"task_type": "Base"}, "does not support task_type"),
+        ({"max_new_tokens": 10**6}, "max_new_tokens"),
+        ({"extra_params": {"temperature": -1}}, "temperature"),
+        ({"extra_params": {"top_k": "many"}}, "top_k"),
+    ],
+)
+def test_an_invalid_request_gets_a_400_with_its_cause(server, fields, cause, stream_format):
+    response = server.speech(**HELLO | fields, stream_format=stream_format)
+    assert response.status == 400
+    assert cause in json.load(response)["error"]["message"]
+
+
+def test_a_request_for_text_fails_alone(server):
+    assert "takes speech requests only" in server.open("/v1/completions", {"prompt": "Hi"}).read().decode()
+
+
+def test_a_request_that_fails_midway_never_looks_whole(server, embedded):
+    failing = {"input": "This one fails~ midway", "non_streaming_mode": False, "response_format": "pcm"}
+    with ThreadPoolExecutor(1) as pool:
+        bystander = pool.submit(server.audio, **HELLO)
+        response = server.speech(**failing)
+    assert response.status == 500
+    assert "NaN or infinity after" in response.read().decode()
+    assert_same_audio(bystander.result(), embedded["hello"])
+
+    kinds = [event["type"] for event in events(server.speech(**failing, stream=True))]
+    assert (kinds[0], kinds[-1]) == ("speech.audio.delta", "speech.audio.error")
+    with pytest.raises(http.client.IncompleteRead):
+        server.speech(**failing, stream_format="audio").read()
+    assert_same_audio(server.audio(**HELLO), embedded["hello"])
+
+
+@pytest.mark.parametrize("streamed", [True, False])
+def test_a_disconnect_frees_the_slot(server, streamed):
+    def kernels_of_a_frame():
+        before = server.totals()["device_kernels"]
+        server.audio(input="Hi", max_new_tokens=1)
+        return server.totals()["device_kernels"] - before
+
+    alone, before = kernels_of_a_frame(), server.totals()["replays"]
+    connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=1.5)
+    body = {"input": "Long", "response_format": "pcm", "stream_format": "audio" if streamed else None}
+    connection.request("POST", "/v1/audio/speech", json.dumps(body), {"Content-Type": "application/json"})
+    with suppress(TimeoutError):
+        connection.getresponse().read(3840)
+    connection.close()
+    assert 0 < server.totals()["replays"] - before < 120, "it ran to its end, after 180 frames"
+    assert kernels_of_a_frame() == alone, "it is still in the batch"
