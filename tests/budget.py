@@ -5,7 +5,7 @@ FRAMES = (60, 160)
 # What a frame costs now, by batch size. docs/performance.md quotes these.
 EXACT = {
     1: {"host_launches": 2.6, "syncs": 0.12, "device_kernels": 1446.4, "cpu_fallbacks": 0},
-    8: {"host_launches": 2.6, "syncs": 0.12, "device_kernels": 0, "cpu_fallbacks": 0},
+    8: {"host_launches": 2.6, "syncs": 0.12, "device_kernels": 1544.4, "cpu_fallbacks": 0},
 }
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from npu_tts.platform.host import hide_unusable_torch_npu
 
-pytest.register_assert_rewrite("tests.support")
+pytest.register_assert_rewrite("tests.support", "tests.budget", "tests.serving.server")
 os.environ["HF_HUB_OFFLINE"] = "1"
 hide_unusable_torch_npu()
 import torch  # noqa: E402

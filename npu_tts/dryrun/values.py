@@ -70,12 +70,13 @@ def _twin(generator: torch.Generator) -> torch.Generator:
 def cpu_form(op: Any, args: list[Any]) -> Callable[..., Any]:
     """How to compute an aten operator.
 
-    Small half-precision sums are taken in float64 and rounded once. The CPU's own order of summation follows the
+    Half-precision sums over small weights are taken in float64 and rounded once. The CPU's own order of summation follows the
     shapes, so otherwise a batch would differ from its rows in the last bit, and sampling would drift apart.
     """
     tensors = [arg for arg in args if isinstance(arg, Tensor)]
     widen = op.overloadpacket in _SUMS and not op._schema.is_mutable and tensors[0].dtype in _HALF
-    if not widen or any(tensor.numel() > _WIDEST for tensor in tensors):
+    weights = [tensor for tensor in tensors if tensor.dim() > 1][-1:]  # not the input, which grows with the batch
+    if not widen or any(tensor.numel() > _WIDEST for tensor in weights):
         return op
 
     def widened(*args: Any, **kwargs: Any) -> Any:

@@ -30,7 +30,7 @@ def test_the_report_has_the_totals_of_all_processes_and_the_lines_at_fault(tmp_p
         x = torch.zeros(2, device="npu")
         for _ in range(3):
             y = torch.i0(x)
-        assert y.tolist() == [1, 1]
+        assert y.tolist() == torch.i0(torch.zeros(2)).tolist()
         assert torch.npu.get_device_name() == "Ascend910B4"
         if len(sys.argv) == 1:
             subprocess.run([sys.executable, __file__, "child"], check=True)

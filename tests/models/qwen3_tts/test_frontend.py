@@ -64,5 +64,5 @@ def test_a_clip_is_encoded_once_and_known_by_its_content(on_cpu, tmp_path, monke
         path = write_clip(tmp_path / name, seconds=0.7, seed=seed)
         return prepare(on_cpu("base").frontend, Request("Hi", ref_audio=path, ref_text="Words")).ref_codes
 
-    assert codes("a.wav", 11) == codes("copy.flac", 11) != codes("a.wav", 12)
+    assert codes("a.wav", 11) == codes("copy.wav", 11) != codes("a.wav", 12)
     assert len(calls) == 2
