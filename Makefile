@@ -56,10 +56,10 @@ $(VENV)/.installed: pyproject.toml constraints/torch-npu-2.13.txt
 	$(INSTALL) --editable ".[dryrun]"
 	touch $@
 
-# qwen-tts is the oracle of the parity tests. It imports torchaudio, whose binaries are CUDA builds and go unused.
+# qwen-tts and voxcpm are the oracles of the parity tests. They import torchaudio, whose binaries are CUDA builds and go unused.
 $(VENV)/.tools: $(VENV)/.installed
-	$(INSTALL) --editable ".[dev]" accelerate einops librosa onnxruntime sox
-	$(INSTALL) --no-deps qwen-tts torchaudio
+	$(INSTALL) --editable ".[dev]" accelerate einops librosa onnxruntime pydantic sox
+	$(INSTALL) --no-deps qwen-tts voxcpm torchaudio
 	rm -f $(VENV)/lib/*/site-packages/torchaudio/lib/*.so
 	touch $@
 

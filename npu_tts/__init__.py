@@ -11,10 +11,11 @@ from npu_tts.errors import InputError, NpuTtsError, SynthesisError
 if TYPE_CHECKING:
     from npu_tts.engine import Speech, Synthesizer, load
     from npu_tts.graph import Graphed, GraphPool
-    from npu_tts.models import Request
+    from npu_tts.models import EncodedClip, Request
 
 __version__ = "0.1.0"
 __all__ = [
+    "EncodedClip",
     "GraphPool",
     "Graphed",
     "InputError",
@@ -27,6 +28,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "EncodedClip": "models",
     "GraphPool": "graph",
     "Graphed": "graph",
     "Request": "models",

@@ -20,14 +20,16 @@ os.environ.pop("TORCH_DEVICE_BACKEND_AUTOLOAD", None)  # the commands that the t
 def checkpoint(tmp_path_factory):
     """Gives the folder of a random checkpoint, made on first use. Test runs that a test starts share them."""
     from npu_tts.models import make_checkpoint
-    from tests.support import CLOCK
+    from tests.support import CLOCK, VOX_CLOCK
 
     home = Path(os.environ.setdefault("NPU_TTS_TEST_CHECKPOINTS", str(tmp_path_factory.mktemp("checkpoints"))))
 
-    def folder(name="customvoice", size="tiny", frames=CLOCK):
+    def folder(name="customvoice", size="tiny", frames=None):
+        if frames is None:
+            frames = VOX_CLOCK if name.startswith("voxcpm") else CLOCK
         path = home / f"{name}-{size}-{frames}"
         if not path.exists():
-            make_checkpoint(f"qwen-{name}", path, size, frames=frames)
+            make_checkpoint(name if name.startswith("voxcpm") else f"qwen-{name}", path, size, frames=frames)
         return path
 
     return folder
@@ -60,13 +62,18 @@ def target():
 
 @pytest.fixture(scope="session")
 def poisoned(tmp_path_factory):
-    """Copies a checkpoint so that the character ~ makes its talker produce NaN."""
+    """Copies a checkpoint so that the character ~ makes it produce NaN."""
     from safetensors.torch import load_file, save_file
 
     def copy(source):
         folder = shutil.copytree(source, tmp_path_factory.mktemp("poisoned") / "model")
         weights = load_file(source / "model.safetensors")
-        weights["talker.model.text_embedding.weight"][json.loads((source / "vocab.json").read_bytes())["~"]] = torch.nan
+        if (source / "vocab.json").exists():
+            table, vocab = "talker.model.text_embedding.weight", json.loads((source / "vocab.json").read_bytes())
+        else:
+            table = "base_lm.embed_tokens.weight"
+            vocab = json.loads((source / "tokenizer.json").read_bytes())["model"]["vocab"]
+        weights[table][vocab["~"]] = torch.nan
         save_file(weights, folder / "model.safetensors", {"format": "pt"})
         return folder
 

@@ -14,6 +14,7 @@ ROOT = Path(__file__).parents[1]
 NPU_TTS = (sys.executable, "-m", "npu_tts")
 SERVING_ENV = Path(os.environ.get("SERVING_ENV", ROOT / ".venv-serving")).absolute()
 CLOCK = 90  # the frames after which a tiny checkpoint stops: more than the codec's window of 72
+VOX_CLOCK = 24  # the same for VoxCPM: more than its VAE looks back
 
 
 def shared_data(name):

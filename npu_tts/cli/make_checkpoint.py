@@ -21,11 +21,10 @@ from npu_tts.platform.host import hide_unusable_torch_npu
 @click.option(
     "--frames",
     type=click.IntRange(0, 10_000),
-    default=180,
-    show_default=True,
-    help="The noise ends after about this many frames, a reference clip's included. 0 never ends.",
+    help="The noise ends after about this many frames, a reference clip's included. 0 never ends. "
+    "[default: 180; 16 for a tiny VoxCPM]",
 )
-def make_checkpoint(name: str, folder: Path, size: str, seed: int, frames: int) -> None:
+def make_checkpoint(name: str, folder: Path, size: str, seed: int, frames: int | None) -> None:
     """Write seeded random weights in the layout of a released model. They make noise, not speech.
 
     NAME is a release, such as Qwen3-TTS-12Hz-0.6B-CustomVoice.

@@ -23,18 +23,20 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 @click.option("--voice", help="A preset voice. [default: the checkpoint's first]")
 @click.option("--language", help="[default: auto]")
 @click.option("--instruct", help="How to speak, or the voice to design.")
-@click.option("--ref-audio", type=_FILE, help="A clip of the voice to clone.")
-@click.option("--ref-text", help="What the clip says. Without it, only the speaker's vector is used.")
+@click.option("--ref-audio", type=_FILE, help="A clip of the voice to clone, or its saved encoding.")
+@click.option("--ref-text", help="What the clip says. Without it, only the voice is cloned.")
 @click.option("--input-file", type=_FILE, help="One text a line.")
 @click.option("--encoding", help="Of --input-file. [default: by its byte order mark, or UTF-8]")
 @click.option("--batch-size", type=int, help="Lines to speak at once. [default: up to 8]")
 @click.option("--stream", is_flag=True, help="Write the audio as it is made, starting with one frame.")
-@click.option("--greedy", is_flag=True, help="Always take the likeliest code.")
+@click.option("--greedy", is_flag=True, help="Qwen3-TTS: always take the likeliest code.")
 @click.option("--seed", type=int, help="Every line gets this seed. [default: random]")
 @click.option("--temperature", type=float, help="[default: the checkpoint's]")
 @click.option("--top-k", type=int, help="[default: the checkpoint's]")
 @click.option("--top-p", type=float, help="[default: the checkpoint's]")
 @click.option("--repetition-penalty", type=float, help="[default: the checkpoint's]")
+@click.option("--guidance", type=float, help="VoxCPM: how closely to follow the text. [default: 2]")
+@click.option("--flow-steps", type=int, help="VoxCPM: steps of the flow solver. [default: 10]")
 @click.option("--max-frames", type=int, help="Stop after this many frames. Replaces the guard against runaway speech.")
 @click.option("--max-length", type=int, default=4096, show_default=True, help="Positions for prompt and speech.")
 @click.option("--dtype", help="bfloat16, float16 or float32. [default: bfloat16; float16 on 310P, float32 on cpu]")
@@ -49,6 +51,7 @@ def speak(
     encoding: str | None,
     batch_size: int | None,
     stream: bool,
+    flow_steps: int | None,
     max_length: int,
     dtype: str | None,
     device: str | None,
@@ -78,6 +81,7 @@ def speak(
         slots=min(8, len(lines)) if batch_size is None else batch_size,
         max_length=max_length,
         graphs=not eager,
+        **({} if flow_steps is None else {"flow_steps": flow_steps}),
     )
     if input_file:
         speaking.speak_lines(synthesizer, lines, settings, output)

@@ -43,7 +43,13 @@ def check_output(output: Path, folder: bool) -> None:
 
 
 def start(
-    model: str, lines: Lines, settings: dict[str, Any], device: str | None, dtype: str | None, fused: bool, **sizes: Any
+    model: str,
+    lines: Lines,
+    settings: dict[str, Any],
+    device: str | None,
+    dtype: str | None,
+    fused: bool,
+    **options: Any,
 ) -> Synthesizer:
     """Like `load`, but the settings are tried first, so that a mistyped voice does not wait for the captures."""
     trial = Request.of(lines[0][1] if len(lines) == 1 else "Trial", **settings)
@@ -51,7 +57,7 @@ def start(
     folder = locate(model)
     frontend = family_of(folder).frontend(folder)
     prepare(frontend, trial)
-    return Synthesizer(frontend, Engine(folder, target, **sizes))
+    return Synthesizer(frontend, Engine(folder, target, **options))
 
 
 def _pace(seconds: float, started: float) -> str:

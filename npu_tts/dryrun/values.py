@@ -70,8 +70,8 @@ def _twin(generator: torch.Generator) -> torch.Generator:
 def cpu_form(op: Any, args: list[Any]) -> Callable[..., Any]:
     """How to compute an aten operator.
 
-    Half-precision sums over small weights are taken in float64 and rounded once. The CPU's own order of summation follows the
-    shapes, so otherwise a batch would differ from its rows in the last bit, and sampling would drift apart.
+    Half-precision sums over small weights are taken in float64 and rounded once. The CPU's own order of summation
+    follows the shapes, so otherwise a batch would differ from its rows in the last bit, and sampling would drift apart.
     """
     tensors = [arg for arg in args if isinstance(arg, Tensor)]
     widen = op.overloadpacket in _SUMS and not op._schema.is_mutable and tensors[0].dtype in _HALF

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -29,10 +30,11 @@ class Job:
     """One request on its way through the engine."""
 
     prompt: Prompt
-    first_chunk: int  # frames that it will wait for its first audio
+    first_chunk: int | None  # frames that a stream will wait for its first audio; None if the audio is wanted whole
     limit: int  # frames after which it is taken out
     frames: int = 0
     chunks: deque[np.ndarray] = field(default_factory=deque)  # audio not yet collected, each (frames, samples)
+    latents: list[np.ndarray] = field(default_factory=list)  # of all its frames, unless it is a stream
     finish: str | None = None  # at the end: "stop", "max_frames", "cancelled" or "error"
     error: str | None = None
 
@@ -41,8 +43,17 @@ class Engine:
     """Everything is allocated and captured here, at start-up. One thread at a time may use an engine."""
 
     def __init__(
-        self, folder: Path, target: Target, *, slots: int, max_length: int, chunk_frames: int = 8, graphs: bool = True
+        self,
+        folder: Path,
+        target: Target,
+        *,
+        slots: int,
+        max_length: int,
+        chunk_frames: int = 8,
+        graphs: bool = True,
+        **options: Any,
     ) -> None:
+        """`options` are the model's own start-up settings."""
         for name, value, most in (
             ("batch size", slots, MAX_SLOTS),
             ("maximum length", max_length, MAX_LENGTH),
@@ -51,13 +62,15 @@ class Engine:
             if not isinstance(value, int) or not 1 <= value <= most:
                 raise InputError(f"The {name} must be a whole number from 1 to {most}, not {value!r}.")
         self.family, self.target = family_of(folder), target
+        if unknown := options.keys() - set(self.family.decoder_options):
+            raise InputError(f"{self.family.title} has no start-up option {', '.join(sorted(unknown))}.")
         self.pool = GraphPool(target.device, None if graphs else 0)
         capacity = -(-max_length // LENGTH_STEP) * LENGTH_STEP
         self.buckets = Buckets.plan(slots, capacity, chunk_frames, self.pool.limit)
         self._waiting: deque[Job] = deque()
         self._running: dict[int, Job] = {}
         with self._on_device():
-            self._decoder = self.family.decoder(folder, target, self.pool, self.buckets)
+            self._decoder = self.family.decoder(folder, target, self.pool, self.buckets, **options)
         self.sample_rate = self._decoder.sample_rate
         logger.info("%s", self.describe())
 
@@ -73,9 +86,8 @@ class Engine:
     def submit(self, prompt: Prompt, first_chunk: int | None = None) -> Job:
         """Queue a request. A stream asks for a small `first_chunk`; its chunks then double up to the steady size."""
         prompt.check_fits(self.buckets.capacity)
-        # Speech that fits its guard exactly shows its end in the frame after.
-        limit = min(prompt.max_frames or prompt.runaway_frames + 1, self.buckets.capacity - prompt.length)
-        self._waiting.append(Job(prompt, first_chunk or self.buckets.chunks[-1], limit))
+        limit = min(prompt.max_frames or prompt.runaway_frames, self.buckets.capacity - prompt.length)
+        self._waiting.append(Job(prompt, first_chunk, limit))
         return self._waiting[-1]
 
     def cancel(self, job: Job) -> None:
@@ -86,17 +98,17 @@ class Engine:
 
     def step(self) -> None:
         """Admit whoever fits, then give every running job its next chunk, with one wait for the device."""
-        buckets = self.buckets
+        buckets, steady = self.buckets, self.buckets.chunks[-1]
         with self._on_device():
             while self._waiting and len(self._running) < buckets.slots:
-                slot = next(slot for slot in range(buckets.slots) if slot not in self._running)
+                slot = self._idle_slot()
                 self._decoder.join(slot, self._waiting[0].prompt)
                 self._running[slot] = self._waiting.popleft()
             if not self._running:
                 return
             # All slots move together, at the pace of the stream with the least audio in hand.
             frames = min(
-                buckets.chunk_within(min(job.frames + job.first_chunk for job in self._running.values())),
+                buckets.chunk_within(min(job.frames + (job.first_chunk or steady) for job in self._running.values())),
                 buckets.chunk_covering(max(job.limit - job.frames for job in self._running.values())),
             )
             try:
@@ -108,6 +120,16 @@ class Engine:
             for slot, chunk in chunks.items():
                 self._deliver(self._running[slot], chunk)
 
+    def decode(self, latents: np.ndarray) -> np.ndarray:
+        """The vocoder alone. It borrows a slot, so running jobs are stepped until one is idle."""
+        while len(self._running) == self.buckets.slots:
+            self.step()
+        with self._on_device():
+            return self._decoder.decode(self._idle_slot(), latents)
+
+    def _idle_slot(self) -> int:
+        return next(slot for slot in range(self.buckets.slots) if slot not in self._running)
+
     def _deliver(self, job: Job, chunk: Chunk) -> None:
         if not chunk.finite:
             advice = " float16 overflows easily: try another dtype." if self.target.dtype == torch.float16 else ""
@@ -118,9 +140,19 @@ class Engine:
         if len(audio):
             job.chunks.append(audio)
             job.frames += len(audio)
-        if len(audio) < room:
-            if chunk.ended:
-                self._end(job, "stop")
+        if job.first_chunk is None:
+            job.latents.append(chunk.latents[:room])
+        ended = chunk.ended and len(chunk.audio) <= room
+        if not ended and job.frames < job.limit:
+            return
+        # Audio that a stream has handed out cannot be taken back.
+        if job.first_chunk is None and (again := job.prompt.retry(job.frames)):
+            logger.warning("A speech of %d frames is too long for its text, so it is made again.", job.frames)
+            self._release(job)
+            job.prompt, job.frames, job.chunks, job.latents = again, 0, deque(), []
+            self._waiting.appendleft(job)
+        elif ended:
+            self._end(job, "stop")
         elif job.frames == job.prompt.max_frames:
             self._end(job, "max_frames")
         else:
@@ -134,6 +166,9 @@ class Engine:
 
     def _end(self, job: Job, finish: str, error: str | None = None) -> None:
         job.finish, job.error = finish, error
+        self._release(job)
+
+    def _release(self, job: Job) -> None:
         slot = next((slot for slot, running in self._running.items() if running is job), None)
         if slot is None:
             self._waiting.remove(job)

@@ -19,8 +19,8 @@ def describe(title: str, target: Target, pool: GraphPool, buckets: Buckets) -> s
     ]
     for (operator, form, reason), where in sorted(sites.items()):
         scope = f" in {', '.join(where)}" if operators.count(operator) > 1 else ""
-        lines.append(f"  {operator:<16}{form}{scope}{f': {reason}' if reason else ''}")
+        lines.append(f"  {operator:<18}{form}{scope}{f': {reason}' if reason else ''}")
     for grant in pool.grants:
         outcome = f"eager: {grant.reason}" if grant.reason else f"{grant.graphs} graph{'s' * (grant.graphs > 1)}"
-        lines.append(f"  {grant.name:<16}{outcome}")
+        lines.append(f"  {grant.name:<18}{outcome}")
     return "\n".join(lines)

@@ -14,7 +14,7 @@ from npu_tts.engine.audio import read_clip, wav_writer
 from npu_tts.engine.device import open_target
 from npu_tts.engine.engine import Engine, Job
 from npu_tts.errors import InputError, NpuTtsError, SynthesisError
-from npu_tts.models import Frontend, Prompt, Request, family_of
+from npu_tts.models import EncodedClip, Frontend, Prompt, Request, family_of
 from npu_tts.models.checkpoint import locate
 
 logger = logging.getLogger(__name__)
@@ -27,6 +27,7 @@ class Speech:
     frames: int
     seed: int  # gives this speech again
     finish: str  # "stop" if the model ended it, "max_frames" if the caller's cap did
+    latents: np.ndarray  # (frames, ...): what the vocoder made the audio from
 
     @property
     def seconds(self) -> float:
@@ -38,12 +39,16 @@ class Speech:
             write(self.audio)
 
 
+def _opened(clip: Any) -> Any:
+    """What a file holds. A clip that is no file stays as it is."""
+    if not isinstance(clip, str | os.PathLike):
+        return clip
+    return EncodedClip.load(clip) if os.fspath(clip).endswith(".safetensors") else read_clip(clip)
+
+
 def prepare(frontend: Frontend, request: Request) -> Prompt:
-    """Check a request and build its prompt, reading its clip if that is a file."""
-    clip = request.ref_audio
-    return frontend.prepare(
-        replace(request, ref_audio=read_clip(clip)) if isinstance(clip, str | os.PathLike) else request
-    )
+    """Check a request and build its prompt."""
+    return frontend.prepare(replace(request, ref_audio=_opened(request.ref_audio)))
 
 
 class Synthesizer:
@@ -94,6 +99,15 @@ class Synthesizer:
         finally:
             self._cancel(jobs)
 
+    def encode_clip(self, ref_audio: str | os.PathLike[str] | tuple[np.ndarray, int]) -> EncodedClip:
+        """A clip as this model hears it, to save or to pass as `ref_audio`."""
+        return self.frontend.clips.whole(_opened(ref_audio))
+
+    def decode(self, latents: np.ndarray) -> np.ndarray:
+        """The audio of given latents, such as `Speech.latents`, from a vocoder that has heard nothing before."""
+        with self._lock:
+            return self.engine.decode(np.asarray(latents))
+
     def _prompt(self, text: str | Request, settings: dict[str, Any]) -> Prompt:
         if isinstance(text, Request) and settings:
             raise InputError(f"A Request holds its own settings. Move {', '.join(settings)} into it.")
@@ -121,7 +135,8 @@ class Synthesizer:
         if job.error:
             return SynthesisError(job.error)
         assert job.finish
-        return Speech(np.concatenate(job.chunks).ravel(), self.sample_rate, job.frames, job.prompt.seed, job.finish)
+        audio, latents = np.concatenate(job.chunks).ravel(), np.concatenate(job.latents)
+        return Speech(audio, self.sample_rate, job.frames, job.prompt.seed, job.finish, latents)
 
     def _chunks(self, prompt: Prompt) -> Iterator[np.ndarray]:
         job = self._submit(prompt, first_chunk=1)
@@ -152,14 +167,18 @@ def load(
     chunk_frames: int = 8,
     graphs: bool = True,
     fused: bool = True,
+    **options: Any,
 ) -> Synthesizer:
     """Load a hub id or a folder, and capture all its graphs.
 
     `batch_size` requests run at once, each with room for `max_length` positions of prompt and speech. `chunk_frames`
-    are made between two waits for the device. `graphs=False` and `fused=False` give the plain path.
+    are made between two waits for the device. `graphs=False` and `fused=False` give the plain path. `options` are
+    the model's own start-up settings, such as VoxCPM's `flow_steps`.
     """
     target = open_target(device, dtype, fused)
     folder = locate(model)
     frontend = family_of(folder).frontend(folder)
-    engine = Engine(folder, target, slots=batch_size, max_length=max_length, chunk_frames=chunk_frames, graphs=graphs)
+    engine = Engine(
+        folder, target, slots=batch_size, max_length=max_length, chunk_frames=chunk_frames, graphs=graphs, **options
+    )
     return Synthesizer(frontend, engine)

@@ -4,7 +4,12 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import islice
 
+import torch
+from torch import Tensor
+
 _SHORTEST = 256
+# A prompt is read in stretches of the long size. One that fits the short size, as a sentence does, takes that.
+SHORT_STRETCH, LONG_STRETCH = 64, 256
 
 
 def _ladder(first: int, last: int, factor: int) -> tuple[int, ...]:
@@ -13,6 +18,20 @@ def _ladder(first: int, last: int, factor: int) -> tuple[int, ...]:
 
 def _at_least(sizes: tuple[int, ...], needed: int) -> int:
     return next(size for size in sizes if size >= needed)
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """The part of a prompt that one prefill call reads."""
+
+    span: slice
+    size: int  # with its padding. What padding writes to a KV cache stays masked until it is overwritten
+    length: int  # the KV length bucket
+
+    def placement(self, slot: int) -> tuple[Tensor, Tensor, Tensor]:
+        """The slot (1,), the positions (1, size), and the index (1,) of the last one that is not padding."""
+        start, stop = self.span.start, self.span.stop
+        return torch.tensor([slot]), torch.arange(start, start + self.size)[None], torch.tensor([stop - start - 1])
 
 
 @dataclass(frozen=True)
@@ -40,6 +59,16 @@ class Buckets:
 
     def length(self, positions: int) -> int:
         return _at_least(self.lengths, positions)
+
+    def stretches(self, positions: int) -> list[Stretch]:
+        size = SHORT_STRETCH if positions <= SHORT_STRETCH else LONG_STRETCH
+        spans = (slice(start, min(start + size, positions)) for start in range(0, positions, size))
+        return [Stretch(span, size, self.length(span.stop)) for span in spans]
+
+    def every_stretch(self) -> list[Stretch]:
+        """One of each shape that `stretches` can give."""
+        longest_first = [Stretch(slice(0, 1), LONG_STRETCH, length) for length in reversed(self.lengths)]
+        return [*longest_first, *self.stretches(1)]
 
     def chunk_within(self, frames: int) -> int:
         return max(size for size in self.chunks if size <= frames)

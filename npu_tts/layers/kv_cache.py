@@ -1,7 +1,5 @@
 """KV caches that a graph can use: fixed memory, with all that varies held in device tensors."""
 
-from collections.abc import Iterator
-
 import torch
 from torch import Tensor
 
@@ -12,14 +10,11 @@ PAGE = 128  # the one page size that Ascend's attention takes for both prefill a
 
 
 class _Cache:
-    """Yields each layer's keys and values, (pages, page size, heads, dim)."""
+    """`layers` holds each layer's keys and values, (pages, page size, heads, dim)."""
 
     def __init__(self, target: Target, shape: StackShape, pages: int, page: int) -> None:
         self._data = target.zeros(shape.layers, 2, pages, page, shape.kv_heads, shape.head_dim)
-        self._layers = [(keys, values) for keys, values in self._data]
-
-    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
-        return iter(self._layers)
+        self.layers = [(keys, values) for keys, values in self._data]
 
 
 class PagedCache(_Cache):
@@ -76,7 +71,7 @@ class WindowCache(_Cache):
 
     def by_slot(self) -> list[Tensor]:
         """The whole cache as tensors whose first dimension is the slot."""
-        return [half.view(self._slots, -1) for layer in self for half in layer]
+        return [half.view(self._slots, -1) for layer in self.layers for half in layer]
 
 
 class ScratchCache(_Cache):

@@ -1,10 +1,15 @@
 """Causal convolutions that keep their left context by slot, so that a stream recomputes nothing."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from npu_tts.ops import Target
+from npu_tts.ops.contract import Kernel
+
+Block = Callable[[Tensor, Tensor], Tensor]  # (batch, channels, time) and the slots, to the same layout
 
 
 class StreamState:
@@ -64,3 +69,23 @@ class CausalUpsample:
     def __call__(self, x: Tensor, slots: Tensor) -> Tensor:
         """(batch, in, time) to (batch, out, time * stride)."""
         return self._conv(x, slots).unflatten(1, (-1, self._stride)).transpose(2, 3).flatten(2)
+
+
+def snake(target: Target, kernel: Kernel, frequency: Tensor, gain: Tensor) -> Block:
+    """`kernel` is a form of the Snake operator. frequency and gain have a value for each channel."""
+    frequency, gain = target.put(frequency.view(-1, 1)), target.put(gain.view(-1, 1))
+    return lambda x, slots: kernel(x, frequency, gain)
+
+
+def chain(*blocks: Block) -> Block:
+    def run(x: Tensor, slots: Tensor) -> Tensor:
+        for block in blocks:
+            x = block(x, slots)
+        return x
+
+    return run
+
+
+def residual(*blocks: Block) -> Block:
+    branch = chain(*blocks)
+    return lambda x, slots: x + branch(x, slots)

@@ -1,6 +1,6 @@
-"""A pre-norm decoder stack (Llama, Qwen) on merged weights and fused operators."""
+"""A pre-norm decoder stack (Llama, Qwen, MiniCPM) on merged weights and fused operators."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,6 +10,12 @@ from torch import Tensor
 from npu_tts import ops
 
 Shapes = dict[str, tuple[int, ...]]
+Rotation = tuple[Tensor, Tensor]  # cos and sin, each (batch, tokens, 1, dim)
+
+
+def biased(name: str, *shape: int, outputs: int | None = None) -> Shapes:
+    """The tensors of a linear layer or a convolution."""
+    return {f"{name}.weight": shape, f"{name}.bias": (outputs or shape[0],)}
 
 
 @dataclass(frozen=True)
@@ -24,6 +30,14 @@ class StackShape:
     theta: float
     qk_norm: bool = False
     layer_scale: bool = False
+    branch_gain: float = 1.0  # muP's factor on each residual branch
+    rope_factors: tuple[float, ...] = ()  # LongRoPE divides each rate by its own
+    rope_gain: float = 1.0
+
+    def rates(self) -> Tensor:
+        """Radians per position for each pair of dimensions, in fp32."""
+        rates = 1.0 / self.theta ** (torch.arange(0, self.head_dim, 2).float() / self.head_dim)
+        return rates / torch.tensor(self.rope_factors) if self.rope_factors else rates
 
     def tensors(self, prefix: str) -> Shapes:
         """The stack's tensors in a transformers checkpoint."""
@@ -48,17 +62,15 @@ class StackShape:
 
 
 class _Layer:
-    """One layer's weights, with QKV and gate-up merged and any LayerScale folded into the linear before it."""
+    """One layer's weights, with QKV and gate-up merged and each branch's scale folded into its last linear."""
 
     def __init__(self, target: ops.Target, shape: StackShape, read: Callable[[str], Tensor], prefix: str) -> None:
         def merged(*names: str) -> Tensor:
             return target.put(torch.cat([read(f"{prefix}{name}.weight") for name in names]))
 
         def scaled(name: str, branch: str) -> Tensor:
-            if not shape.layer_scale:
-                return merged(name)
-            scale = read(f"{prefix}{branch}_layer_scale.scale")
-            return target.put(read(f"{prefix}{name}.weight").float() * scale[:, None])
+            scale = read(f"{prefix}{branch}_layer_scale.scale")[:, None] if shape.layer_scale else 1.0
+            return target.put(read(f"{prefix}{name}.weight").float() * (scale * shape.branch_gain))
 
         self.attention_gain = merged("input_layernorm")
         self.qkv = merged("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
@@ -70,10 +82,19 @@ class _Layer:
 
 
 class Stack:
-    """`read` gives a checkpoint's tensor by its name; `site` names this stack in reports."""
+    """`read` gives a checkpoint's tensor by its name, and `site` names this stack in reports.
+
+    A `cached` stack is causal. Any other attends both ways, within each call.
+    """
 
     def __init__(
-        self, target: ops.Target, shape: StackShape, read: Callable[[str], Tensor], prefix: str, site: str
+        self,
+        target: ops.Target,
+        shape: StackShape,
+        read: Callable[[str], Tensor],
+        prefix: str,
+        site: str,
+        cached: bool = True,
     ) -> None:
         self.shape = shape
         self._target = target
@@ -85,19 +106,25 @@ class Stack:
         self._norm = target.choose(ops.RMS_NORM, site, width=min(shape.width, shape.head_dim))
         self._add_norm = target.choose(ops.ADD_RMS_NORM, site)
         self._rope = target.choose(ops.ROPE, site, head_dim=shape.head_dim)
-        self._write = target.choose(ops.KV_WRITE, site)
-        self._attend_one = target.choose(ops.ATTENTION, site, None, tokens=1, **heads)
-        self._attend_many = target.choose(ops.ATTENTION, f"{site} (several tokens)", None, tokens=2, **heads)
         self._swiglu = target.choose(ops.SWIGLU, site, width=2 * shape.ffn)
+        self._attend_many = target.choose(ops.ATTENTION, f"{site} (several tokens)", None, tokens=2, **heads)
+        if cached:
+            self._attend_one = target.choose(ops.ATTENTION, site, None, tokens=1, **heads)
+            self._write = target.choose(ops.KV_WRITE, site)
 
     def __call__(
-        self, x: Tensor, rotation: tuple[Tensor, Tensor], cache: Iterable[tuple[Tensor, Tensor]], view: ops.CacheView
+        self,
+        x: Tensor,
+        rotation: Rotation | None,
+        cache: Sequence[tuple[Tensor, Tensor]] = (),
+        view: ops.CacheView | None = None,
     ) -> Tensor:
         """(batch, tokens, width) in and out, after the final norm. `cache` holds each layer's keys and values."""
         eps = self.shape.eps
         attend = self._attend_one if x.shape[1] == 1 else self._attend_many
+        view = view or ops.CacheView(None, x.shape[1], None, None)
         residual = None
-        for layer, (keys, values) in zip(self._layers, cache, strict=True):
+        for index, layer in enumerate(self._layers):
             if residual is None:
                 x, residual = self._norm(x, layer.attention_gain, eps), x
             else:
@@ -105,11 +132,12 @@ class Stack:
             q, k, v = self._split(F.linear(x, layer.qkv))
             if layer.qk_gains:
                 q, k = self._norm(q, layer.qk_gains[0], eps), self._norm(k, layer.qk_gains[1], eps)
-            q, k = self._rope(q, k, *rotation)
-            self._write(k.flatten(0, 1), v.flatten(0, 1), keys, values, view.cells)
-            x, residual = self._add_norm(
-                F.linear(attend(q, keys, values, view), layer.out), residual, layer.mlp_gain, eps
-            )
+            if rotation:
+                q, k = self._rope(q, k, *rotation)
+            if cache:
+                self._write(k.flatten(0, 1), v.flatten(0, 1), *cache[index], view.cells)
+                k, v = cache[index]
+            x, residual = self._add_norm(F.linear(attend(q, k, v, view), layer.out), residual, layer.mlp_gain, eps)
             x = F.linear(self._swiglu(F.linear(x, layer.gate_up)), layer.down)
         return self._add_norm(x, residual, self._final_gain, eps)[0]
 
@@ -134,10 +162,14 @@ class Rotary:
     """RoPE tables for `positions` positions, worked out in fp32 on the host."""
 
     def __init__(self, target: ops.Target, shape: StackShape, positions: int) -> None:
-        rates = 1.0 / shape.theta ** (torch.arange(0, shape.head_dim, 2).float() / shape.head_dim)
-        angles = torch.outer(torch.arange(positions).float(), rates).repeat(1, 2)
-        self._cos, self._sin = target.put(angles.cos()), target.put(angles.sin())
+        self._target = target
+        angles = torch.outer(torch.arange(positions).float(), shape.rates()).repeat(1, 2)
+        self._cos, self._sin = target.put(angles.cos() * shape.rope_gain), target.put(angles.sin() * shape.rope_gain)
 
-    def __call__(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """(batch, tokens) to cos and sin, each (batch, tokens, 1, dim)."""
+    def __call__(self, positions: Tensor) -> Rotation:
+        """For positions (batch, tokens) on the device."""
         return F.embedding(positions, self._cos)[:, :, None], F.embedding(positions, self._sin)[:, :, None]
+
+    def constant(self, batch: int, start: int, tokens: int) -> Rotation:
+        """For rows that always hold the same positions. Build it before capture."""
+        return self(self._target.put(torch.arange(start, start + tokens).expand(batch, -1)))

@@ -3,9 +3,11 @@
 from pathlib import Path
 
 from npu_tts.errors import InputError
-from npu_tts.models import qwen3_tts
+from npu_tts.models import qwen3_tts, voxcpm
 from npu_tts.models.checkpoint import read_json
-from npu_tts.models.interface import Chunk, Clip, Decoder, EncodedClip, Family, Frontend, Prompt, Request
+from npu_tts.models.clips import Clip, EncodedClip
+from npu_tts.models.decoder import Chunk, Decoder
+from npu_tts.models.interface import Family, Frontend, Prompt, Request
 
 __all__ = [
     "FAMILIES",
@@ -21,7 +23,7 @@ __all__ = [
     "make_checkpoint",
 ]
 
-FAMILIES: tuple[Family, ...] = (qwen3_tts.FAMILY,)
+FAMILIES: tuple[Family, ...] = (qwen3_tts.FAMILY, voxcpm.FAMILY)
 
 
 def family_of(folder: Path) -> Family:
@@ -35,10 +37,10 @@ def family_of(folder: Path) -> Family:
     raise InputError(f"{folder / 'config.json'} describes a model that npu-tts lacks: {found}. It has: {known}.")
 
 
-def make_checkpoint(name: str, folder: Path, size: str = "tiny", seed: int = 0, frames: int = 180) -> None:
+def make_checkpoint(name: str, folder: Path, size: str = "tiny", seed: int = 0, frames: int | None = None) -> None:
     """Write seeded random weights in the layout of the release `name`. They make noise, not speech.
 
-    The noise ends after about `frames` frames, or never if that is 0.
+    The noise ends after about `frames` frames, or never if that is 0. Each family has its own default.
     """
     if size not in ("tiny", "deep", "real"):
         raise InputError(f"Unknown size {size!r}. Use tiny, deep or real.")

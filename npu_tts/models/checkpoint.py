@@ -1,16 +1,23 @@
 """Finding a checkpoint and reading its files, with every tensor accounted for."""
 
 import json
+import logging
 import os
-from collections.abc import Iterable
+import pickle
+import zipfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from npu_tts.errors import InputError
 from npu_tts.layers.transformer import Shapes
+
+logger = logging.getLogger(__name__)
 
 _MAX_JSON_BYTES = 32 << 20
 
@@ -56,27 +63,69 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+@contextmanager
+def parsing(folder: Path) -> Iterator[None]:
+    """Turns what goes wrong while a config's values are read into an error for the user."""
+    try:
+        yield
+    except KeyError as error:
+        raise InputError(f"The config files in {folder} lack the key {error}.") from None
+    except (ArithmeticError, AttributeError, TypeError, ValueError) as error:
+        raise InputError(f"The config files in {folder} hold a value that cannot be used: {error}") from None
+
+
 def _some(names: Iterable[str]) -> str:
     names = sorted(names)
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
-class Weights:
-    """A safetensors file that holds exactly the tensors of `expected`. Call it with a name to read one."""
+def _unpickle(path: Path) -> dict[str, Tensor]:
+    """`weights_only`, so that a file cannot run code."""
+    try:
+        content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except pickle.UnpicklingError:
+        raise InputError(f"{path} holds more than tensors, so it is not safe to load. Convert it.") from None
+    except Exception as error:  # torch raises whatever the damage leads it to
+        raise InputError(f"{path} is cut short or damaged ({error}). Download it again.") from None
+    tensors = content.get("state_dict", content) if isinstance(content, dict) else None
+    if not isinstance(tensors, dict):
+        raise InputError(f"{path} does not hold named tensors.")
+    return {name: tensor.detach() for name, tensor in tensors.items() if isinstance(tensor, Tensor)}
 
-    def __init__(self, path: Path, expected: Shapes) -> None:
-        try:
-            self._file = safe_open(require(path), "pt")
-        except SafetensorError as error:
-            raise InputError(f"{path} is cut short or damaged ({error}). Download it again.") from None
-        found = {name: tuple(self._file.get_slice(name).get_shape()) for name in self._file.keys()}  # noqa: SIM118
+
+class Weights:
+    """A safetensors file or a pickle that holds the tensors of `expected`. Call it with a name to read one.
+
+    Any other tensor is an error if `exact`, and otherwise a warning.
+    """
+
+    def __init__(self, path: Path, expected: Shapes, exact: bool = True) -> None:
+        self._read: Callable[[str], Tensor]
+        if require(path).suffix == ".safetensors":
+            try:
+                file = safe_open(path, "pt")
+            except SafetensorError as error:
+                raise InputError(f"{path} is cut short or damaged ({error}). Download it again.") from None
+            self._read = file.get_tensor
+            found = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+        else:
+            tensors = _unpickle(path)
+            self._read = tensors.__getitem__
+            found = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+        unknown = found.keys() - expected.keys()
         faults = {
             "lacks": expected.keys() - found.keys(),
-            "has the unknown": found.keys() - expected.keys(),
+            "has the unknown": unknown if exact else (),
             "has the misshapen": [f"{n} {found[n]} for {s}" for n, s in expected.items() if found.get(n, s) != s],
         }
         if told := "; ".join(f"it {fault} {_some(names)}" for fault, names in faults.items() if names):
             raise InputError(f"{path} does not match its config.json: {told}.")
+        if unknown:
+            logger.warning("%s has tensors that are not used: %s.", path, _some(unknown))
 
     def __call__(self, name: str) -> Tensor:
-        return self._file.get_tensor(name)
+        return self._read(name)
+
+    def pair(self, name: str) -> list[Tensor]:
+        """The weight and bias of the layer `name`."""
+        return [self(f"{name}.weight"), self(f"{name}.bias")]

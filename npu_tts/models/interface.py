@@ -9,28 +9,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from numbers import Integral
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
 from npu_tts.errors import InputError
-from npu_tts.graph import Buckets, GraphPool
-from npu_tts.ops import Target
+from npu_tts.models.clips import ClipEncoder, EncodedClip
+from npu_tts.models.decoder import Decoder
 
 MAX_TEXT_CHARACTERS = 20_000
-
-
-class Clip(NamedTuple):
-    samples: np.ndarray  # (time,) or (time, channels), floats within -1..1
-    rate: int
-
-
-@dataclass(frozen=True)
-class EncodedClip:
-    """A reference voice that a model's encoders have already heard."""
-
-    speaker: list[float]
-    codes: list[list[int]] | None = None
 
 
 @dataclass(frozen=True)
@@ -53,6 +40,8 @@ class Request:
             raise InputError("The text is empty. Give a string with something to say.")
         for name in ("text", "voice", "language", "instruct", "ref_text"):
             _check_text(name, getattr(self, name))
+            if not (getattr(self, name) or "").strip():
+                object.__setattr__(self, name, None)  # blank is the same as left out
         if self.seed is not None and not isinstance(self.seed, Integral):
             raise InputError(f"seed must be a whole number, not {self.seed!r}.")
         if self.max_frames is not None and (not isinstance(self.max_frames, Integral) or self.max_frames < 1):
@@ -64,6 +53,10 @@ class Request:
         own = {f.name: settings.pop(f.name) for f in fields(cls) if f.name in settings}
         own["options"] = {**own.get("options", {}), **settings}
         return cls(text, **own)
+
+    def check_options(self, model: str, known: tuple[str, ...]) -> None:
+        if unknown := self.options.keys() - set(known):
+            raise InputError(f"{model} has no option {', '.join(sorted(unknown))}. It has: {', '.join(known)}.")
 
     def draw_seed(self) -> int:
         return secrets.randbits(63) if self.seed is None else int(self.seed)
@@ -84,12 +77,16 @@ def _check_text(name: str, value: object) -> None:
 
 @dataclass(frozen=True)
 class Prompt:
-    """A checked request, ready for the device. Subclasses add plain lists and numbers, so it can cross processes."""
+    """A checked request, ready for the device. Subclasses add arrays and JSON values, so it can cross processes."""
 
     length: int  # KV positions that it fills
     seed: int
     max_frames: int | None  # the caller's cap: reaching it is no failure
     runaway_frames: int  # without such a cap, speech that goes on past this has failed
+
+    def retry(self, frames: int) -> "Prompt | None":
+        """The prompt for another attempt, if speech of this length is not to be trusted and one is left."""
+        return None
 
     def check_fits(self, capacity: int) -> None:
         if self.length + 2 > capacity:
@@ -99,30 +96,13 @@ class Prompt:
             )
 
 
-@dataclass(frozen=True)
-class Chunk:
-    """One slot's share of a step."""
-
-    audio: np.ndarray  # (frames, samples per frame) fp32, without what came after the end of speech
-    ended: bool  # the model has finished speaking
-    finite: bool  # False if NaN or infinity turned up on the way to this audio
-
-
 class Frontend(Protocol):
+    @property
+    def clips(self) -> ClipEncoder:
+        """Raises InputError if this checkpoint cannot clone."""
+
     def prepare(self, request: Request) -> Prompt:
-        """Raises InputError if this checkpoint cannot serve `request`. A clip arrives as (samples, rate)."""
-
-
-class Decoder(Protocol):
-    sample_rate: int
-
-    def join(self, slot: int, prompt: Any) -> None:
-        """Prefill an idle slot, leaving the others as they are."""
-
-    def leave(self, slot: int) -> None: ...
-
-    def step(self, frames: int) -> dict[int, Chunk]:
-        """Advance every joined slot by `frames`, one of the bucketed chunk sizes, with one wait for the device."""
+        """Raises InputError if this checkpoint cannot serve `request`. Any file that it names has been read."""
 
 
 @dataclass(frozen=True)
@@ -131,7 +111,8 @@ class Family:
     title: str
     recognises: Callable[[Mapping[str, Any]], bool]  # given config.json
     frontend: Callable[[Path], Frontend]
-    decoder: Callable[[Path, Target, GraphPool, Buckets], Decoder]
+    decoder: Callable[..., Decoder]  # given the folder, a Target, a GraphPool, the Buckets and any options
+    decoder_options: tuple[str, ...]  # settings that are fixed at start-up
     prompt: type[Prompt]
     releases: Mapping[str, str]  # each released name, and a short one for it
-    synthesise_checkpoint: Callable[[str, Path, str, int, int], None]
+    synthesise_checkpoint: Callable[[str, Path, str, int, int | None], None]

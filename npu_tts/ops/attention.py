@@ -20,7 +20,7 @@ class CacheView:
     A capture freezes `length`. What changes between replays is therefore in the tensors.
     """
 
-    cells: Tensor  # (batch * tokens,) where the new keys go
+    cells: Tensor | None  # (batch * tokens,) where the new keys go; None if they are attended to as they are
     length: int  # positions read per row
     hidden: Tensor | None  # (batch, 1, tokens, whole pages); True hides a position, the reverse of SDPA
     pages: Tensor | None  # (batch, length / page size) int32; None if row i is page i

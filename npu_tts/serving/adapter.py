@@ -2,11 +2,14 @@
 
 import asyncio
 import copy
+from collections.abc import Container
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from vllm_omni.entrypoints.openai.tts_adapters import ARTTSAdapter, PreparedRequest
 
-from npu_tts.models import Family, Request
+from npu_tts.errors import InputError
+from npu_tts.models import Clip, Family, Request
 from npu_tts.models.checkpoint import locate
 from npu_tts.serving import wire
 
@@ -17,6 +20,7 @@ class EngineAdapter(ARTTSAdapter):
     name: ClassVar[str]  # also of its pipeline and its stage
     family: ClassVar[Family]
     architecture: ClassVar[str]  # one that vLLM knows, to get through its config checks; it is never built
+    detect_priority = 0  # ahead of an upstream adapter that claims that architecture
 
     def __init__(self, ctx: Any) -> None:
         super().__init__(ctx)
@@ -28,11 +32,26 @@ class EngineAdapter(ARTTSAdapter):
         raise NotImplementedError
 
     async def build(self, request: Any, sampling_params_list: list[Any], has_inline_ref_audio: bool) -> PreparedRequest:
-        translated = await self.translate(request, sampling_params_list[0])
+        defaults = sampling_params_list[0]
+        seed = defaults.seed if request.seed is None else request.seed
+        translated = replace(await self.translate(request, defaults), seed=seed, max_frames=request.max_new_tokens)
         prompt = await asyncio.to_thread(self._frontend.prepare, translated)  # a new clip takes a while to encode
         prompt.check_fits(self._config.max_model_len)
         first_chunk = (request.initial_codec_chunk_frames or 1) if request.is_streaming() else None
         return PreparedRequest(wire.pack(prompt, first_chunk), self.usage_details(prompt), self.name)
+
+    async def fetch_clip(self, source: object) -> Clip:
+        """By upstream's loader, with its limits and its rules on which URLs and files may be read."""
+        if not isinstance(source, str):
+            raise InputError(
+                "This model clones from one clip: give ref_audio as one string, or upload the voice again."
+            )
+        samples, rate, _ = await self.ctx.server._resolve_ref_audio_array(source)
+        return Clip(samples, rate)
+
+    def extra_options(self, request: Any, known: Container[str]) -> dict[str, Any]:
+        """Upstream ignores the extra parameters that it does not know, and clients send those of other models."""
+        return {k: v for k, v in (request.extra_params or {}).items() if k in known and v is not None}
 
     def usage_details(self, prompt: Any) -> dict[str, Any]:
         """What upstream reads to count a request's input tokens."""

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 from vllm_omni.config.config_factory import StageConfigFactory
 from vllm_omni.config.pipeline_registry import register_pipeline
 from vllm_omni.config.stage_config import PipelineConfig, StageExecutionType, StagePipelineConfig
@@ -16,8 +17,9 @@ from npu_tts.platform.chips import family_of
 from npu_tts.serving import logger, wire
 from npu_tts.serving.adapter import EngineAdapter
 from npu_tts.serving.qwen3_tts import Qwen3Adapter
+from npu_tts.serving.voxcpm import VoxCPMAdapter
 
-ADAPTERS: tuple[type[EngineAdapter], ...] = (Qwen3Adapter,)
+ADAPTERS: tuple[type[EngineAdapter], ...] = (Qwen3Adapter, VoxCPMAdapter)
 
 
 def _pipeline(adapter: type[EngineAdapter]) -> PipelineConfig:
@@ -47,6 +49,13 @@ def _our_config(family: str) -> str | None:
     return str(path)
 
 
+def _config_json(model: str) -> dict[str, Any]:
+    try:
+        return get_hf_file_to_dict("config.json", model, revision=None) or {}
+    except Exception:  # not ours to judge: upstream goes on to other ways, and reports what it cannot read
+        return {}
+
+
 def install() -> None:
     for adapter in ADAPTERS:
         register_tts_adapter(adapter)
@@ -73,9 +82,9 @@ def _prefer_ours() -> None:
         model: str, trust_remote_code: bool, deploy_config_path: str | None = None, user_deploy_config: Any = None
     ) -> Any:
         if deploy_config_path is None and user_deploy_config is None:
-            config = StageConfigFactory.get_hf_config(model=model, trust_remote_code=trust_remote_code)
-            for adapter in ADAPTERS if config is not None else ():
-                if adapter.family.recognises(config.to_dict()) and (path := _our_config(adapter.family.name)):
+            config = _config_json(model)
+            for adapter in ADAPTERS:
+                if adapter.family.recognises(config) and (path := _our_config(adapter.family.name)):
                     return replace(_pipeline(adapter), default_deploy_config_name=path)
         return stock(model, trust_remote_code, deploy_config_path, user_deploy_config)
 

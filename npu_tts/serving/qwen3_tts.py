@@ -2,12 +2,12 @@
 
 from typing import Any
 
+import numpy as np
 from safetensors.torch import load_file
 from vllm_omni.entrypoints.openai.tts_adapters.capabilities import load_precomputed_speakers
 from vllm_omni.entrypoints.openai.tts_adapters.qwen3_tts import Qwen3TTSAdapter
 from vllm_omni.utils.speaker_cache import validate_qwen3_tts_profile
 
-from npu_tts.errors import InputError
 from npu_tts.models import Clip, EncodedClip, Request, qwen3_tts
 from npu_tts.serving.adapter import EngineAdapter
 
@@ -31,8 +31,6 @@ class Qwen3Adapter(EngineAdapter, Qwen3TTSAdapter):
             instruct=request.instructions,
             ref_audio=clip,
             ref_text=transcript,
-            seed=defaults.seed if request.seed is None else request.seed,
-            max_frames=request.max_new_tokens,
             options=self._options(request, defaults),
         )
 
@@ -42,8 +40,7 @@ class Qwen3Adapter(EngineAdapter, Qwen3TTSAdapter):
         options |= {f"predictor_{name}": predictor.get(name) for name in _PREDICTOR_SAMPLING}
         if not predictor.get("do_sample", True):
             options["predictor_temperature"] = 0.0
-        # Upstream ignores the extra parameters that it does not know, and clients send those of other models.
-        options |= {k: v for k, v in (request.extra_params or {}).items() if k in options and v is not None}
+        options |= self.extra_options(request, options)
         if request.non_streaming_mode is not None:
             options["whole_text"] = request.non_streaming_mode
         return options | {"force_instruct": True}  # upstream hands an instruction to any checkpoint
@@ -59,15 +56,13 @@ class Qwen3Adapter(EngineAdapter, Qwen3TTSAdapter):
         elif source is None and vector is None:
             profile = self.capabilities.precomputed_speakers[voice]
             saved = load_file(profile["file_path"])
-            codes = saved["ref_code"].tolist() if profile["mode"] == "icl" and not request.x_vector_only_mode else None
-            clip = EncodedClip(saved["speaker_embedding"].flatten().tolist(), codes)
-            return clip, (transcript or profile.get("ref_text")) if codes else None
+            arrays = {"speaker": saved["speaker_embedding"].flatten().float().numpy()}
+            if profile["mode"] != "icl" or request.x_vector_only_mode:
+                return EncodedClip(arrays), None
+            return EncodedClip(arrays | {"codes": saved["ref_code"].numpy()}), transcript or profile.get("ref_text")
         if vector:
-            return EncodedClip(vector), None
-        if not isinstance(source, str):
-            raise InputError("Qwen3-TTS clones from one clip: give ref_audio as one string, or upload the voice again.")
-        samples, rate, _ = await server._resolve_ref_audio_array(source)
-        return Clip(samples, rate), None if request.x_vector_only_mode else transcript
+            return EncodedClip({"speaker": np.array(vector, np.float32)}), None
+        return await self.fetch_clip(source), None if request.x_vector_only_mode else transcript
 
     def usage_details(self, prompt: Any) -> dict[str, Any]:
         return {"task_type": ["Base"], "ref_code_length": [len(prompt.ref_codes)]} if prompt.ref_codes else {}

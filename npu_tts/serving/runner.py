@@ -1,5 +1,6 @@
 """The engine in the place of vLLM's model runner. One scheduler step is one engine step, of several frames."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +13,7 @@ from vllm_omni.outputs import OmniModelRunnerOutput
 from npu_tts.engine import Engine, Job
 from npu_tts.engine.device import open_target
 from npu_tts.errors import InputError
+from npu_tts.models import family_of
 from npu_tts.models.checkpoint import locate
 from npu_tts.serving import logger, wire
 
@@ -41,20 +43,25 @@ class Runner:
         _check(config)
         self._config, self._device = config, device
         self._jobs: dict[str, Job] = {}
+        self._counted: Counter[str] = Counter()  # tokens reported so far, by request
 
     def load_model(self) -> None:
         model = self._config.model_config
+        folder = locate(model.model, model.revision)
+        names = family_of(folder).decoder_options  # given as hf_overrides
         self._engine = Engine(
-            locate(model.model, model.revision),
+            folder,
             open_target(self._device, model.dtype, fused=True),
             slots=self._config.scheduler_config.max_num_seqs,
             max_length=model.max_model_len,
+            **{name: getattr(model.hf_config, name) for name in names if hasattr(model.hf_config, name)},
         )
         self._sample_rate = torch.tensor(self._engine.sample_rate)
         logger.info("%s", self._engine.describe())
 
     def execute_model(self, scheduled: Any, intermediate_tensors: None = None) -> Any:
         for request_id in scheduled.finished_req_ids:  # ended, failed, or given up by its client
+            del self._counted[request_id]
             if job := self._jobs.pop(request_id, None):
                 self._engine.cancel(job)
         errors = {new.req_id: error for new in scheduled.scheduled_new_reqs if (error := self._admit(new))}
@@ -89,12 +96,12 @@ class Runner:
             errors[request_id] = job.error
         if job is None or job.error:
             return [wire.END_TOKEN], None
-        tokens = [wire.FRAME_TOKEN] * sum(map(len, job.chunks))
-        if job.finish == "max_frames":
-            tokens[-1] = wire.END_TOKEN
-        elif job.finish:
-            tokens.append(wire.END_TOKEN)
-        if not job.chunks:
+        # Audio that is wanted whole is held back, since it may yet be made again. vLLM needs a token each step.
+        held = job.first_chunk is None and not job.finish
+        owed = 0 if held else job.frames + (job.finish == "stop") - self._counted[request_id]
+        tokens = [wire.FRAME_TOKEN] * (owed - 1) + [wire.END_TOKEN if job.finish else wire.FRAME_TOKEN]
+        self._counted[request_id] += len(tokens)
+        if held or not job.chunks:
             return tokens, None
         audio = torch.from_numpy(np.concatenate(job.chunks).ravel())
         job.chunks.clear()

@@ -15,6 +15,8 @@ class Scheduler(OmniARScheduler):
 
     def _update_request_with_output(self, request: Any, *args: Any, **kwargs: Any) -> tuple[list[int], bool]:
         tokens, stopped = super()._update_request_with_output(request, *args, **kwargs)
+        if request.status == RequestStatus.FINISHED_LENGTH_CAPPED:  # by vLLM's count, not the engine's
+            self._errors.setdefault(request.request_id, "The request outlasted max_model_len. Split the text.")
         if request.request_id not in self._errors:
             return tokens, stopped
         request.status, request.stop_reason = RequestStatus.FINISHED_ERROR, self._errors[request.request_id]

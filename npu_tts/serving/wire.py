@@ -1,8 +1,10 @@
 """What passes between the API server, the scheduler and the worker."""
 
 import json
-from dataclasses import asdict
 from typing import Any
+
+import numpy as np
+import torch
 
 from npu_tts.models import Prompt
 
@@ -12,14 +14,17 @@ _KEY = "npu_tts"
 
 
 def pack(prompt: Prompt, first_chunk: int | None) -> dict[str, Any]:
-    """A vLLM prompt. Its one token is a placeholder: the real prompt rides beside it."""
-    payload = json.dumps({"prompt": asdict(prompt), "first_chunk": first_chunk})
-    return {"prompt_token_ids": [FRAME_TOKEN], "additional_information": {_KEY: [payload]}}
+    """A vLLM prompt. Its one token is a placeholder: the real prompt rides beside it, as JSON and as tensors."""
+    arrays = {name: value for name, value in vars(prompt).items() if isinstance(value, np.ndarray)}
+    plain = {name: value for name, value in vars(prompt).items() if name not in arrays}
+    information = {f"{_KEY}_{name}": torch.tensor(array) for name, array in arrays.items()}
+    payload = json.dumps([plain, list(arrays), first_chunk])
+    return {"prompt_token_ids": [FRAME_TOKEN], "additional_information": information | {_KEY: [payload]}}
 
 
 def unpack(information: dict[str, Any], kind: type[Prompt]) -> tuple[Prompt, int | None] | None:
     """None for a request that did not come through our adapter."""
     if _KEY not in information:
         return None
-    payload = json.loads(information[_KEY][0])
-    return kind(**payload["prompt"]), payload["first_chunk"]
+    plain, arrays, first_chunk = json.loads(information[_KEY][0])
+    return kind(**plain, **{name: information[f"{_KEY}_{name}"].numpy() for name in arrays}), first_chunk

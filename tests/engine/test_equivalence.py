@@ -1,6 +1,7 @@
 """However a request is run, its audio is the same. Free runs are in fp32: in half precision, sampling drifts apart."""
 
 import functools
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -12,106 +13,135 @@ from tests.support import assert_same_audio, differ
 
 pytestmark = pytest.mark.device
 
-VOICES = ("ryan", "eric", "vivian")
-OPTIONS = ({}, {"temperature": 1.4, "top_k": 5}, {"top_k": 0, "top_p": 0.7}, {"predictor_temperature": 0.3})
+
+@dataclass(frozen=True)
+class Case:
+    speaker: str
+    cloner: str
+    overhead: int  # prompt positions beside the text
+    variety: tuple  # settings that the requests of a batch take in turn
 
 
-@pytest.fixture(scope="module")
-def load(checkpoint):
-    @functools.cache
-    def loaded(name="customvoice-1b7", batch_size=8, **options):
-        return npu_tts.load(checkpoint(name), dtype="float32", max_length=768, batch_size=batch_size, **options)
-
-    return loaded
-
-
-@pytest.fixture(scope="module")
-def alone(load):
-    """A request by itself on the plain path: no graphs, no fused operators, one slot, on the CPU."""
-    plain = functools.partial(load, batch_size=1, graphs=False, fused=False, device="cpu")
-    return functools.cache(lambda number: plain().speak(request(number)).audio), plain
-
-
-def request(number):
-    settings = {"voice": VOICES[number % 3], "seed": number, "greedy": number == 4, **OPTIONS[number % 4]}
-    return Request.of(f"Text {'number ' * number}{number}", max_frames=20 - number % 3, **settings)
+CASES = {
+    "qwen3_tts": Case(
+        "customvoice-1b7",
+        "base",
+        10,
+        (
+            {"voice": "ryan"},
+            {"voice": "eric", "temperature": 1.4, "top_k": 5},
+            {"top_k": 0, "top_p": 0.7},
+            {"predictor_temperature": 0.3},
+            {"greedy": True},
+        ),
+    ),
+    "voxcpm": Case("voxcpm-0.5b", "voxcpm2", 2, ({}, {"guidance": 1.0}, {"guidance": 3.5})),
+}
 
 
-def audio_of(job):
-    assert job.finish == "max_frames"
-    return np.concatenate(job.chunks).ravel()
+class Bench:
+    def __init__(self, checkpoint, case):
+        self.case, self._checkpoint = case, checkpoint
+        self.load, self.alone = functools.cache(self._load), functools.cache(self._alone)
+
+    def _load(self, name=None, batch_size=8, **options):
+        folder = self._checkpoint(name or self.case.speaker)
+        return npu_tts.load(folder, dtype="float32", max_length=768, batch_size=batch_size, **options)
+
+    def plain(self, name=None):
+        """No graphs, no fused operators, one slot, on the CPU."""
+        return self.load(name, batch_size=1, graphs=False, fused=False, device="cpu")
+
+    def request(self, number):
+        settings = self.case.variety[number % len(self.case.variety)]
+        return Request.of(f"Text {'number ' * number}{number}", seed=number, max_frames=20 - number % 3, **settings)
+
+    def _alone(self, number):
+        return self.plain().speak(self.request(number)).audio
 
 
-def test_replay_equals_eager_and_streamed_equals_whole(load, target):
-    graphed, eager = load(), load(graphs=False, batch_size=1)
+@pytest.fixture(scope="module", params=CASES)
+def bench(request, checkpoint):
+    return Bench(checkpoint, CASES[request.param])
+
+
+def staggered(model, requests):
+    """Each request's audio, when it joins one step after the one before."""
+    jobs = []
+    for request in requests:
+        jobs.append(model.engine.submit(prepare(model.frontend, request), first_chunk=1))
+        model.engine.step()
+        assert jobs[-1].frames or len(jobs) > model.engine.buckets.slots, "with a slot, it has audio after one step"
+    assert model.engine.jobs == len(jobs)
+    while model.engine.jobs:
+        model.engine.step()
+    assert all(job.finish in ("max_frames", "stop") for job in jobs)
+    return [np.concatenate(job.chunks).ravel() for job in jobs]
+
+
+def test_replay_equals_eager_and_streamed_equals_whole(bench, target):
+    graphed, eager = bench.load(), bench.load(graphs=False, batch_size=1)
     assert bool(graphed.engine.pool.grants[0].graphs) == (target.device.type != "cpu")
     assert not any(grant.graphs for grant in eager.engine.pool.grants)
     whole = graphed.speak("Hello there", seed=3)
     assert whole.finish == "stop"
-    assert whole.frames > 72
     assert_same_audio(whole.audio, eager.speak("Hello there", seed=3).audio)
     chunks = list(graphed.stream("Hello there", seed=3))
-    assert [len(chunk) // 1920 for chunk in chunks[:5]] == [1, 2, 4, 8, 8]
+    assert [len(chunk) // len(chunks[0]) for chunk in chunks[:5]] == [1, 2, 4, 8, 8]
     assert_same_audio(np.concatenate(chunks), whole.audio)
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 4, 5, 8, 9])
-def test_a_staggered_batch_equals_its_requests_alone(load, alone, count):
+def test_a_staggered_batch_equals_its_requests_alone(bench, count):
     """Every batch bucket and one past it. The ninth request waits, then takes over a used slot."""
-    model, jobs = load(), []
-    for number in range(count):
-        jobs.append(model.engine.submit(prepare(model.frontend, request(number)), first_chunk=1))
-        model.engine.step()
-        assert jobs[-1].frames >= (number < 8), "a request that finds a slot has audio after one step"
-    assert model.engine.jobs == count
-    while model.engine.jobs:
-        model.engine.step()
-    for number, job in enumerate(jobs):
-        assert_same_audio(audio_of(job), alone[0](number))
+    for number, audio in enumerate(staggered(bench.load(), map(bench.request, range(count)))):
+        assert_same_audio(audio, bench.alone(number))
 
 
 @pytest.mark.parametrize("positions", [64, 65, 250, 256, 257, 506, 512, 513])
-def test_every_prefill_and_length_bucket_and_one_past_it(load, alone, positions):
+def test_every_prefill_and_length_bucket_and_one_past_it(bench, positions):
     """A short request shares the batch, and so is read in the long one's buckets."""
-    model = load()
-    long = Request(("abcdefg" * 80)[: positions - 10], seed=positions, max_frames=10)
+    model = bench.load()
+    long = Request(("abcdefg" * 80)[: positions - bench.case.overhead], seed=positions, max_frames=10)
     assert prepare(model.frontend, long).length == positions
-    speeches = model.speak_many([long, request(1)])
-    assert_same_audio(speeches[0].audio, alone[1]().speak(long).audio)
-    assert_same_audio(speeches[1].audio, alone[0](1))
+    speeches = model.speak_many([long, bench.request(1)])
+    assert_same_audio(speeches[0].audio, bench.plain().speak(long).audio)
+    assert_same_audio(speeches[1].audio, bench.alone(1))
 
 
-def test_clones_join_a_running_batch(load, alone, clip):
-    model, plain = load("base", batch_size=4), alone[1]("base")
+def test_clones_join_a_running_batch(bench, clip):
     requests = [
-        Request("From the vector", ref_audio=clip, seed=1, max_frames=16),
+        Request("From the voice alone", ref_audio=clip, seed=1, max_frames=16),
         Request("With a transcript, and text that runs on", ref_audio=clip, ref_text="Words", seed=2, max_frames=12),
         Request("The same clip again", ref_audio=clip, ref_text="Words", seed=3, max_frames=12),
     ]
-    jobs = []
-    for cloned in requests:
-        jobs.append(model.engine.submit(prepare(model.frontend, cloned), first_chunk=1))
-        model.engine.step()
-    while model.engine.jobs:
-        model.engine.step()
-    for cloned, job in zip(requests, jobs, strict=True):
-        assert_same_audio(audio_of(job), plain.speak(cloned).audio)
+    cloner = bench.case.cloner
+    for request, audio in zip(requests, staggered(bench.load(cloner, batch_size=4), requests), strict=True):
+        assert_same_audio(audio, bench.plain(cloner).speak(request).audio)
 
 
-def test_seeds_matter(load):
-    first, second = load().speak_many([Request("Hello", seed=seed, max_frames=4) for seed in (1, 2)])
+def test_seeds_matter(bench):
+    first, second = bench.load().speak_many([Request("Hello", seed=seed, max_frames=4) for seed in (1, 2)])
     assert differ(first.audio, second.audio)
 
 
-def test_nan_fails_one_request_and_leaves_no_trace(checkpoint, poisoned):
-    """In the device's usual dtype too, so that the fused attention meets the stale cache."""
-    model = npu_tts.load(poisoned(checkpoint()), batch_size=2, max_length=256)
+@pytest.mark.parametrize(
+    ("name", "bad", "frames"),
+    [
+        ("customvoice", Request.of("Fails midway~", whole_text=False), 8),
+        ("customvoice", Request.of("At last~", whole_text=False, max_frames=7), 0),
+        ("voxcpm2", Request("Fails in its prompt ~"), 0),
+    ],
+    ids=["midway", "in its last pass", "in its prompt"],
+)
+def test_nan_fails_one_request_and_leaves_no_trace(checkpoint, poisoned, name, bad, frames):
+    """In the device's usual dtype, so that the fused attention meets the stale cache."""
+    model = npu_tts.load(poisoned(checkpoint(name)), batch_size=2, max_length=256, chunk_frames=bad.max_frames or 8)
     healthy = Request("Hi", seed=1, max_frames=12)
     before = model.speak_many([healthy, healthy])
-    bad = Request.of("Fails midway~", whole_text=False)
     results = dict(model.as_completed([bad, healthy]))
     assert isinstance(results[0], SynthesisError)
-    assert "NaN or infinity after 8 frames" in str(results[0])
+    assert f"NaN or infinity after {frames} frames" in str(results[0])
     assert_same_audio(results[1].audio, before[1].audio)
     for speech, earlier in zip(model.speak_many([healthy, healthy]), before, strict=True):
         assert_same_audio(speech.audio, earlier.audio)

@@ -19,7 +19,7 @@ def test_runaway_speech_is_an_error_and_a_cap_replaces_the_guard(endless):
     guarded, capped, too_long = Request("Hi"), Request("Hi", max_frames=200), Request("a" * 230, max_frames=99)
     results = dict(endless.as_completed([guarded, capped, too_long]))
     assert isinstance(results[0], SynthesisError)
-    assert "had not ended after 193 frames (15 s), far too long" in str(results[0])
+    assert "had not ended after 192 frames (15 s), far too long" in str(results[0])
     assert (results[1].frames, results[1].finish, results[1].seconds) == (200, "max_frames", 16)
     assert "after 16 frames (1 s), which filled its slot" in str(results[2])
 
@@ -108,3 +108,43 @@ def test_an_interrupted_step_fails_its_requests_and_the_engine_goes_on(on_cpu, m
 def test_bad_load_options(checkpoint, options, message):
     with pytest.raises(InputError, match=message):
         npu_tts.load(checkpoint(), **options)
+
+
+@pytest.mark.parametrize(("name", "other"), [("base", "base-1b7"), ("voxcpm2", "voxcpm-1.5")])
+def test_an_encoded_clip_is_saved_and_reused(on_cpu, clip, tmp_path, name, other):
+    path, settings = tmp_path / "voice.safetensors", {"seed": 1, "max_frames": 4}
+    on_cpu(name).encode_clip(clip).save(path)
+    for transcript in (None, "Words"):
+        saved, fresh = (on_cpu(name).speak("Hi", ref_audio=a, ref_text=transcript, **settings) for a in (path, clip))
+        assert_same_audio(saved.audio, fresh.audio)
+    with pytest.raises(InputError, match="was encoded for"):
+        on_cpu(other).speak("Hi", ref_audio=path, ref_text="Words")
+    path.write_bytes(path.read_bytes()[:-5])
+    with pytest.raises(InputError, match="cut short"):
+        on_cpu(name).speak("Hi", ref_audio=path)
+
+
+def test_a_clip_of_format_1_opens(tmp_path):
+    """Built by hand, so that it stays what release 0.1 wrote."""
+    header = b'{"__metadata__":{"npu_tts_clip":"1","made_for":"X"},'
+    header += b'"speaker":{"dtype":"F32","shape":[1],"data_offsets":[0,4]}}'
+    path = tmp_path / "old.safetensors"
+    path.write_bytes(len(header).to_bytes(8, "little") + header + np.float32(0.5).tobytes())
+    clip = npu_tts.EncodedClip.load(path)
+    assert (clip.made_for, clip.arrays["speaker"].tolist()) == ("X", [0.5])
+    path.write_bytes(path.read_bytes().replace(b'"1"', b'"9"'))
+    with pytest.raises(InputError, match="newer release"):
+        npu_tts.EncodedClip.load(path)
+
+
+@pytest.mark.parametrize("name", ["customvoice", "voxcpm-0.5b"])
+def test_latents_decode_to_their_audio_beside_a_running_stream(on_cpu, name):
+    model, request = on_cpu(name, batch_size=2), Request("Hello there", seed=2, max_frames=11)
+    speech, stream = model.speak(request), model.stream(request)
+    first = next(stream)
+    assert len(speech.latents) == 11
+    assert_same_audio(model.decode(speech.latents), speech.audio)
+    assert_same_audio(np.concatenate([first, *stream]), speech.audio)
+    for bad in (speech.latents[:, :1], speech.latents[:0], speech.latents + np.nan):
+        with pytest.raises(InputError, match=r"shaped|codes from|NaN"):
+            model.decode(bad)

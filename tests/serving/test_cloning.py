@@ -97,7 +97,7 @@ def test_bad_clips_get_a_400(server, clip, tmp_path):
 def test_runaway_speech_is_an_error(server, clip):
     response = server.speech(input="Hi", ref_audio=inline(clip), ref_text="Words")
     assert response.status == 500
-    assert "had not ended after 193 frames" in response.read().decode()
+    assert "had not ended after 192 frames" in response.read().decode()
 
 
 @pytest.mark.slow

@@ -14,6 +14,7 @@ FAMILY = Family(
     recognises=recognises,
     frontend=Qwen3Frontend,
     decoder=Qwen3Decoder,
+    decoder_options=(),
     prompt=Qwen3Prompt,
     releases={name: release.alias for name, release in RELEASES.items()},
     synthesise_checkpoint=write_checkpoint,

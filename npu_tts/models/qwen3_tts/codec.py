@@ -9,17 +9,16 @@ from torch import Tensor
 from npu_tts import ops
 from npu_tts.graph import Buckets
 from npu_tts.layers.kv_cache import WindowCache
-from npu_tts.layers.streaming import CausalConv, CausalUpsample, StreamState
+from npu_tts.layers.streaming import Block, CausalConv, CausalUpsample, StreamState, chain, residual, snake
 from npu_tts.layers.transformer import Rotary, Stack
 from npu_tts.models.qwen3_tts.config import CodecShape
 from npu_tts.models.qwen3_tts.tensors import RESIDUAL_DILATIONS
-
-Block = Callable[[Tensor, Tensor], Tensor]  # (batch, channels, time) and the slots, to the same layout
 
 
 class Codec:
     def __init__(self, target: ops.Target, shape: CodecShape, read: Callable[[str], Tensor], buckets: Buckets) -> None:
         self._target, self._shape, self._read = target, shape, lambda name: read(f"decoder.{name}").float()
+        self.sample_rate = shape.sample_rate
         self.state = StreamState(target, buckets.slots)
         self._snake_kernel = target.choose(ops.SNAKE, "codec")
 
@@ -33,15 +32,15 @@ class Codec:
         self._cache = WindowCache(target, shape.stack, buckets.slots, shape.window, buckets.chunks[-1], positions)
         self.state.tensors += self._cache.by_slot()
 
-        self._blocks: list[Block] = []
+        blocks: list[Block] = []
         for i, stride in enumerate(shape.upsamplers):
-            self._blocks += [self._upsample(f"upsample.{i}.0", stride), self._convnext(f"upsample.{i}.1")]
-        self._blocks.append(self._conv("decoder.0"))
+            blocks += [self._upsample(f"upsample.{i}.0", stride), self._convnext(f"upsample.{i}.1")]
+        blocks.append(self._conv("decoder.0"))
         for i, stride in enumerate(shape.strides, 1):
-            self._blocks += [self._snake(f"decoder.{i}.block.0"), self._upsample(f"decoder.{i}.block.1", stride)]
-            self._blocks += [self._unit(f"decoder.{i}.block.{j}", d) for j, d in enumerate(RESIDUAL_DILATIONS, 2)]
+            blocks += [self._snake(f"decoder.{i}.block.0"), self._upsample(f"decoder.{i}.block.1", stride)]
+            blocks += [self._unit(f"decoder.{i}.block.{j}", d) for j, d in enumerate(RESIDUAL_DILATIONS, 2)]
         end = len(shape.strides) + 1
-        self._blocks += [self._snake(f"decoder.{end}"), self._conv(f"decoder.{end + 1}")]
+        self._sound = chain(*blocks, self._snake(f"decoder.{end}"), self._conv(f"decoder.{end + 1}"))
         del self._read  # lets the file go
 
     def __call__(self, slots: Tensor, positions: Tensor, codes: Tensor) -> Tensor:
@@ -52,11 +51,8 @@ class Codec:
         codes = codes.clamp(max=self._shape.codebook_size - 1)  # the end of speech is an id beyond the codebook
         x = self._pre_conv(F.embedding(codes + self._offsets, self._table).sum(2).transpose(1, 2), slots)
         x = F.linear(x.transpose(1, 2).contiguous(), *self._enter)  # a strided input would add its bias separately
-        x = self._stack(x, self._rotary(positions), self._cache, self._cache.view(slots, positions))
-        x = F.linear(x, *self._exit).transpose(1, 2)
-        for block in self._blocks:
-            x = block(x, slots)
-        return x.float().view(*positions.shape, -1)
+        x = self._stack(x, self._rotary(positions), self._cache.layers, self._cache.view(slots, positions))
+        return self._sound(F.linear(x, *self._exit).transpose(1, 2), slots).float().view(*positions.shape, -1)
 
     def _codebooks(self) -> Tensor:
         """All codebooks in one table, divided by their usage and with the output projection folded in."""
@@ -81,15 +77,12 @@ class Codec:
         return CausalUpsample(self.state, *self._host_pair(f"{name}.conv"), stride)
 
     def _snake(self, name: str) -> Block:
-        frequency = self._target.put(self._read(f"{name}.alpha").exp()[:, None])
-        gain = self._target.put(1 / (self._read(f"{name}.beta").exp()[:, None] + 1e-9))
-        kernel = self._snake_kernel
-        return lambda x, slots: kernel(x, frequency, gain)
+        frequency, divisor = (self._read(f"{name}.{part}").exp() for part in ("alpha", "beta"))
+        return snake(self._target, self._snake_kernel, frequency, 1 / (divisor + 1e-9))
 
     def _unit(self, name: str, dilation: int) -> Block:
-        act1, conv1 = self._snake(f"{name}.act1"), self._conv(f"{name}.conv1", dilation)
-        act2, conv2 = self._snake(f"{name}.act2"), self._conv(f"{name}.conv2")
-        return lambda x, slots: x + conv2(act2(conv1(act1(x, slots), slots), slots), slots)
+        first = self._snake(f"{name}.act1"), self._conv(f"{name}.conv1", dilation)
+        return residual(*first, self._snake(f"{name}.act2"), self._conv(f"{name}.conv2"))
 
     def _convnext(self, name: str) -> Block:
         depthwise = self._conv(f"{name}.dwconv", groups=self._shape.latent)

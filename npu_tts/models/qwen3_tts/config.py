@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from npu_tts.errors import InputError
 from npu_tts.layers.sampler import Sampling
 from npu_tts.layers.transformer import StackShape
-from npu_tts.models.checkpoint import read_json
+from npu_tts.models.checkpoint import parsing, read_json
 
 TASKS = {"custom_voice": "CustomVoice", "voice_design": "VoiceDesign", "base": "Base"}
 
@@ -101,7 +100,7 @@ class Config:
         return self.first_vocab + (self.groups - 1) * self.code_vocab
 
 
-def _stack(raw: Mapping[str, Any], **traits: bool) -> StackShape:
+def _stack(raw: Mapping[str, Any], **traits: Any) -> StackShape:
     sizes = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
     layers, width, ffn, heads, kv_heads = (int(raw[key]) for key in sizes)
     if raw.get("hidden_act", "silu") != "silu":
@@ -160,9 +159,5 @@ def parse(main: Mapping[str, Any], codec: Mapping[str, Any], generation: Mapping
 
 def read_config(folder: Path) -> Config:
     files = [read_json(folder / f) for f in ("config.json", "speech_tokenizer/config.json", "generation_config.json")]
-    try:
+    with parsing(folder):
         return parse(*files)
-    except KeyError as error:
-        raise InputError(f"The config files in {folder} lack the key {error}.") from None
-    except (AttributeError, TypeError, ValueError) as error:
-        raise InputError(f"The config files in {folder} hold a value that cannot be used: {error}") from None

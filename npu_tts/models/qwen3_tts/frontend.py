@@ -5,8 +5,9 @@ from pathlib import Path
 
 from npu_tts.errors import InputError
 from npu_tts.layers.sampler import Sampling
-from npu_tts.models.interface import Clip, EncodedClip, Request
-from npu_tts.models.qwen3_tts.clips import ClipEncoder
+from npu_tts.models.clips import ClipEncoder
+from npu_tts.models.interface import Request
+from npu_tts.models.qwen3_tts.clips import Qwen3ClipEncoder
 from npu_tts.models.qwen3_tts.config import TASKS, read_config
 from npu_tts.models.qwen3_tts.prompt import Position, Qwen3Prompt, body, opening
 from npu_tts.models.qwen3_tts.tokenizer import read_tokenizer
@@ -24,7 +25,14 @@ class Qwen3Frontend:
     def __init__(self, folder: Path) -> None:
         self.config = read_config(folder)
         self._tokenizer = read_tokenizer(folder)
-        self._clips = ClipEncoder(folder, self.config) if self.config.speaker else None
+        self._clips = Qwen3ClipEncoder(folder, self.config) if self.config.speaker else None
+
+    @property
+    def clips(self) -> ClipEncoder:
+        if self._clips is None:
+            task = TASKS[self.config.task]
+            raise InputError(f"A {task} checkpoint cannot clone a voice. Use Qwen3-TTS-12Hz-0.6B-Base or 1.7B-Base.")
+        return self._clips
 
     def prepare(self, request: Request) -> Qwen3Prompt:
         config = self.config
@@ -32,18 +40,19 @@ class Qwen3Frontend:
         first, rest = self._sampling(request)
         voice = self._voice(request.voice)
         language = self._language(request.language, voice)
-        ref_text = request.ref_text if request.ref_text and request.ref_text.strip() else None
-        clip = self._clip(request, with_codes=ref_text is not None)
-        ref_codes = clip.codes if clip and clip.codes and ref_text else []
+        ref_text = request.ref_text
+        cloning = request.ref_audio is not None or ref_text
+        vector = self.clips.part(request.ref_audio, "speaker").tolist() if cloning else None
+        ref_codes = self.clips.part(request.ref_audio, "codes").tolist() if ref_text else []
 
         positions: list[Position] = []
-        if request.instruct and request.instruct.strip():
+        if request.instruct:
             turn = [*self._turn("user", request.instruct), config.tokens.im_end, *self._encode("\n")]
             positions += [(token, []) for token in turn]
         turn = self._turn("assistant", request.text)
         role, text = turn[:3], turn[3:]
         transcript = self._turn("assistant", ref_text)[3:] if ref_text else []
-        speaker = config.blank_row + 1 if clip else config.voices.get(voice or "")
+        speaker = config.blank_row + 1 if cloning else config.voices.get(voice or "")
         whole_text = request.options.get("whole_text", config.task != "base")
         spoken, trailing = body(config, transcript + text, ref_codes, whole_text)
         positions += opening(config, role, language, speaker) + spoken
@@ -55,7 +64,7 @@ class Qwen3Frontend:
             runaway_frames=max(_RUNAWAY_FRAMES, _RUNAWAY_FRAMES_PER_TOKEN * len(text)),
             text_ids=[token for token, _ in positions] + trailing,
             codec_rows=[rows for _, rows in positions],
-            speaker=clip.speaker if clip else None,
+            speaker=vector,
             ref_codes=ref_codes,
             first_sampling=asdict(first),
             rest_sampling=asdict(rest),
@@ -69,12 +78,9 @@ class Qwen3Frontend:
         return [self.config.tokens.im_start, *self._encode(f"{role}\n{text}")]
 
     def _check_task(self, request: Request) -> None:
-        task, instructed = self.config.task, bool(request.instruct and request.instruct.strip())
+        task, instructed = self.config.task, bool(request.instruct)
         this = f"This is a {TASKS[task]} checkpoint"
-        if unknown := request.options.keys() - set(_OPTIONS):
-            raise InputError(f"Qwen3-TTS has no option {', '.join(sorted(unknown))}. It has: {', '.join(_OPTIONS)}.")
-        if task != "base" and (request.ref_audio is not None or request.ref_text):
-            raise InputError(f"{this}, which cannot clone a voice. Use Qwen3-TTS-12Hz-0.6B-Base or 1.7B-Base.")
+        request.check_options("Qwen3-TTS", _OPTIONS)
         if task != "custom_voice" and request.voice:
             raise InputError(f"{this}, which has no preset voices. Use a CustomVoice checkpoint.")
         if task == "base" and request.ref_audio is None:
@@ -115,13 +121,3 @@ class Qwen3Frontend:
         if voice and wanted in ("auto", "chinese"):
             wanted = self.config.dialects.get(voice, wanted)
         return languages.get(wanted)
-
-    def _clip(self, request: Request, with_codes: bool) -> EncodedClip | None:
-        clip = request.ref_audio
-        if self._clips is None:
-            return None
-        if isinstance(clip, EncodedClip):
-            return self._clips.check(clip, with_codes)
-        if not isinstance(clip, tuple) or len(clip) != 2:
-            raise InputError("ref_audio must be a path, or a pair of samples and their rate.")
-        return self._clips.encode(Clip(*clip), with_codes)

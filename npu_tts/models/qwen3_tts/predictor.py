@@ -24,7 +24,7 @@ class Predictor:
         self._heads = [target.put(read(f"{_PREFIX}lm_head.{i}.weight")) for i in range(steps)]
         self._narrow = None
         if shape.width != config.talker.width:
-            weight, bias = (target.put(read(f"{_PREFIX}small_to_mtp_projection.{x}")) for x in ("weight", "bias"))
+            weight, bias = map(target.put, read.pair(f"{_PREFIX}small_to_mtp_projection"))
             self._narrow = weight, bias
             table = F.linear(table, weight, bias)  # once here, not at every step
         self._tables = table.tensor_split(config.code_offsets[1:])
@@ -34,10 +34,7 @@ class Predictor:
         rotary = Rotary(target, shape, config.groups)
         spans = [(0, 2), *((start, 1) for start in range(2, config.groups))]
         self._steps = {
-            batch: [
-                (rotary(target.put(torch.arange(at, at + n).expand(batch, -1))), self._cache.view(batch, at, n))
-                for at, n in spans
-            ]
+            batch: [(rotary.constant(batch, *span), self._cache.view(batch, *span)) for span in spans]
             for batch in batches
         }
 
@@ -53,6 +50,6 @@ class Predictor:
             x = F.embedding(codes[-1], self._tables[step])[:, None]
             if step == 0:
                 x = torch.cat([state[:, None], x], 1)
-            x = self._stack(x, rotation, self._cache, view)
+            x = self._stack(x, rotation, self._cache.layers, view)
             codes.append(pick(step + 1, F.linear(x[:, -1], self._heads[step])))
         return torch.stack(codes, 1)

@@ -47,7 +47,7 @@ class SpeakerEncoder:
         return (self._mel_bank @ magnitude).clamp(min=1e-5).log()
 
     def _conv(self, name: str, x: Tensor, dilation: int = 1) -> Tensor:
-        weight, bias = (self._read(f"speaker_encoder.{name}.{part}").float() for part in ("weight", "bias"))
+        weight, bias = (tensor.float() for tensor in self._read.pair(f"speaker_encoder.{name}"))
         margin = dilation * (weight.shape[2] - 1) // 2
         return F.conv1d(F.pad(x, (margin, margin), "reflect"), weight, bias, dilation=dilation)
 

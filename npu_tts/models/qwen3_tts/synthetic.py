@@ -4,9 +4,7 @@ No tensor is left at zero or one, where a dropped or swapped one would go unseen
 the audio to the codes, the wave stays clear of the clamp, and the speech ends.
 """
 
-import json
 import math
-import zlib
 from pathlib import Path
 from typing import Any
 
@@ -16,23 +14,25 @@ from tokenizers.pre_tokenizers import ByteLevel
 from torch import Tensor
 
 from npu_tts.graph import Buckets
+from npu_tts.models import random_weights
 from npu_tts.models.qwen3_tts import tensors
 from npu_tts.models.qwen3_tts.codec import Codec
 from npu_tts.models.qwen3_tts.config import Config, parse
 from npu_tts.models.qwen3_tts.releases import TEXT_IDS, config_files
+from npu_tts.models.random_weights import MARK, STEADY, write_json
 from npu_tts.ops import Target
 
-_LOUDNESS = 0.12  # RMS of the wave
+_FRAMES = 180  # past the 160 of a launch count, and within the shortest guard against runaways
 
 
 @torch.inference_mode()
-def write_checkpoint(name: str, folder: Path, size: str, seed: int, frames: int) -> None:
+def write_checkpoint(name: str, folder: Path, size: str, seed: int, frames: int | None) -> None:
     files = config_files(name, size)
     config = parse(files["config.json"], files["speech_tokenizer/config.json"], files["generation_config.json"])
     (folder / tensors.CODEC_FILE).parent.mkdir(parents=True, exist_ok=True)
 
     model = {key: _draw(key, shape, seed).bfloat16() for key, shape in tensors.model_tensors(config).items()}
-    _wire_clock(model, config, frames)
+    _wire_ending(model, config, _FRAMES if frames is None else frames)
     save_file(model, folder / tensors.MODEL_FILE, {"format": "pt"})
     del model
     codec = {key: _draw(key, shape, seed) for key, shape in tensors.codec_tensors(config.codec).items()}
@@ -41,13 +41,11 @@ def write_checkpoint(name: str, folder: Path, size: str, seed: int, frames: int)
 
     merges, tokenizer_files = _tokenizer()
     (folder / "merges.txt").write_text(merges, encoding="utf-8")
-    for path, content in (tokenizer_files | files).items():
-        (folder / path).write_text(json.dumps(content, indent=1, ensure_ascii=False), encoding="utf-8")
+    write_json(folder, tokenizer_files | files)
 
 
 def _draw(name: str, shape: tuple[int, ...], seed: int) -> Tensor:
-    """A tensor depends on the seed and its own name alone."""
-    normal = torch.randn(shape, generator=torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode())))
+    normal = random_weights.normal(name, shape, seed)
     leaf = name.rpartition(".")[2]
     if leaf == "initialized":
         return torch.ones(shape)
@@ -73,42 +71,17 @@ def _draw(name: str, shape: tuple[int, ...], seed: int) -> Tensor:
     return normal.mul_(gain / math.sqrt(inputs))
 
 
-def _wire_clock(model: dict[str, Tensor], config: Config, frames: int) -> None:
-    """Make the talker end about `frames` positions after the codec's bos, greedy or not; never if that is 0.
-
-    Two channels of its residual stream are set aside: STEADY is 1 at every position, and MARK is 0 except at the bos.
-    In the first layer one head gets a constant query, and a key and value at the bos alone. RoPE turns that query
-    with the distance, so after `frames` the head swings to the bos and copies its MARK, which the eos logit reads.
-    """
-    steady, mark, shape = 0, 1, config.talker
-    dim, attention = shape.head_dim, "talker.model.layers.0.self_attn"
+def _wire_ending(model: dict[str, Tensor], config: Config, frames: int) -> None:
+    """The clock starts at the codec's bos, and the logit of eos reads it."""
     for name, tensor in model.items():
         if "codec_embedding" in name or name == "talker.codec_head.weight":
-            tensor[:, [steady, mark]] = 0
+            tensor[:, [STEADY, MARK]] = 0
         elif name.startswith(("talker.text_projection.linear_fc2", "speaker_encoder.fc.")):
-            tensor[[steady, mark]] = 0
-        elif name.startswith("talker.model.") and name.endswith(("o_proj.weight", "down_proj.weight")):
-            tensor[mark] = 0
-    model["talker.text_projection.linear_fc2.bias"][steady] = 1
-    model["talker.model.codec_embedding.weight"][config.tokens.bos, mark] = 1
-    eos = model["talker.codec_head.weight"][config.tokens.eos].zero_()
-    if not frames:
-        return
-    eos[mark] = 4
-
-    # Take the pair of dimensions that turns about one radian in that time, and aim the query to cross the key then.
-    pair = round(dim / 2 * math.log(frames) / math.log(shape.theta))
-    angle = frames * shape.theta ** (-2 * pair / dim)
-    q, k, v, out = (model[f"{attention}.{x}_proj.weight"] for x in "qkvo")
-    for weight, norm in ((q, "q_norm"), (k, "k_norm")):
-        weight.view(-1, dim, shape.width)[:, [pair, pair + dim // 2]] = 0
-        weight[:dim] = 0
-        model[f"{attention}.{norm}.weight"][[pair, pair + dim // 2]] = 6
-    q[pair, steady], q[pair + dim // 2, steady] = -math.sin(angle), -math.cos(angle)
-    k[pair, mark] = 1
-    v[0] = 0
-    v[0, mark] = 1
-    out[mark, 0] = 400
+            tensor[[STEADY, MARK]] = 0
+    model["talker.text_projection.linear_fc2.bias"][STEADY] = 1
+    model["talker.model.codec_embedding.weight"][config.tokens.bos, MARK] = 1
+    model["talker.codec_head.weight"][config.tokens.eos].zero_()[MARK] = 4
+    random_weights.wire_clock(model, "talker.model.", config.talker, frames)
 
 
 def _level(codec: dict[str, Tensor], config: Config) -> None:
@@ -123,8 +96,7 @@ def _level(codec: dict[str, Tensor], config: Config) -> None:
     codes = torch.randint(config.code_vocab, (1, frames, config.groups), generator=torch.Generator().manual_seed(0))
     wave = decode(torch.tensor([0]), torch.arange(frames)[None], codes)
     last = f"decoder.decoder.{len(config.codec.strides) + 2}.conv"
-    # Rounded, so that the last bits of this machine's arithmetic do not reach the file.
-    gain, mean = (float(f"{value:.2g}") for value in (_LOUDNESS / wave.std(), wave.mean()))
+    gain, mean = random_weights.level(wave)
     codec[f"{last}.weight"] *= gain
     codec[f"{last}.bias"] = (codec[f"{last}.bias"] - mean) * gain
 

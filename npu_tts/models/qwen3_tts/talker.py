@@ -17,6 +17,8 @@ MIN_FRAMES = 2  # the makers forbid an earlier end
 
 
 class Talker:
+    status_width = 1
+
     def __init__(self, target: Target, config: Config, read: Weights, buckets: Buckets) -> None:
         self._config = config
         shape, slots = config.talker, buckets.slots
@@ -25,9 +27,7 @@ class Talker:
         self._table = target.put(torch.cat([read("talker.model.codec_embedding.weight"), *books, spare]))
         self._offsets = target.put(torch.tensor(config.code_offsets))
         self._text_table = target.put(read("talker.model.text_embedding.weight"))
-        self._text_mlp = [
-            [target.put(read(f"talker.text_projection.linear_fc{i}.{x}")) for x in ("weight", "bias")] for i in (1, 2)
-        ]
+        self._text_mlp = [[*map(target.put, read.pair(f"talker.text_projection.linear_fc{i}"))] for i in (1, 2)]
         self._stack = Stack(target, shape, read, "talker.model.", "talker")
         self._head = target.put(read("talker.codec_head.weight"))
         self._rotary = Rotary(target, shape, buckets.capacity)
@@ -40,7 +40,8 @@ class Talker:
         bans[1, config.tokens.eos] = 0
         self._bans = bans.to(target.device)
 
-        self.cache = PagedCache(target, shape, slots, buckets.capacity)
+        self.blank_frame = torch.zeros(config.groups, dtype=torch.long)
+        self.caches = [PagedCache(target, shape, slots, buckets.capacity)]
         self._states = target.zeros(slots, shape.width)  # after the final norm, at each slot's last position
         self._penalties = target.zeros(slots, config.first_vocab, dtype=torch.float32).fill_(1)
 
@@ -50,13 +51,9 @@ class Talker:
         return self._config.blank_row
 
     def prefill(
-        self, slot: Tensor, positions: Tensor, text: Tensor, rows: Tensor, last: Tensor, speaker: Tensor, length: int
+        self, slot: Tensor, positions: Tensor, last: Tensor, text: Tensor, rows: Tensor, speaker: Tensor, length: int
     ) -> None:
-        """Read one stretch of one slot's prompt.
-
-        slot (1,), positions and text (1, tokens), rows (1, tokens, groups), speaker (width,). `last` (1,) is the
-        index of the last token that is not padding. What padding writes to the cache is masked until overwritten.
-        """
+        """Read one stretch of a prompt, at its placement: text (1, size), rows (1, size, groups), speaker (width,)."""
         self._table[-1].copy_(speaker)
         states = self._advance(slot, positions, text, rows, length)
         self._states.index_copy_(0, slot, states[0].index_select(0, last))
@@ -67,7 +64,7 @@ class Talker:
 
         control (4, batch): slot, position, text id, and 1 if the speech may end. settings (2, ..., batch): the packed
         sampling of the first code and of the rest. uniform (batch, noise_width).
-        Returns the codes (batch, groups) and a checksum (batch,) that is finite only if every logit was.
+        Returns the codes (batch, groups) and a checksum (batch, 1) of every logit and of the new state.
         """
         slots, positions, text, may_end = control
         config = self._config
@@ -89,9 +86,10 @@ class Talker:
         codes = self._predictor(state, code, pick)
         states = self._advance(slots, positions[:, None], text[:, None], (codes + self._offsets)[:, None], length)
         self._states.index_copy_(0, slots, states[:, 0])
-        return codes, torch.cat(logits, 1).sum(1, dtype=torch.float32)
+        return codes, torch.cat([*logits, states[:, 0]], 1).sum(1, keepdim=True, dtype=torch.float32)
 
     def _advance(self, slots: Tensor, positions: Tensor, text: Tensor, rows: Tensor, length: int) -> Tensor:
         words = F.linear(F.silu(F.linear(F.embedding(text, self._text_table), *self._text_mlp[0])), *self._text_mlp[1])
         x = F.embedding(rows, self._table).sum(2) + words
-        return self._stack(x, self._rotary(positions), self.cache, self.cache.view(slots, positions, length))
+        (cache,) = self.caches
+        return self._stack(x, self._rotary(positions), cache.layers, cache.view(slots, positions, length))

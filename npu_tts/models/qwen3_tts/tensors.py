@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from npu_tts.layers.transformer import Shapes
+from npu_tts.layers.transformer import Shapes, biased
 from npu_tts.models.checkpoint import Weights
 from npu_tts.models.qwen3_tts.config import CodecShape, Config, SpeakerShape
 
@@ -21,10 +21,6 @@ def open_codec(folder: Path, config: Config) -> Weights:
     return Weights(folder / CODEC_FILE, codec_tensors(config.codec))
 
 
-def _biased(name: str, *shape: int, outputs: int | None = None) -> Shapes:
-    return {f"{name}.weight": shape, f"{name}.bias": (outputs or shape[0],)}
-
-
 def _snake(name: str, channels: int) -> Shapes:
     return {f"{name}.alpha": (channels,), f"{name}.beta": (channels,)}
 
@@ -34,13 +30,13 @@ def model_tensors(config: Config) -> Shapes:
     shapes = config.talker.tensors("talker.model.") | config.predictor.tensors("talker.code_predictor.model.")
     shapes["talker.model.text_embedding.weight"] = (config.text_vocab, text)
     shapes["talker.model.codec_embedding.weight"] = shapes["talker.codec_head.weight"] = (config.first_vocab, width)
-    shapes |= _biased("talker.text_projection.linear_fc1", text, text)
-    shapes |= _biased("talker.text_projection.linear_fc2", width, text)
+    shapes |= biased("talker.text_projection.linear_fc1", text, text)
+    shapes |= biased("talker.text_projection.linear_fc2", width, text)
     for i in range(config.groups - 1):
         shapes[f"talker.code_predictor.model.codec_embedding.{i}.weight"] = (config.code_vocab, width)
         shapes[f"talker.code_predictor.lm_head.{i}.weight"] = (config.code_vocab, narrow)
     if narrow != width:
-        shapes |= _biased("talker.code_predictor.small_to_mtp_projection", narrow, width)
+        shapes |= biased("talker.code_predictor.small_to_mtp_projection", narrow, width)
     if config.speaker:
         shapes |= {f"speaker_encoder.{name}": shape for name, shape in _speaker(config.speaker).items()}
     return shapes
@@ -48,19 +44,19 @@ def model_tensors(config: Config) -> Shapes:
 
 def _speaker(shape: SpeakerShape) -> Shapes:
     channels, kernels, last = shape.enc_channels, shape.enc_kernel_sizes, shape.enc_channels[-1]
-    shapes = _biased("blocks.0.conv", channels[0], shape.mel_dim, kernels[0])
+    shapes = biased("blocks.0.conv", channels[0], shape.mel_dim, kernels[0])
     for i, width in enumerate(channels[1:-1], 1):
         part = width // shape.enc_res2net_scale
-        shapes |= _biased(f"blocks.{i}.tdnn1.conv", width, channels[i - 1], 1)
+        shapes |= biased(f"blocks.{i}.tdnn1.conv", width, channels[i - 1], 1)
         for j in range(shape.enc_res2net_scale - 1):
-            shapes |= _biased(f"blocks.{i}.res2net_block.blocks.{j}.conv", part, part, kernels[i])
-        shapes |= _biased(f"blocks.{i}.tdnn2.conv", width, width, 1)
-        shapes |= _biased(f"blocks.{i}.se_block.conv1", shape.enc_se_channels, width, 1)
-        shapes |= _biased(f"blocks.{i}.se_block.conv2", width, shape.enc_se_channels, 1)
-    shapes |= _biased("mfa.conv", last, last, kernels[-1])
-    shapes |= _biased("asp.tdnn.conv", shape.enc_attention_channels, 3 * last, 1)
-    shapes |= _biased("asp.conv", last, shape.enc_attention_channels, 1)
-    return shapes | _biased("fc", shape.enc_dim, 2 * last, 1)
+            shapes |= biased(f"blocks.{i}.res2net_block.blocks.{j}.conv", part, part, kernels[i])
+        shapes |= biased(f"blocks.{i}.tdnn2.conv", width, width, 1)
+        shapes |= biased(f"blocks.{i}.se_block.conv1", shape.enc_se_channels, width, 1)
+        shapes |= biased(f"blocks.{i}.se_block.conv2", width, shape.enc_se_channels, 1)
+    shapes |= biased("mfa.conv", last, last, kernels[-1])
+    shapes |= biased("asp.tdnn.conv", shape.enc_attention_channels, 3 * last, 1)
+    shapes |= biased("asp.conv", last, shape.enc_attention_channels, 1)
+    return shapes | biased("fc", shape.enc_dim, 2 * last, 1)
 
 
 def codec_tensors(shape: CodecShape) -> Shapes:
@@ -77,41 +73,41 @@ def _decoder(shape: CodecShape) -> Shapes:
         for i in range(books):
             shapes[f"{name}.vq.layers.{i}._codebook.cluster_usage"] = (shape.codebook_size,)
             shapes[f"{name}.vq.layers.{i}._codebook.embedding_sum"] = (shape.codebook_size, dim // 2)
-    shapes |= _biased("pre_conv.conv", latent, dim, 3)
-    shapes |= _biased("pre_transformer.input_proj", shape.stack.width, latent)
-    shapes |= _biased("pre_transformer.output_proj", latent, shape.stack.width)
+    shapes |= biased("pre_conv.conv", latent, dim, 3)
+    shapes |= biased("pre_transformer.input_proj", shape.stack.width, latent)
+    shapes |= biased("pre_transformer.output_proj", latent, shape.stack.width)
     for i, stride in enumerate(shape.upsamplers):
         block = f"upsample.{i}.1"
-        shapes |= _biased(f"upsample.{i}.0.conv", latent, latent, stride) | {f"{block}.gamma": (latent,)}
-        shapes |= _biased(f"{block}.dwconv.conv", latent, 1, 7) | _biased(f"{block}.norm", latent)
-        shapes |= _biased(f"{block}.pwconv1", 4 * latent, latent) | _biased(f"{block}.pwconv2", latent, 4 * latent)
-    shapes |= _biased("decoder.0.conv", channels, latent, 7)
+        shapes |= biased(f"upsample.{i}.0.conv", latent, latent, stride) | {f"{block}.gamma": (latent,)}
+        shapes |= biased(f"{block}.dwconv.conv", latent, 1, 7) | biased(f"{block}.norm", latent)
+        shapes |= biased(f"{block}.pwconv1", 4 * latent, latent) | biased(f"{block}.pwconv2", latent, 4 * latent)
+    shapes |= biased("decoder.0.conv", channels, latent, 7)
     for i, stride in enumerate(shape.strides, 1):
         shapes |= _snake(f"decoder.{i}.block.0", channels)
-        shapes |= _biased(f"decoder.{i}.block.1.conv", channels, channels // 2, 2 * stride, outputs=channels // 2)
+        shapes |= biased(f"decoder.{i}.block.1.conv", channels, channels // 2, 2 * stride, outputs=channels // 2)
         channels //= 2
         for unit in (f"decoder.{i}.block.{2 + j}" for j in range(len(RESIDUAL_DILATIONS))):
-            shapes |= _snake(f"{unit}.act1", channels) | _biased(f"{unit}.conv1.conv", channels, channels, 7)
-            shapes |= _snake(f"{unit}.act2", channels) | _biased(f"{unit}.conv2.conv", channels, channels, 1)
+            shapes |= _snake(f"{unit}.act1", channels) | biased(f"{unit}.conv1.conv", channels, channels, 7)
+            shapes |= _snake(f"{unit}.act2", channels) | biased(f"{unit}.conv2.conv", channels, channels, 1)
     end = len(shape.strides) + 1
-    return shapes | _snake(f"decoder.{end}", channels) | _biased(f"decoder.{end + 1}.conv", 1, channels, 7)
+    return shapes | _snake(f"decoder.{end}", channels) | biased(f"decoder.{end + 1}.conv", 1, channels, 7)
 
 
 def _mimi_encoder(raw: Mapping[str, Any]) -> Shapes:
     """Spelled out, so that a checkpoint that never clones is checked without importing transformers."""
     width, channels, dim = raw["hidden_size"], raw["num_filters"], raw["vector_quantization_hidden_dimension"]
-    shapes = _biased("encoder.layers.0.conv", channels, 1, raw["kernel_size"])
+    shapes = biased("encoder.layers.0.conv", channels, 1, raw["kernel_size"])
     for i, stride in enumerate(reversed(raw["upsampling_ratios"])):
         inner = channels // raw["compress"]
-        shapes |= _biased(f"encoder.layers.{3 * i + 1}.block.1.conv", inner, channels, raw["residual_kernel_size"])
-        shapes |= _biased(f"encoder.layers.{3 * i + 1}.block.3.conv", channels, inner, 1)
-        shapes |= _biased(f"encoder.layers.{3 * i + 3}.conv", 2 * channels, channels, 2 * stride)
+        shapes |= biased(f"encoder.layers.{3 * i + 1}.block.1.conv", inner, channels, raw["residual_kernel_size"])
+        shapes |= biased(f"encoder.layers.{3 * i + 1}.block.3.conv", channels, inner, 1)
+        shapes |= biased(f"encoder.layers.{3 * i + 3}.conv", 2 * channels, channels, 2 * stride)
         channels *= 2
     end = 3 * len(raw["upsampling_ratios"]) + 2
-    shapes |= _biased(f"encoder.layers.{end}.conv", width, channels, raw["last_kernel_size"])
+    shapes |= biased(f"encoder.layers.{end}.conv", width, channels, raw["last_kernel_size"])
     shapes["downsample.conv.weight"] = (width, width, 4)
     for layer in (f"encoder_transformer.layers.{i}" for i in range(raw["num_hidden_layers"])):
-        shapes |= _biased(f"{layer}.input_layernorm", width) | _biased(f"{layer}.post_attention_layernorm", width)
+        shapes |= biased(f"{layer}.input_layernorm", width) | biased(f"{layer}.post_attention_layernorm", width)
         shapes |= {f"{layer}.self_attn.{x}_proj.weight": (width, width) for x in "qkvo"}
         shapes |= {f"{layer}.{x}_layer_scale.scale": (width,) for x in ("self_attn", "mlp")}
         shapes[f"{layer}.mlp.fc1.weight"] = (raw["intermediate_size"], width)

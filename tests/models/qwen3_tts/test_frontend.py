@@ -4,10 +4,11 @@ import pytest
 from npu_tts import InputError, Request
 from npu_tts.engine.synthesizer import prepare
 from npu_tts.models import EncodedClip
-from npu_tts.models.qwen3_tts.clips import ClipEncoder
+from npu_tts.models.qwen3_tts.clips import Qwen3ClipEncoder
 from tests.support import write_clip
 
 SECOND = (np.zeros(24000, np.float32), 24000)
+VECTOR = {"speaker": np.zeros(128)}
 
 
 @pytest.mark.parametrize(
@@ -35,9 +36,13 @@ SECOND = (np.zeros(24000, np.float32), 24000)
         ("base", {"ref_audio": (SECOND[0], 100)}, "lasts 240.00 s"),
         ("base", {"ref_audio": (SECOND[0] + np.nan, 24000)}, "NaN"),
         ("base", {"ref_audio": (SECOND[0].astype("int16"), 24000)}, "must be floats"),
-        ("base", {"ref_audio": EncodedClip([0.0] * 5)}, "128 finite numbers"),
-        ("base", {"ref_audio": EncodedClip([0.0] * 128), "ref_text": "Words"}, "only a speaker vector"),
-        ("base", {"ref_audio": EncodedClip([0.0] * 128, [[2048] * 16])}, "codes from 0 to 2047"),
+        ("base", {"ref_audio": EncodedClip({"speaker": np.zeros(5)})}, "128 finite numbers"),
+        ("base", {"ref_audio": EncodedClip(VECTOR), "ref_text": "Words"}, "needs the clip's codes"),
+        (
+            "base",
+            {"ref_audio": EncodedClip(VECTOR | {"codes": np.full((1, 16), 2048)}), "ref_text": "A"},
+            "codes from 0 to 2047",
+        ),
     ],
 )
 def test_refusals_name_the_cause(on_cpu, name, settings, message):
@@ -57,12 +62,12 @@ def test_chat_markers_stay_text(on_cpu):
 
 
 def test_a_clip_is_encoded_once_and_known_by_its_content(on_cpu, tmp_path, monkeypatch):
-    calls, encode = [], ClipEncoder._encode
-    monkeypatch.setattr(ClipEncoder, "_encode", lambda *args: calls.append(1) or encode(*args))
+    calls, encode = [], Qwen3ClipEncoder._encode
+    monkeypatch.setattr(Qwen3ClipEncoder, "_encode", lambda *args: calls.append(1) or encode(*args))
 
     def codes(name, seed):
         path = write_clip(tmp_path / name, seconds=0.7, seed=seed)
         return prepare(on_cpu("base").frontend, Request("Hi", ref_audio=path, ref_text="Words")).ref_codes
 
     assert codes("a.wav", 11) == codes("copy.wav", 11) != codes("a.wav", 12)
-    assert len(calls) == 2
+    assert len(calls) == 4, "two parts of two clips"

@@ -12,7 +12,7 @@ from npu_tts.platform.host import in_dry_run
 pytestmark = [pytest.mark.device, pytest.mark.skipif(not in_dry_run(), reason="needs the dry run's kernel counts")]
 
 FRAMES, TEXTS = 4, ["Hello there", "A second, longer text", "三"]
-LOGIT_ERROR = {torch.bfloat16: 0.04, torch.float16: 0.005}  # relative RMS: ten units of the dtype's rounding
+STEP_ERROR = {torch.bfloat16: 0.04, torch.float16: 0.005}  # relative RMS: ten units of the dtype's rounding
 SHARED = {"aclnnRmsNorm", "aclnnAddRmsNorm", "aclnnSwiGlu", "aclnnApplyRotaryPosEmbV2", "aclnnAddcmul"}
 ON_910B = SHARED | {"aclnnScatterPaKvCache", "aclnnFusedInferAttentionScoreV3"}
 KERNELS = {"910B": ON_910B, "A3": ON_910B, "310P": SHARED | {"aclnnScatterNdUpdate", "aclnnIncreFlashAttentionV4"}}
@@ -40,8 +40,8 @@ def test_fused_forms_follow_the_references(checkpoint, target, monkeypatch):
     assert not KERNELS[target.hardware] & plain_ran
     assert len(logits) == FRAMES * 16 * len(TEXTS)
     errors = (logits - plain_logits).norm(dim=1) / plain_logits.norm(dim=1)
-    assert 0 < errors.max() < LOGIT_ERROR[target.dtype]
-    assert np.linalg.norm(audio - plain_audio) / np.linalg.norm(plain_audio) < 2 * LOGIT_ERROR[target.dtype]
+    assert 0 < errors.max() < STEP_ERROR[target.dtype]
+    assert np.linalg.norm(audio - plain_audio) / np.linalg.norm(plain_audio) < 2 * STEP_ERROR[target.dtype]
 
 
 def test_fused_replay_equals_fused_eager(checkpoint):
@@ -55,13 +55,13 @@ def test_fused_replay_equals_fused_eager(checkpoint):
 
 def test_what_stays_plain_or_eager(checkpoint, target):
     """docs/qwen3-tts.md lists these."""
-    engine = npu_tts.load(checkpoint(), batch_size=4, max_length=1024 if target.hardware == "310P" else 256).engine
+    engine = npu_tts.load(checkpoint(), batch_size=4, max_length=4096 if target.hardware == "310P" else 256).engine
     plain = {(choice.operator, choice.site) for choice in engine.target.choices if choice.form == "reference"}
     eager = {grant.name for grant in engine.pool.grants if not grant.graphs}
     if target.hardware == "310P":
         several = {("attention", f"{site} (several tokens)") for site in ("talker", "predictor", "codec")}
         assert plain == several | {("sampling", "talker"), ("sampling", "predictor")}
-        assert eager == {"codec", "prefill"}
+        assert eager == {"vocoder", "prefill", "vocoder alone"}
         assert "one query per row" in engine.describe()
     else:
         assert not plain

@@ -54,4 +54,7 @@ def test_launches_to_first_audio(checkpoint, tmp_path):
 
 
 def test_a_clip_primes_the_codec_only_once(checkpoint, clip, tmp_path):
-    assert first_audio(tmp_path, checkpoint("base", "deep", frames=0), clip) == [[24, 9, 3262, 1, 0], [12, 4, 2160, 1, 0]]
+    assert first_audio(tmp_path, checkpoint("base", "deep", frames=0), clip) == [
+        [24, 9, 3262, 1, 0],
+        [12, 4, 2160, 1, 0],
+    ]

@@ -1,0 +1,81 @@
+"""What each slot feeds VoxCPM: its prompt, its guidance and its noise."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from npu_tts.errors import InputError
+from npu_tts.graph import Buckets, Graphed, GraphPool
+from npu_tts.graph.buckets import LONG_STRETCH, Stretch
+from npu_tts.models.decoder import Decoder, Row, Stream
+from npu_tts.models.voxcpm import tensors
+from npu_tts.models.voxcpm.config import read_config
+from npu_tts.models.voxcpm.frontend import AUDIO, VoxPrompt
+from npu_tts.models.voxcpm.model import CLIP_BLOCK, VoxModel
+from npu_tts.models.voxcpm.vae import VaeDecoder
+from npu_tts.ops import Target
+
+MIN_FRAMES = 4  # the makers ignore an earlier stop
+MAX_FLOW_STEPS = 100
+_CONTEXT_PATCHES = {1: 2, 2: 3}  # by version: how much of a continued clip the makers' VAE hears first
+
+
+class VoxDecoder(Decoder):
+    def __init__(self, folder: Path, target: Target, pool: GraphPool, buckets: Buckets, flow_steps: int = 10) -> None:
+        if not isinstance(flow_steps, int) or not 2 <= flow_steps <= MAX_FLOW_STEPS:
+            raise InputError(f"flow_steps must be a whole number from 2 to {MAX_FLOW_STEPS}, not {flow_steps!r}.")
+        self._config = config = read_config(folder)
+        model, vae = tensors.open_model(folder, config), tensors.open_vae(folder, config)
+        self._vox = VoxModel(target, config, model, buckets, flow_steps)
+        super().__init__(self._vox, VaeDecoder(target, config.vae, vae, buckets.slots), pool, buckets)
+
+    def _capture_prefill(self, pool: GraphPool) -> None:
+        blank = self._vox.blank_frame
+        examples = [
+            self._prefill_inputs(0, stretch, torch.tensor([0]), blank) for stretch in self._buckets.every_stretch()
+        ]
+        self._prefill = Graphed(self._vox.prefill, examples, pool=pool, name="prefill")
+        block = torch.arange(CLIP_BLOCK), blank.expand(CLIP_BLOCK, -1, -1)
+        self._embed = Graphed(self._vox.hear, [block], pool=pool, name="clip embedding")
+
+    def _start(self, slot: int, prompt: VoxPrompt) -> Stream:
+        tokens, blank = torch.tensor(prompt.tokens), self._vox.blank_frame
+        audio = tokens == AUDIO
+        patches = blank.new_zeros(prompt.length + LONG_STRETCH, *blank.shape)  # by position, with room for padding
+        patches[: prompt.length][audio] = torch.tensor(prompt.patches)
+        for stretch in self._buckets.stretches(prompt.length):
+            for start in range(stretch.span.start, stretch.span.stop, CLIP_BLOCK):
+                if audio[start : start + CLIP_BLOCK].any():  # text needs no encoder
+                    self._embed(torch.arange(CLIP_BLOCK) + start - stretch.span.start, patches[start:][:CLIP_BLOCK])
+            self._prefill(*self._prefill_inputs(slot, stretch, tokens[stretch.span], patches[prompt.length - 1]))
+
+        stream = Stream(prompt, torch.Generator().manual_seed(prompt.seed % 2**64), prompt.patches[:0])
+        for _ in range(prompt.drawn):
+            self._draw(stream)
+        if audio[-1]:
+            stream.context = prompt.patches[-_CONTEXT_PATCHES[self._config.version] :]
+        return stream
+
+    def _prefill_inputs(
+        self, slot: int, stretch: Stretch, tokens: Tensor, previous: Tensor
+    ) -> tuple[Tensor | int, ...]:
+        padded = torch.cat([tokens, tokens.new_zeros(stretch.size - len(tokens))])[None]
+        audio = (padded == AUDIO)[:, :, None]
+        return *stretch.placement(slot), padded.clamp(min=0), audio, previous[None], stretch.length
+
+    def _draw(self, stream: Stream) -> Tensor:
+        """As the makers draw it, channels first, so that a seed gives their noise."""
+        return torch.randn(self._vox.blank_frame.T.shape, generator=stream.noise, dtype=torch.float32).T
+
+    def _frame_inputs(self, rows: list[Row]) -> tuple[Tensor, ...]:
+        return (
+            torch.tensor([(row.slot, row.position) for row in rows]).T,
+            torch.tensor([row.stream.prompt.guidance if row.stream else 1.0 for row in rows], dtype=torch.float32),
+            torch.stack([self._draw(row.stream) if row.stream else self._vox.blank_frame for row in rows]),
+        )
+
+    def _spoken(self, stream: Stream, frames: np.ndarray, status: np.ndarray) -> int | None:
+        lengths = np.flatnonzero(status[:, 1] > status[:, 0]) + 1
+        return next((int(length) for length in lengths if stream.frames + length >= MIN_FRAMES), None)

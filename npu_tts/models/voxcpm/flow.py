@@ -1,0 +1,77 @@
+"""The flow solver: from noise to one patch of latents, by Euler steps of a small bidirectional transformer."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from npu_tts.layers.transformer import Rotary, Stack
+from npu_tts.models.checkpoint import Weights
+from npu_tts.models.voxcpm.config import Config
+from npu_tts.models.voxcpm.tensors import DIT
+from npu_tts.ops import Target
+
+
+def _schedule(steps: int, dtype: torch.dtype) -> tuple[Tensor, list[float]]:
+    """The time and size of each step that moves. The first, or more from 49 steps up, stands still.
+
+    It is worked out in the model's dtype, in the makers' order. The model was trained on those roundings.
+    """
+    grid = torch.linspace(1, 0, steps + 1, dtype=dtype)
+    grid = grid + (torch.cos(math.pi / 2 * grid) - 1 + grid)
+    times, sizes, now = [], [], grid[0]
+    for goal in grid[1:]:
+        times.append(now)
+        sizes.append(float(now - goal))
+        now = now - (now - goal)
+    still = max(1, int(len(grid) * 0.04))
+    return torch.stack(times[still:]), sizes[still:]
+
+
+def _time_features(read: Weights, name: str, times: Tensor, width: int) -> Tensor:
+    """(steps,) to (steps, width), in the dtype of `times`."""
+    rates = torch.exp(torch.arange(width // 2, dtype=times.dtype) * -(math.log(10000) / (width // 2 - 1)))
+    angles = 1000 * times[:, None] * rates
+    first, second = ([t.to(times.dtype) for t in read.pair(f"{DIT}{name}_mlp.linear_{i}")] for i in (1, 2))
+    return F.linear(F.silu(F.linear(torch.cat([angles.sin(), angles.cos()], 1), *first)), *second)
+
+
+class Flow:
+    """The two guidance branches share each call: the first half of its rows is steered, and the second is not."""
+
+    def __init__(self, target: Target, config: Config, read: Weights, batches: tuple[int, ...], steps: int) -> None:
+        shape = config.dit
+        self._separate = config.version == 2  # the two states and the time are tokens of their own, not one sum
+        self._stack = Stack(target, shape, read, f"{DIT}decoder.", "DiT", cached=False)
+        names = ("lm_to_dit_proj", "res_to_dit_proj", f"{DIT}cond_proj", f"{DIT}in_proj", f"{DIT}out_proj")
+        self._from_base, self._from_residual, self._cond, self._enter, self._exit = (
+            [*map(target.put, read.pair(name))] for name in names
+        )
+        times, self._sizes = _schedule(steps, target.dtype)
+        features = _time_features(read, "time", times, shape.width)
+        self._times = target.put(features + _time_features(read, "delta_time", times.new_zeros(1), shape.width))
+        tokens = 2 * config.patch + (3 if self._separate else 1)
+        rotary = Rotary(target, shape, tokens)
+        self._rotations = {batch: rotary.constant(2 * batch, 0, tokens) for batch in batches}
+        self._unsteered = target.zeros(max(batches), 2 if self._separate else 1, shape.width)
+
+    def __call__(self, base: Tensor, residual: Tensor, previous: Tensor, noise: Tensor, guidance: Tensor) -> Tensor:
+        """The two models' states (batch, width), the previous patch, fp32 noise of its shape, and guidance (batch,)."""
+        batch, patch, _ = previous.shape
+        steer = [F.linear(base, *self._from_base), F.linear(residual, *self._from_residual)]
+        steered = torch.stack(steer, 1) if self._separate else (steer[0] + steer[1])[:, None]
+        mu = torch.cat([steered, self._unsteered[:batch]]).unflatten(0, (2, batch))
+        condition = F.linear(previous, *self._cond).expand(2, -1, -1, -1)
+
+        x = noise
+        for time, size in zip(self._times, self._sizes, strict=True):
+            head = [mu, time.expand(2, batch, 1, -1)] if self._separate else [mu + time]
+            noisy = F.linear(x.to(previous.dtype), *self._enter).expand(2, -1, -1, -1)
+            y = self._stack(torch.cat([*head, condition, noisy], 2).flatten(0, 1), self._rotations[batch])
+            velocity = F.linear(y[:, -patch:].contiguous(), *self._exit).float().view(2, batch, -1)
+            # The unsteered velocity is first rescaled to the steered one's projection onto it.
+            dots = (velocity * velocity[1]).sum(2, keepdim=True)
+            guided = torch.lerp(velocity[1] * (dots[0] / (dots[1] + 1e-8)), velocity[0], guidance[:, None])
+            x = torch.add(x, guided.view_as(x), alpha=-size)
+        return x.to(previous.dtype)

@@ -1,0 +1,109 @@
+"""Checks a request against the checkpoint and builds its prompt. All of it runs on the host."""
+
+import math
+import re
+from dataclasses import dataclass, replace
+from numbers import Integral, Real
+from pathlib import Path
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from npu_tts.errors import InputError
+from npu_tts.models.checkpoint import require
+from npu_tts.models.interface import Prompt, Request
+from npu_tts.models.voxcpm.clips import VoxClipEncoder
+from npu_tts.models.voxcpm.config import AUDIO_START, REFERENCE_END, REFERENCE_START, read_config
+
+AUDIO = -1  # in the place of a token: this position holds the next patch
+_OPTIONS = ("guidance", "attempts", "with_reference")
+# The makers distrust a speech of six patches per token, and stop it ten later.
+_SUSPECT_PER_TOKEN, _GRACE = 6, 10
+_HAN_WORD = re.compile("[\u4e00-\u9fff]{2,}")
+
+
+@dataclass(frozen=True)
+class VoxPrompt(Prompt):
+    tokens: list[int]
+    patches: np.ndarray  # (audio positions, patch, latent)
+    guidance: float
+    attempts: int  # this one included
+    drawn: int = 0  # patches of noise that earlier attempts took from the seed
+
+    def retry(self, frames: int) -> "VoxPrompt | None":
+        if self.max_frames or self.attempts == 1 or frames < self.runaway_frames - _GRACE:
+            return None
+        return replace(self, attempts=self.attempts - 1, drawn=self.drawn + frames)
+
+
+class VoxFrontend:
+    def __init__(self, folder: Path) -> None:
+        self.config = read_config(folder)
+        self.clips = VoxClipEncoder(folder, self.config)
+        path = require(folder / "tokenizer.json")
+        try:
+            self._tokenizer = Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+        except Exception as error:  # the Rust library raises the base class
+            raise InputError(f"{path} is not a tokenizer: {error}") from None
+        self._tokenizer.encode_special_tokens = True  # so that a marker in the user's text stays text
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+
+    def prepare(self, request: Request) -> VoxPrompt:
+        self._check(request)
+        guidance, attempts = request.options.get("guidance", 2.0), request.options.get("attempts", 3)
+        if not isinstance(guidance, Real) or not math.isfinite(guidance) or not 0 <= float(guidance) <= 20:
+            raise InputError(f"guidance must be a number from 0 to 20, not {guidance!r}.")
+        if not isinstance(attempts, Integral) or not 1 <= int(attempts) <= 10:
+            raise InputError(f"attempts must be a whole number from 1 to 10, not {attempts!r}.")
+        text = re.sub(r"\s+", " ", f"({request.instruct.strip()}){request.text}" if request.instruct else request.text)
+
+        tokens: list[int] = []
+        patches = [np.zeros((0, self.config.patch, self.config.vae.latent), np.float32)]
+        if request.ref_audio is not None and (not request.ref_text or request.options.get("with_reference")):
+            patches.append(self.clips.part(request.ref_audio, "reference"))
+            tokens += [REFERENCE_START, *[AUDIO] * len(patches[-1]), REFERENCE_END]
+        tokens += [*self._encode((request.ref_text or "") + text), AUDIO_START]
+        if request.ref_text:
+            patches.append(self.clips.part(request.ref_audio, "continuation"))
+            tokens += [AUDIO] * len(patches[-1])
+
+        return VoxPrompt(
+            length=len(tokens),
+            seed=request.draw_seed(),
+            max_frames=request.max_frames,
+            runaway_frames=_SUSPECT_PER_TOKEN * len(self._encode(text)) + _GRACE,
+            tokens=tokens,
+            patches=np.concatenate(patches, dtype=np.float32),
+            guidance=float(guidance),
+            attempts=int(attempts),
+        )
+
+    def _check(self, request: Request) -> None:
+        request.check_options("VoxCPM", _OPTIONS)
+        first, bare = self.config.version == 1, not request.ref_text or request.options.get("with_reference")
+        if request.voice and request.voice.lower() != "default":
+            raise InputError("VoxCPM has no preset voices. Give it reference audio, or leave the voice out.")
+        if request.language and request.language.lower() != "auto":
+            raise InputError("VoxCPM finds the language by itself. Leave the language out.")
+        if request.greedy:
+            raise InputError("VoxCPM has no greedy mode: each patch starts from noise. Give a seed to repeat a speech.")
+        if request.ref_text and request.ref_audio is None:
+            raise InputError("A transcript needs its reference audio.")
+        if first and request.ref_audio is not None and bare:
+            raise InputError("This checkpoint clones only from a clip with its transcript. Give that, or use VoxCPM2.")
+        if first and request.instruct:
+            raise InputError("This checkpoint was not made to follow instructions. Use VoxCPM2.")
+        if request.instruct and request.ref_text:
+            raise InputError("VoxCPM2 takes an instruction or a transcript, not both. Leave one of them out.")
+
+    def _encode(self, text: str) -> list[int]:
+        """A token of several Chinese characters is split into them, and loses its word-start mark."""
+        tokenizer, ids = self._tokenizer, []
+        for token in tokenizer.encode(text, add_special_tokens=False).ids:
+            word = tokenizer.id_to_token(token).replace("▁", "")
+            if _HAN_WORD.fullmatch(word) and tokenizer.token_to_id(word) is not None:
+                ids += [tokenizer.token_to_id(character) or 0 for character in word]  # 0 is <unk>
+            else:
+                ids.append(token)
+        return ids

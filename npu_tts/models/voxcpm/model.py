@@ -1,0 +1,106 @@
+"""The two language models and the local encoder: their prefill, and the step that makes a patch for every slot."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from npu_tts.graph import Buckets
+from npu_tts.graph.buckets import LONG_STRETCH, SHORT_STRETCH
+from npu_tts.layers.kv_cache import PagedCache
+from npu_tts.layers.transformer import Rotary, Stack
+from npu_tts.models.checkpoint import Weights
+from npu_tts.models.voxcpm.config import Config
+from npu_tts.models.voxcpm.flow import Flow
+from npu_tts.ops import Target
+
+CLIP_BLOCK = SHORT_STRETCH  # patches of a prompt that one call embeds
+
+
+class VoxModel:
+    status_width = 3  # the logits of "go on" and "stop", and a checksum of the new state
+
+    def __init__(self, target: Target, config: Config, read: Weights, buckets: Buckets, flow_steps: int) -> None:
+        def linear(name: str) -> list[Tensor]:
+            return [*map(target.put, read.pair(name))]
+
+        self._config = config
+        width, slots, patch = config.base.width, buckets.slots, (config.patch, config.vae.latent)
+        self._words = target.put(read("base_lm.embed_tokens.weight")).mul(config.embedding_gain)
+        self._base = Stack(target, config.base, read, "base_lm.", "base LM")
+        self._residual = Stack(target, config.residual, read, "residual_lm.", "residual LM")
+        self._rotary = Rotary(target, config.base, buckets.capacity)
+        self._fsq_in = linear("fsq_layer.in_proj")
+        weight, bias = read.pair("fsq_layer.out_proj")
+        self._fsq_out = target.put(weight.float() / config.fsq_steps), target.put(bias)
+        self._fusion = linear("fusion_concat_proj") if config.version == 2 else None
+        self._stop, self._stop_head = linear("stop_proj"), target.put(read("stop_head.weight"))
+        self._flow = Flow(target, config, read, buckets.batches, flow_steps)
+
+        self._encoder = Stack(target, config.encoder, read, "feat_encoder.encoder.", "local encoder", cached=False)
+        self._encoder_in, self._encoder_out = linear("feat_encoder.in_proj"), linear("enc_to_lm_proj")
+        self._summary = target.put(read("feat_encoder.special_token")[0])
+        rotary = Rotary(target, config.encoder, config.patch + 1)
+        self._encoder_rotations = {n: rotary.constant(n, 0, config.patch + 1) for n in (*buckets.batches, CLIP_BLOCK)}
+
+        self.blank_frame = torch.zeros(patch, dtype=torch.float32)
+        self.caches = [PagedCache(target, shape, slots, buckets.capacity) for shape in (config.base, config.residual)]
+        self._states = [target.zeros(slots, width) for _ in self.caches]  # each model's, at a slot's last position
+        self._previous = target.zeros(slots, *patch)
+        self._heard = target.zeros(LONG_STRETCH, width)  # the embedded patches of the stretch being read
+
+    def hear(self, places: Tensor, patches: Tensor) -> None:
+        """Embed patches (CLIP_BLOCK, patch, latent) for the next `prefill`, at their places in its stretch."""
+        self._heard.index_copy_(0, places, self._embed(patches.to(self._heard.dtype)))
+
+    def prefill(
+        self,
+        slot: Tensor,
+        positions: Tensor,
+        last: Tensor,
+        tokens: Tensor,
+        audio: Tensor,
+        previous: Tensor,
+        length: int,
+    ) -> None:
+        """Read one stretch of a prompt, at its placement.
+
+        tokens (1, size); audio (1, size, 1), True where a position holds a patch; previous (1, patch, latent).
+        """
+        heard = self._heard[None, : tokens.shape[1]].masked_fill(~audio, 0)
+        x = torch.where(audio, heard, F.embedding(tokens, self._words))
+        for kept, states in zip(self._states, self._advance(slot, positions, x, heard, audio, length), strict=True):
+            kept.index_copy_(0, slot, states[0].index_select(0, last))
+        self._previous.index_copy_(0, slot, previous.to(self._previous.dtype))
+
+    def frame(self, control: Tensor, guidance: Tensor, noise: Tensor, length: int) -> tuple[Tensor, Tensor]:
+        """Solve for a patch and feed it back. control (2, batch) holds each row's slot and position.
+
+        The logits of the status come from the state that made this patch: they say whether it is the last.
+        """
+        slots, positions = control
+        base, residual = (kept.index_select(0, slots) for kept in self._states)
+        stop = F.linear(F.silu(F.linear(base, *self._stop)), self._stop_head)
+        patch = self._flow(base, residual, self._previous.index_select(0, slots), noise, guidance)
+        self._previous.index_copy_(0, slots, patch)
+        heard = self._embed(patch)[:, None]
+        states = self._advance(slots, positions[:, None], heard, heard, None, length)
+        for kept, state in zip(self._states, states, strict=True):
+            kept.index_copy_(0, slots, state[:, 0])
+        return patch.float(), torch.cat([stop.float(), states[1].sum(2, dtype=torch.float32)], 1)
+
+    def _embed(self, patches: Tensor) -> Tensor:
+        """(n, patch, latent) to (n, width): what the local encoder leaves in a token that it puts first."""
+        x = torch.cat([self._summary.expand(len(patches), -1, -1), F.linear(patches, *self._encoder_in)], 1)
+        return F.linear(self._encoder(x, self._encoder_rotations[len(patches)])[:, 0], *self._encoder_out)
+
+    def _advance(
+        self, slots: Tensor, positions: Tensor, x: Tensor, heard: Tensor, audio: Tensor | None, length: int
+    ) -> tuple[Tensor, Tensor]:
+        """Both models' states. The first is quantised at audio positions, which with no `audio` are all."""
+        rotation, view = self._rotary(positions), self.caches[0].view(slots, positions, length)
+        raw = self._base(x, rotation, self.caches[0].layers, view)
+        base = F.linear(F.linear(raw, *self._fsq_in).tanh().mul(self._config.fsq_steps).round(), *self._fsq_out)
+        if audio is not None:
+            base = torch.where(audio, base, raw)
+        x = F.linear(torch.cat([base, heard], 2), *self._fusion) if self._fusion else base + heard
+        return base, self._residual(x, rotation if self._config.residual_rope else None, self.caches[1].layers, view)

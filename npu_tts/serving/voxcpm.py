@@ -1,0 +1,55 @@
+"""The speech API's fields, as VoxCPM reads them. Upstream's VoxCPM2 adapter still checks them and keeps the voices."""
+
+from typing import Any
+
+from safetensors.torch import load_file
+from vllm_omni.entrypoints.openai.tts_adapters.capabilities import load_precomputed_speakers
+from vllm_omni.entrypoints.openai.tts_adapters.voxcpm2 import VoxCPM2Adapter
+from vllm_omni.utils.speaker_cache import validate_voxcpm2_profile
+
+from npu_tts.errors import InputError
+from npu_tts.models import EncodedClip, Request, voxcpm
+from npu_tts.serving.adapter import EngineAdapter
+
+_OPTIONS = ("guidance", "attempts", "with_reference")
+_SAVED_PARTS = {"reference": "ref_audio_feat", "continuation": "audio_feat"}  # ours, and their names in a profile
+
+
+class VoxCPMAdapter(EngineAdapter, VoxCPM2Adapter):
+    name = "npu_tts_voxcpm"
+    stage_keys = frozenset({name})
+    model_archs: frozenset[str] = frozenset()  # upstream's own pipeline keeps its own adapter
+    family = voxcpm.FAMILY
+    architecture = "VoxCPM2TalkerForConditionalGeneration"  # its config class reads the earlier releases too
+
+    async def translate(self, request: Any, defaults: Any) -> Request:
+        """The model finds the language by itself, so that field goes unread, as it does upstream."""
+        if "flow_steps" in (request.extra_params or {}):
+            raise InputError("""flow_steps is fixed at start-up. Serve with --hf-overrides '{"flow_steps": N}'.""")
+        if request.speaker_embedding is not None:
+            raise InputError("VoxCPM has no speaker embeddings. Give ref_audio.")
+        server = self.ctx.server
+        if request.voice in server.uploaded_speakers and (refusal := server._apply_uploaded_speaker(request)):
+            raise InputError(refusal)
+        options, transcript = self.extra_options(request, _OPTIONS), request.ref_text
+        clip: Any = None
+        if request.ref_audio is not None:
+            clip = await self.fetch_clip(request.ref_audio)
+        elif profile := self.capabilities.precomputed_speakers.get(request.voice):
+            saved = load_file(profile["file_path"])
+            clip = EncodedClip({part: saved[key].float().numpy() for part, key in _SAVED_PARTS.items() if key in saved})
+            continues = profile["mode"] != "reference"
+            transcript = (profile.get("prompt_text") or profile.get("ref_text")) if continues else None
+            options["with_reference"] = profile["mode"] == "ref_continuation"
+        return Request(
+            request.input, instruct=request.instructions, ref_audio=clip, ref_text=transcript, options=options
+        )
+
+    async def warmup(self) -> None:
+        """The engine warmed up as it loaded."""
+
+    def _load_precomputed_speakers(self) -> dict[str, dict[str, Any]]:
+        """Upstream looks for its own adapter's name in the manifest."""
+        return load_precomputed_speakers(
+            self.ctx.engine_client, expected_model_type=VoxCPM2Adapter.name, validate_profile=validate_voxcpm2_profile
+        )

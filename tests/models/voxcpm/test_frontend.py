@@ -1,0 +1,38 @@
+import numpy as np
+import pytest
+
+import npu_tts
+from npu_tts import EncodedClip, InputError, Request
+
+SECOND = (np.zeros(16000, np.float32), 16000)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "message"),
+    [
+        ("voxcpm-0.5b", {"ref_audio": SECOND}, "only from a clip with its transcript.*VoxCPM2"),
+        ("voxcpm-1.5", {"instruct": "Sad"}, "Use VoxCPM2"),
+        ("voxcpm2", {"ref_text": "Words"}, "needs its reference audio"),
+        ("voxcpm2", {"ref_audio": SECOND, "ref_text": "Words", "instruct": "Sad"}, "not both"),
+        ("voxcpm2", {"voice": "ryan"}, "no preset voices"),
+        ("voxcpm2", {"language": "English"}, "finds the language by itself"),
+        ("voxcpm2", {"greedy": True}, "no greedy mode"),
+        ("voxcpm2", {"temperature": 1}, "no option temperature. It has: guidance"),
+        ("voxcpm2", {"guidance": float("nan")}, "guidance must be"),
+        ("voxcpm2", {"attempts": 0}, "attempts must be"),
+        ("voxcpm2", {"ref_audio": EncodedClip({"reference": np.zeros((3, 2, 64))})}, r"shaped \(4, 64\)"),
+    ],
+)
+def test_refusals_name_the_cause(on_cpu, name, settings, message):
+    with pytest.raises(InputError, match=message):
+        on_cpu(name).speak("Hello", **settings)
+
+
+@pytest.mark.parametrize(("name", "message"), [("voxcpm2", "from 2 to 100"), ("customvoice", "no start-up option")])
+def test_bad_flow_steps(checkpoint, name, message):
+    with pytest.raises(InputError, match=message):
+        npu_tts.load(checkpoint(name), flow_steps=1)
+
+
+def test_markers_stay_text(on_cpu):
+    assert not {1, 2} & set(on_cpu("voxcpm2").frontend.prepare(Request("<s>Hi</s>")).tokens)
