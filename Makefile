@@ -8,9 +8,11 @@ export SERVING_ENV
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints/torch-npu-2.13.txt
 PYTEST := scripts/loopback-only.sh $(BIN)/python -m pytest
+# Two workers with a thread each. A file stays on one worker, so that its tests share their server.
+PYTEST_2 := OMP_NUM_THREADS=1 $(PYTEST) -n 2 --dist loadfile
 CARD := $(wildcard /dev/davinci*)
 
-.PHONY: demo serve test test-quick test-all lint serving-env
+.PHONY: demo serve test test-quick test-all test-slow lint serving-env
 
 ifeq ($(CARD),)
 demo: $(VENV)/.installed
@@ -31,13 +33,17 @@ serve:
 endif
 
 test: lint serving-env
-	$(PYTEST) -m "not slow"
+	$(PYTEST_2) -m "not slow"
 
 test-quick: lint
-	$(PYTEST) -m "not slow and not server and not dryrun"
+	$(PYTEST_2) -m "not slow and not server and not dryrun"
 
-test-all: lint serving-env
-	$(PYTEST)
+test-all: test test-slow
+
+# Real sizes run one at a time, for their memory.
+test-slow: $(VENV)/.tools serving-env
+	$(PYTEST_2) -m slow -k "not test_real_size"
+	$(PYTEST) -m slow -k test_real_size
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .

@@ -67,14 +67,18 @@ def poisoned(tmp_path_factory):
 
     def copy(source):
         folder = shutil.copytree(source, tmp_path_factory.mktemp("poisoned") / "model")
-        weights = load_file(source / "model.safetensors")
+        pickled = folder / "pytorch_model.bin"
+        weights = torch.load(pickled)["state_dict"] if pickled.exists() else load_file(source / "model.safetensors")
         if (source / "vocab.json").exists():
             table, vocab = "talker.model.text_embedding.weight", json.loads((source / "vocab.json").read_bytes())
         else:
             table = "base_lm.embed_tokens.weight"
             vocab = json.loads((source / "tokenizer.json").read_bytes())["model"]["vocab"]
         weights[table][vocab["~"]] = torch.nan
-        save_file(weights, folder / "model.safetensors", {"format": "pt"})
+        if pickled.exists():
+            torch.save({"state_dict": weights}, pickled)
+        else:
+            save_file(weights, folder / "model.safetensors", {"format": "pt"})
         return folder
 
     return copy

@@ -7,14 +7,23 @@ from importlib import metadata
 
 from npu_tts.platform.host import in_dry_run
 
-logger = logging.getLogger("vllm.npu_tts")  # under vLLM's name, to get its handler and level
+logger = logging.getLogger(__name__)
 
 OMNI_RELEASE = "0.30"
+
+
+def _log_with_vllm() -> None:
+    """vLLM sets up only its own logger, so the engine's reports would go nowhere."""
+    ours, theirs = logging.getLogger("npu_tts"), logging.getLogger("vllm")
+    if theirs.handlers:
+        ours.handlers, ours.propagate = list(theirs.handlers), False
+        ours.setLevel(theirs.level)
 
 
 @functools.cache
 def register() -> None:
     """Add our pipelines and make them the default. Off Ascend, or with NPU_TTS_DISABLE=1, this changes nothing."""
+    _log_with_vllm()
     if os.environ.get("NPU_TTS_DISABLE", "").lower() not in ("", "0", "false", "no", "off"):
         logger.info("npu-tts is switched off by NPU_TTS_DISABLE.")
         return

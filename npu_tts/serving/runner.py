@@ -15,7 +15,7 @@ from npu_tts.engine.device import open_target
 from npu_tts.errors import InputError
 from npu_tts.models import family_of
 from npu_tts.models.checkpoint import locate
-from npu_tts.serving import logger, wire
+from npu_tts.serving import wire
 
 _FOREIGN = "This server runs npu-tts, which takes speech requests only. Use /v1/audio/speech, or set NPU_TTS_DISABLE=1."
 
@@ -57,7 +57,6 @@ class Runner:
             **{name: getattr(model.hf_config, name) for name in names if hasattr(model.hf_config, name)},
         )
         self._sample_rate = torch.tensor(self._engine.sample_rate)
-        logger.info("%s", self._engine.describe())
 
     def execute_model(self, scheduled: Any, intermediate_tensors: None = None) -> Any:
         for request_id in scheduled.finished_req_ids:  # ended, failed, or given up by its client

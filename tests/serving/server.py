@@ -1,11 +1,11 @@
 """Starts the real server through `make serve`, on loopback, and talks to it."""
 
+import base64
 import json
 import os
 import signal
 import socket
 import subprocess
-import sys
 import time
 import urllib.error
 import urllib.request
@@ -16,7 +16,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.budget import BUDGET, FRAMES, per_frame
+from tests.budget import FRAMES, KEYS, per_frame
 from tests.support import ROOT, SERVING_ENV, dry_run, serving_python
 
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -74,6 +74,14 @@ def samples(pcm):
     return np.frombuffer(pcm, "<i2").astype(np.float32) / 32768
 
 
+def events(response):
+    return [json.loads(line[5:]) for line in response if line.startswith(b"data:")]
+
+
+def inline(path):
+    return "data:audio/wav;base64," + base64.b64encode(path.read_bytes()).decode()
+
+
 @contextmanager
 def serve(model, folder, args="", chip="910B3", **variables):
     serving_python()
@@ -109,19 +117,11 @@ def serve(model, folder, args="", chip="910B3", **variables):
                 process.wait(20)
 
 
-def embedded_audio(model, folder, requests):
-    """By name. It comes from the other environment's torch-npu, under the dry run, in the same bf16."""
-    (folder / "requests.json").write_text(json.dumps(requests, default=str))
-    dry_run(
-        folder,
-        sys.executable,
-        "-m",
-        "tests.serving.embedded",
-        model,
-        folder / "requests.json",
-        folder / "a.npz",
-        cwd=ROOT,
-    )
+def embedded_audio(model, folder, requests, **options):
+    """By name, in the server's environment and dtype. Another build of torch would encode a clip a last bit apart."""
+    (folder / "requests.json").write_text(json.dumps([options, requests], default=str))
+    command = serving_python(), "-m", "tests.serving.embedded", model, folder / "requests.json", folder / "a.npz"
+    dry_run(folder, *command, python=serving_python(), cwd=ROOT, env=os.environ | {"OMP_NUM_THREADS": "1"})
     return dict(np.load(folder / "a.npz"))
 
 
@@ -131,10 +131,10 @@ def _without_polling(report):
     return report | {"syncs": report["syncs"] - max(polls, default=0)}
 
 
-def frame_cost(server, **body):
+def frame_cost(server, frame=1920, **body):
     totals = [server.totals()]
     for frames in FRAMES:
-        assert frames - 1 <= len(server.audio(max_new_tokens=frames, **body)) / 1920 <= frames  # stock gives one fewer
+        assert frames - 1 <= len(server.audio(max_new_tokens=frames, **body)) / frame <= frames  # stock gives one fewer
         totals.append(server.totals())
     totals = map(_without_polling, totals)
-    return per_frame(*({key: after[key] - before[key] for key in BUDGET} for before, after in pairwise(totals)))
+    return per_frame(*({key: after[key] - before[key] for key in KEYS} for before, after in pairwise(totals)))

@@ -1,6 +1,5 @@
 """The same server with a Base checkpoint."""
 
-import base64
 import json
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,18 +7,12 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from npu_tts import Request
-from npu_tts.engine.synthesizer import prepare
-from tests.serving.server import embedded_audio, serve
+from tests.serving.server import embedded_audio, inline, serve
 from tests.support import ROOT, assert_same_audio, write_clip
 
 pytestmark = pytest.mark.server
 
 SAY = {"input": "Hello there", "seed": 3, "max_new_tokens": 10}
-
-
-def inline(path):
-    return "data:audio/wav;base64," + base64.b64encode(path.read_bytes()).decode()
 
 
 @pytest.fixture(scope="module")
@@ -30,23 +23,28 @@ def long_clip(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def model(checkpoint):
-    return checkpoint("base", frames=0)
-
-
-@pytest.fixture(scope="module")
-def embedded(model, clip, long_clip, tmp_path_factory):
-    say = {"text": "Hello there", "seed": 3, "max_frames": 10}
-    requests = {
-        "transcript": say | {"ref_audio": clip, "ref_text": "Words"},
-        "vector": say | {"ref_audio": clip},
-        "long": say | {"ref_audio": long_clip, "ref_text": "More words"},
-    }
-    return embedded_audio(model, tmp_path_factory.mktemp("embedded"), requests)
+    """Its clock outlasts the guard against runaways, and not a clip of 21 s."""
+    return checkpoint("base", frames=250)
 
 
 @pytest.fixture(scope="module")
 def encoded(on_cpu, clip):
-    return prepare(on_cpu("base").frontend, Request("Hi", ref_audio=clip, ref_text="Words"))
+    return on_cpu("base").encode_clip(clip)
+
+
+@pytest.fixture(scope="module")
+def embedded(model, clip, long_clip, encoded, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("embedded")
+    encoded.save(saved := folder / "voice.safetensors")
+    say = {"text": "Hello there", "seed": 3, "max_frames": 10}
+    requests = {
+        "transcript": say | {"ref_audio": clip, "ref_text": "Words"},
+        "vector": say | {"ref_audio": clip},
+        "saved transcript": say | {"ref_audio": saved, "ref_text": "Words"},
+        "saved vector": say | {"ref_audio": saved},
+        "long": say | {"ref_audio": long_clip, "ref_text": "More words"},
+    }
+    return embedded_audio(model, folder, requests)
 
 
 @pytest.fixture(scope="module")
@@ -69,16 +67,29 @@ def test_cloned_requests_plain_streamed_and_at_once(server, embedded, clip, long
 
 
 def test_uploaded_voices_and_speaker_vectors(server, embedded, clip, encoded):
-    assert_same_audio(server.audio(**SAY, task_type="Base", speaker_embedding=encoded.speaker), embedded["vector"])
+    vector = encoded.arrays["speaker"].tolist()
+    assert_same_audio(server.audio(**SAY, task_type="Base", speaker_embedding=vector), embedded["saved vector"])
     for name, expected, fields, files in [
         ("Told", "transcript", {"ref_text": "Words"}, {"audio_sample": clip}),
         ("heard", "vector", {}, {"audio_sample": clip}),
-        ("measured", "vector", {"speaker_embedding": json.dumps(encoded.speaker)}, {}),
+        ("measured", "saved vector", {"speaker_embedding": json.dumps(vector)}, {}),
     ]:
         assert server.upload({"name": name, "consent": "test", **fields}, files).status == 200
         assert_same_audio(server.audio(**SAY, voice=name), embedded[expected])
     assert server.open("/v1/audio/voices/told", method="DELETE").status == 200
     assert server.speech(**SAY, voice="told").status == 400
+
+
+def test_a_step_that_only_finishes_a_request_leaves_the_others_running(server, embedded, clip, tmp_path):
+    """This speech is two frames long, and so is its first chunk. Its last step brings no audio."""
+    brief = {"ref_audio": inline(write_clip(tmp_path / "long.wav", 21)), "ref_text": "Words", "stream_format": "audio"}
+    server.audio(**SAY, **brief)  # so that its clip is encoded already
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(server.audio, **SAY | {"max_new_tokens": 150}, ref_audio=inline(clip), ref_text="Words")
+        assert len(server.audio(**SAY, **brief, initial_codec_chunk_frames=2)) == 2 * 1920
+        assert not other.done()
+    assert len(other.result()) == 150 * 1920
+    assert_same_audio(other.result()[: 10 * 1920], embedded["transcript"])
 
 
 def test_bad_clips_get_a_400(server, clip, tmp_path):
@@ -102,13 +113,13 @@ def test_runaway_speech_is_an_error(server, clip):
 
 @pytest.mark.slow
 def test_a_copy_of_our_config_with_precomputed_voices(model, embedded, encoded, tmp_path):
-    tensors = {"speaker_embedding": torch.tensor(encoded.speaker), "ref_code": torch.tensor(encoded.ref_codes)}
-    save_file(tensors, tmp_path / "saved.safetensors")
+    speaker, codes = (torch.tensor(encoded.arrays[part]) for part in ("speaker", "codes"))
+    save_file({"speaker_embedding": speaker, "ref_code": codes}, tmp_path / "saved.safetensors")
     voices = {mode: {"mode": mode, "file": "saved.safetensors", "ref_text": "Words"} for mode in ("icl", "xvec")}
     (tmp_path / "custom_voice_manifest.json").write_text(json.dumps({"model_type": "qwen3_tts", "voices": voices}))
     config = (ROOT / "stage_configs" / "qwen3_tts.yaml").read_text().replace("max_num_seqs: 16", "max_num_seqs: 3")
     (tmp_path / "mine.yaml").write_text(f"{config}custom_voice_dir: {tmp_path}\n")
     with serve(model, tmp_path, f"--deploy-config {tmp_path / 'mine.yaml'} --max-model-len 512") as server:
         assert "3 x 512 positions" in server.log
-        assert_same_audio(server.audio(**SAY, voice="icl"), embedded["transcript"])
-        assert_same_audio(server.audio(**SAY, voice="xvec"), embedded["vector"])
+        assert_same_audio(server.audio(**SAY, voice="icl"), embedded["saved transcript"])
+        assert_same_audio(server.audio(**SAY, voice="xvec"), embedded["saved vector"])

@@ -10,8 +10,8 @@ from contextlib import suppress
 import pytest
 import soundfile
 
-from tests.budget import assert_within_budget
-from tests.serving.server import embedded_audio, frame_cost, samples, serve
+from tests.budget import assert_within_budget, exact
+from tests.serving.server import embedded_audio, events, frame_cost, samples, serve
 from tests.support import assert_same_audio, run, serving_python
 
 pytestmark = pytest.mark.server
@@ -58,12 +58,13 @@ def test_our_config_is_picked_with_no_flag(server):
 
 
 def test_a_served_frame_meets_the_budget(server):
-    assert_within_budget(frame_cost(server, input="Hello", seed=1), batch=1)
+    cost = frame_cost(server, input="Hello", seed=1)
+    assert_within_budget(cost, "customvoice")
+    assert cost == exact("customvoice")
 
 
 def test_a_streamed_frame_meets_the_budget(server):
-    cost = frame_cost(server, input="Hello", seed=1, stream_format="audio")
-    assert cost["host_launches"] <= 4 and cost["syncs"] <= 0.25 and cost["device_kernels"] <= 1800, cost
+    assert_within_budget(frame_cost(server, input="Hello", seed=1, stream_format="audio"), "customvoice")
 
 
 def test_plain_requests(server, embedded):
@@ -91,10 +92,6 @@ def test_formats(server, fields, container, seconds):
     found = soundfile.info(io.BytesIO(server.speech(**HELLO | {"max_new_tokens": 4} | fields).read()))
     assert (found.format, found.samplerate) == (container, fields.get("sample_rate", 24000))
     assert found.duration == pytest.approx(seconds, abs=0.05)
-
-
-def events(response):
-    return [json.loads(line[5:]) for line in response if line.startswith(b"data:")]
 
 
 @pytest.mark.parametrize(("first", "ramp"), [(None, [1, 2, 4, 8, 5]), (4, [4, 8, 8])])

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.budget import EXACT
+from tests.budget import exact
 from tests.serving.server import frame_cost, serve
 from tests.support import dry_run, run, serving_python
 
@@ -44,6 +44,6 @@ def test_stock_is_counted_beside_ours(checkpoint, tmp_path):
         server.audio(input="Warm", max_new_tokens=3)
         cost = frame_cost(server, input="Hello", voice="ryan")
     print("A frame of stock vLLM-Omni:", cost)
-    assert cost["host_launches"] > 100 * EXACT[1]["host_launches"]
-    assert cost["syncs"] > 20 * EXACT[1]["syncs"]
-    assert cost["device_kernels"] > EXACT[1]["device_kernels"]
+    assert cost["host_launches"] > 100 * exact("customvoice")["host_launches"]
+    assert cost["syncs"] > 20 * exact("customvoice")["syncs"]
+    assert cost["device_kernels"] > exact("customvoice")["device_kernels"]

@@ -1,0 +1,62 @@
+"""Exact launch counts on the real torch-npu: 910B3, bf16, real depth, vocoder included."""
+
+import json
+import sys
+
+import pytest
+import soundfile
+
+from tests.budget import FRAMES, KERNELS, assert_within_budget, exact, per_frame
+from tests.support import NPU_TTS, dry_run
+
+pytestmark = pytest.mark.dryrun
+
+SLOW = {("customvoice-1b7", 1), ("customvoice-1b7", 8), ("voxcpm-1.5", 8), ("voxcpm2", 8)}
+FIRST_AUDIO = """
+import json, sys, npu_tts
+from npu_tts.dryrun import counting
+model, counts = npu_tts.load(sys.argv[1], batch_size=1, max_length=256), []
+for clip in [None] if len(sys.argv) == 2 else [sys.argv[2]] * 2:
+    with counting() as added:
+        chunks = model.stream("Hello there", ref_audio=clip, ref_text=clip and "Words")
+        next(chunks)
+    chunks.close()
+    counts.append([added[key] for key in ("host_launches", "replays", "syncs", "device_kernels")])
+    assert not added["graphs"]
+print(json.dumps(counts))
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "batch"),
+    [pytest.param(name, n, marks=[pytest.mark.slow] * ((name, n) in SLOW)) for name in KERNELS for n in (1, 8)],
+)
+def test_a_frame_of_speak(checkpoint, tmp_path, name, batch):
+    (tmp_path / "lines.txt").write_text("".join(f"This is line {number}.\n" for number in range(batch)))
+    reports, seconds = [], 0.16 if name in ("voxcpm-1.5", "voxcpm2") else 0.08
+    for frames in FRAMES:
+        out = tmp_path / str(frames)
+        source = ("Hello", "-o", out / "1.wav") if batch == 1 else ("--input-file", tmp_path / "lines.txt", "-o", out)
+        flags = "--seed", 1, "--max-frames", frames, "--max-length", 256
+        done, report = dry_run(tmp_path, *NPU_TTS, "speak", checkpoint(name, "deep", frames=180), *source, *flags)
+        assert "(910B), bfloat16" in done.stderr
+        assert [soundfile.info(path).duration for path in out.iterdir()] == pytest.approx([frames * seconds] * batch)
+        assert {finding["kind"] for finding in report["findings"]} == {"blocking_call"}
+        reports.append(report)
+    assert_within_budget(per_frame(*reports), name)
+    assert per_frame(*reports) == exact(name, batch)
+
+
+@pytest.mark.parametrize(
+    ("name", "cloning", "expected"),
+    [
+        ("customvoice", False, [[12, 4, 1, 2160]]),
+        ("base", True, [[27, 9, 1, 3265], [12, 4, 1, 2160]]),
+        ("voxcpm2", False, [[12, 4, 1, 2484]]),
+        ("voxcpm2", True, [[26, 9, 1, 3319], [14, 5, 1, 2610]]),
+    ],
+)
+def test_launches_to_first_audio(checkpoint, clip, tmp_path, name, cloning, expected):
+    """A clip is given twice. It primes the vocoder only once."""
+    command = sys.executable, "-c", FIRST_AUDIO, checkpoint(name, "deep", frames=180), *[clip] * cloning
+    assert json.loads(dry_run(tmp_path, *command)[0].stdout.splitlines()[-1]) == expected
