@@ -44,6 +44,7 @@ def needs(folder: Path) -> dict[str, object]:
 
 
 def demonstrate(name: str, scratch: Path) -> None:
+    host.hide_unusable_torch_npu()
     import torch
 
     folder = find_model(name, scratch)

@@ -88,6 +88,11 @@ def _on_cpu_alone(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return tuple(placed) if isinstance(results, tuple) else placed[0]
 
 
+def _frozen(arg: Any) -> Any:
+    """torch-npu reads a 0-d host tensor at the call, as it does a number, so a capture keeps that value."""
+    return arg.clone() if isinstance(arg, Tensor) and arg.is_cpu and not arg.dim() else arg
+
+
 def _with_values(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     compute = None if op.namespace == "aten" else vendor.admit(op, args, kwargs)
     # A generator's twin must be found before torch-npu advances it, and an output only after torch-npu has sized it.
@@ -101,12 +106,7 @@ def _with_values(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         capture.issue(functools.partial(values.zero, places[0]))
         return result
 
-    # torch-npu reads a 0-d host tensor at the call, so a capture freezes its value.
-    frozen = [
-        a.clone() if isinstance(a, Tensor) and a.is_cpu and not a.dim() and op is not aten.copy_.default else a
-        for a in args
-    ]
-    inputs = on_host(frozen)
+    inputs = on_host(args if op is aten.copy_.default else [*map(_frozen, args)])
     options = {name: on_host(value) for name, value in kwargs.items() if name != "pin_memory"} | early
     form = compute or values.cpu_form(op, inputs)
     capture.issue(lambda: values.store(places, form(*inputs, **options)))

@@ -8,6 +8,7 @@ from npu_tts.errors import InputError
 from npu_tts.ops import Target
 from npu_tts.ops.contract import dtype_name
 from npu_tts.platform.chips import family_of
+from npu_tts.platform.host import has_card
 
 _DTYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "half": "float16", "float": "float32"}
 _DTYPES = {"cpu": ("float32", "bfloat16", "float16"), "cuda": ("bfloat16", "float16", "float32")}  # the default first
@@ -24,6 +25,11 @@ def _count(kind: str) -> int:
 def _device(name: str | torch.device | None) -> torch.device:
     if name in (None, "auto"):
         name = next(kind for kind in ("npu", "cuda", "cpu") if _count(kind))
+        if name != "npu" and has_card():
+            raise InputError(
+                "This host has an Ascend card that this process cannot see. Install torch-npu and source CANN's "
+                f"set_env.sh, or ask for the device {name} by name."
+            )
     kind, _, index = str(name).partition(":")
     if kind not in ("npu", "cuda", "cpu") or (index and not index.isdecimal()):
         raise InputError(f"Unknown device {str(name)!r}. Use npu, cuda or cpu, with an index if needed: npu:1.")

@@ -1,6 +1,8 @@
 """Registers one single-stage pipeline for each model family, and picks it when the user names no config."""
 
 import functools
+import os
+import sys
 from dataclasses import replace
 from typing import Any
 
@@ -20,6 +22,7 @@ from npu_tts.serving.qwen3_tts import Qwen3Adapter
 from npu_tts.serving.voxcpm import VoxCPMAdapter
 
 ADAPTERS: tuple[type[EngineAdapter], ...] = (Qwen3Adapter, VoxCPMAdapter)
+_SERVING_VARIABLE = "NPU_TTS_SERVING"
 
 
 def _pipeline(adapter: type[EngineAdapter]) -> PipelineConfig:
@@ -60,8 +63,16 @@ def install() -> None:
     for adapter in ADAPTERS:
         register_tts_adapter(adapter)
         register_pipeline(_pipeline(adapter))
-    _prefer_ours()
     _keep_event_driven()
+    if _under_vllm_serve():
+        _prefer_ours()
+
+
+def _under_vllm_serve() -> bool:
+    """A program that builds its own `Omni` writes prompts for the stock stages, so it must keep them."""
+    if "vllm_omni.entrypoints.cli.serve" in sys.modules:
+        os.environ[_SERVING_VARIABLE] = "1"  # for further API servers, which start as new interpreters
+    return _SERVING_VARIABLE in os.environ
 
 
 def _keep_event_driven() -> None:

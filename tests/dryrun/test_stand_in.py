@@ -89,9 +89,12 @@ def test_attention_hides_true_and_does_not_scale(target):
     v *= on([0, 4, 100])[:, None]
     mask = on([[[[False, False, True]]]], torch.bool)
     if target.hardware != "310P":
-        assert npu.npu_fused_infer_attention_score(q, k, v, atten_mask=mask)[0][0, 0, 0].item() == pytest.approx(
-            3, 1e-3
-        )
+        for out, *_ in (
+            npu.npu_fused_infer_attention_score(q, k, v, atten_mask=mask),
+            npu.npu_fused_infer_attention_score_v2(q * 2, k, v, actual_seq_kvlen=[2], softmax_scale=0.5),
+            npu.npu_fusion_attention(q, k, v, 1, "BSH", atten_mask=mask),
+        ):
+            assert out[0, 0, 0].item() == pytest.approx(3, 1e-3)
     if target.hardware != "A3":
         assert npu.npu_incre_flash_attention(q, k, v, actual_seq_lengths=[2])[0, 0, 0].item() == pytest.approx(3, 1e-3)
 
@@ -133,6 +136,9 @@ def test_results_come_in_the_documented_order_and_place(target):
     npu.npu_apply_rotary_pos_emb(q, k, ones(1, 1, 1, 64) * 0, ones(1, 1, 1, 64))
     assert q.flatten()[[0, 63]].tolist() == [-2, 1]
     if target.hardware != "310P":
+        tables = ones(1, 1, 1, 4) * 0, ones(1, 1, 1, 4)
+        turned = [npu.npu_rotary_mul(on([[[[1, 2, 3, 4]]]]), *tables, mode) for mode in ("half", "interleave")]
+        assert [x.flatten().tolist() for x in turned] == [[-3, -4, 1, 2], [-2, 1, -4, 3]]
         logits = on(torch.tensor([[0.1, 0.2, 0.3, 0.4]] * 2).log(), torch.float32)
         kept = npu.npu_top_k_top_p(logits, on([1, 0.6], torch.float32), on([3, 4], torch.int32)).cpu().isfinite()
         assert kept.tolist() == [[False, True, True, True], [False, False, True, True]]

@@ -148,3 +148,9 @@ def test_latents_decode_to_their_audio_beside_a_running_stream(on_cpu, name):
     for bad in (speech.latents[:, :1], speech.latents[:0], speech.latents + np.nan):
         with pytest.raises(InputError, match=r"shaped|codes from|NaN"):
             model.decode(bad)
+
+
+def test_a_card_out_of_reach_is_not_silently_replaced(checkpoint, monkeypatch):
+    monkeypatch.setattr("npu_tts.engine.device.has_card", lambda: True)
+    with pytest.raises(InputError, match="card that this process cannot see"):
+        npu_tts.load(checkpoint())

@@ -9,7 +9,8 @@ from tests.support import dry_run, run, serving_python
 pytestmark = pytest.mark.server
 
 CHOICES = """
-import sys
+import importlib, sys
+importlib.import_module(sys.argv[2])
 from vllm.plugins import load_general_plugins
 load_general_plugins()
 from vllm_omni.config.config_factory import StageConfigFactory
@@ -21,12 +22,15 @@ for path in (None, "qwen3_tts.yaml"):
 """
 
 
-def test_a_two_stage_file_keeps_the_stock_pipeline(checkpoint, tmp_path):
-    done, _ = dry_run(tmp_path, serving_python(), "-c", CHOICES, checkpoint(), chip="310P", python=serving_python())
-    assert [line for line in done.stdout.splitlines() if line.startswith("CHOSEN")] == [
-        "CHOSEN npu_tts_qwen3_tts qwen3_tts_310p.yaml True",
-        "CHOSEN qwen3_tts qwen3_tts.yaml True",
-    ]
+@pytest.mark.parametrize(
+    ("entry", "default"),
+    [("cli.serve", "npu_tts_qwen3_tts qwen3_tts_310p.yaml"), ("omni", "qwen3_tts qwen3_tts.yaml")],
+)
+def test_a_two_stage_file_and_pythons_omni_keep_the_stock_pipeline(checkpoint, tmp_path, entry, default):
+    command = serving_python(), "-c", CHOICES, checkpoint(), f"vllm_omni.entrypoints.{entry}"
+    done, _ = dry_run(tmp_path, *command, chip="310P", python=serving_python())
+    chosen = [line for line in done.stdout.splitlines() if line.startswith("CHOSEN")]
+    assert chosen == [f"CHOSEN {default} True", "CHOSEN qwen3_tts qwen3_tts.yaml True"]
 
 
 def test_off_ascend_the_plugin_changes_nothing():
