@@ -4,7 +4,9 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -65,3 +67,27 @@ def assert_same_audio(got, want, tolerance=1e-4):
 def differ(a, b):
     length = min(len(a), len(b))
     return np.abs(a[:length] - b[:length]).max() > 0.02
+
+
+def clear_of_ties(model, request):
+    """`request`, with the first seed from its own on that no last bit can derail, and its speech.
+
+    VoxCPM rounds its state to a few levels. Two right fp32 runs differ by up to 4e-5 of a level before that, so about
+    one speech in 150 rounds apart and goes another way. `model` is an eager one, which shows those values.
+    """
+    from npu_tts.models.voxcpm import model as voxcpm
+
+    quantise, margins = voxcpm.quantise, []
+
+    def watched(x, steps):
+        if x.shape[1] == 1:  # a prompt's values do not follow the seed
+            margins.append(((x.tanh() * steps) % 1 - 0.5).abs().min().item())
+        return quantise(x, steps)
+
+    with mock.patch.object(voxcpm, "quantise", watched):
+        for seed in range(request.seed, request.seed + 20):
+            margins.clear()
+            speech = model.speak(seeded := replace(request, seed=seed))
+            if min(margins, default=1) > 1e-4:
+                return seeded, speech
+    raise AssertionError("every seed has a tie")

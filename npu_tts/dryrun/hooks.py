@@ -5,6 +5,7 @@ import importlib.abc
 import importlib.machinery
 import sys
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from types import ModuleType
 from typing import Any
 
@@ -24,7 +25,8 @@ class _Finder(importlib.abc.MetaPathFinder):
             execute = spec.loader.exec_module
 
             def execute_then_hook(module: ModuleType) -> None:
-                execute(module)
+                with redirect_stdout(sys.stderr):  # torch-npu prints that CANN is missing, into the command's results
+                    execute(module)
                 self._hook(module)
 
             spec.loader.exec_module = execute_then_hook  # type: ignore[method-assign]

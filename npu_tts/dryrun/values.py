@@ -1,5 +1,6 @@
 """Values for the stand-in device, whose memory the CPU can reach."""
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,9 +13,10 @@ aten = torch.ops.aten
 CPU = torch.device("cpu")
 
 _HALF = (torch.float16, torch.bfloat16)
+_CONVOLUTIONS = {aten.convolution, aten._convolution}
 _SUMS = {
-    *(aten.mm, aten.bmm, aten.matmul, aten.addmm, aten.baddbmm, aten.linear, aten.convolution, aten._convolution),
-    *(aten.sum, aten.mean, aten.native_layer_norm, aten._softmax),
+    *(aten.mm, aten.bmm, aten.matmul, aten.addmm, aten.baddbmm, aten.linear),
+    *(aten.sum, aten.mean, aten.native_layer_norm, aten._softmax, *_CONVOLUTIONS),
 }
 _WIDEST = 1 << 19  # elements; a real model's weights would take too long to widen at every call
 _twins: dict[int, tuple[torch.Generator, torch.Generator]] = {}
@@ -67,16 +69,23 @@ def _twin(generator: torch.Generator) -> torch.Generator:
     return _twins[key][1]
 
 
+def _worth_widening(op: Any, args: list[Any]) -> bool:
+    if op.overloadpacket not in _SUMS or op._schema.is_mutable:
+        return False
+    # The weight comes last. The input's size must not count, since it grows with the batch.
+    weight = [arg for arg in args if isinstance(arg, Tensor) and (arg.dim() > 1 or arg is args[0])][-1]
+    if op.overloadpacket in _CONVOLUTIONS:  # slow in float64, and no decision hangs on the last bit of an fp32 one
+        return weight.dtype in _HALF and weight.numel() <= _WIDEST
+    return weight.is_floating_point() and math.prod(weight.shape[-2:]) <= _WIDEST
+
+
 def cpu_form(op: Any, args: list[Any]) -> Callable[..., Any]:
     """How to compute an aten operator.
 
-    Half-precision sums over small weights are taken in float64 and rounded once. The CPU's own order of summation
-    follows the shapes, so otherwise a batch would differ from its rows in the last bit, and sampling would drift apart.
+    Sums over small weights are taken in float64 and rounded once. The CPU's own order of summation follows the shapes,
+    so otherwise a batch would differ from its rows in the last bit, and sampling would drift apart.
     """
-    tensors = [arg for arg in args if isinstance(arg, Tensor)]
-    widen = op.overloadpacket in _SUMS and not op._schema.is_mutable and tensors[0].dtype in _HALF
-    weights = [tensor for tensor in tensors if tensor.dim() > 1][-1:]  # not the input, which grows with the batch
-    if not widen or any(tensor.numel() > _WIDEST for tensor in weights):
+    if not _worth_widening(op, args):
         return op
 
     def widened(*args: Any, **kwargs: Any) -> Any:

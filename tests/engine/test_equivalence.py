@@ -9,7 +9,7 @@ import pytest
 import npu_tts
 from npu_tts import Request, SynthesisError
 from npu_tts.engine.synthesizer import prepare
-from tests.support import assert_same_audio, differ
+from tests.support import assert_same_audio, clear_of_ties, differ
 
 pytestmark = pytest.mark.device
 
@@ -42,22 +42,21 @@ CASES = {
 class Bench:
     def __init__(self, checkpoint, case):
         self.case, self._checkpoint = case, checkpoint
-        self.load, self.alone = functools.cache(self._load), functools.cache(self._alone)
+        self.load, self.numbered = functools.cache(self._load), functools.cache(self._numbered)
 
     def _load(self, name=None, batch_size=8, **options):
         folder = self._checkpoint(name or self.case.speaker)
         return npu_tts.load(folder, dtype="float32", max_length=768, batch_size=batch_size, **options)
 
-    def plain(self, name=None):
-        """No graphs, no fused operators, one slot, on the CPU."""
-        return self.load(name, batch_size=1, graphs=False, fused=False, device="cpu")
+    def alone(self, request, name=None):
+        """The request to use, and its audio on the plain path: no graphs, no fused operators, one slot, the CPU."""
+        request, speech = clear_of_ties(self.load(name, batch_size=1, graphs=False, fused=False, device="cpu"), request)
+        return request, speech.audio
 
-    def request(self, number):
-        settings = self.case.variety[number % len(self.case.variety)]
-        return Request.of(f"Text {'number ' * number}{number}", seed=number, max_frames=20 - number % 3, **settings)
-
-    def _alone(self, number):
-        return self.plain().speak(self.request(number)).audio
+    def _numbered(self, number):
+        settings = {"seed": 100 * number, "max_frames": 20 - number % 3}
+        settings |= self.case.variety[number % len(self.case.variety)]
+        return self.alone(Request.of(f"Text {'number ' * number}{number}", **settings))
 
 
 @pytest.fixture(scope="module", params=CASES)
@@ -65,10 +64,10 @@ def bench(request, checkpoint):
     return Bench(checkpoint, CASES[request.param])
 
 
-def staggered(model, requests):
-    """Each request's audio, when it joins one step after the one before."""
+def assert_staggered_equals_alone(model, pairs):
+    """Each request joins one step after the one before."""
     jobs = []
-    for request in requests:
+    for request, _ in pairs:
         jobs.append(model.engine.submit(prepare(model.frontend, request), first_chunk=1))
         model.engine.step()
         assert jobs[-1].frames or len(jobs) > model.engine.buckets.slots, "with a slot, it has audio after one step"
@@ -76,17 +75,19 @@ def staggered(model, requests):
     while model.engine.jobs:
         model.engine.step()
     assert all(job.finish in ("max_frames", "stop") for job in jobs)
-    return [np.concatenate(job.chunks).ravel() for job in jobs]
+    for job, (_, audio) in zip(jobs, pairs, strict=True):
+        assert_same_audio(np.concatenate(job.chunks).ravel(), audio)
 
 
 def test_replay_equals_eager_and_streamed_equals_whole(bench, target):
     graphed, eager = bench.load(), bench.load(graphs=False, batch_size=1)
     assert bool(graphed.engine.pool.grants[0].graphs) == (target.device.type != "cpu")
     assert not any(grant.graphs for grant in eager.engine.pool.grants)
-    whole = graphed.speak("Hello there", seed=3)
+    request, speech = clear_of_ties(eager, Request("Hello there", seed=3))
+    whole = graphed.speak(request)
     assert whole.finish == "stop"
-    assert_same_audio(whole.audio, eager.speak("Hello there", seed=3).audio)
-    chunks = list(graphed.stream("Hello there", seed=3))
+    assert_same_audio(whole.audio, speech.audio)
+    chunks = list(graphed.stream(request))
     assert [len(chunk) // len(chunks[0]) for chunk in chunks[:5]] == [1, 2, 4, 8, 8]
     assert_same_audio(np.concatenate(chunks), whole.audio)
 
@@ -94,8 +95,7 @@ def test_replay_equals_eager_and_streamed_equals_whole(bench, target):
 @pytest.mark.parametrize("count", [1, 2, 3, 4, 5, 8, 9])
 def test_a_staggered_batch_equals_its_requests_alone(bench, count):
     """Every batch bucket and one past it. The ninth request waits, then takes over a used slot."""
-    for number, audio in enumerate(staggered(bench.load(), map(bench.request, range(count)))):
-        assert_same_audio(audio, bench.alone(number))
+    assert_staggered_equals_alone(bench.load(), [bench.numbered(number) for number in range(count)])
 
 
 @pytest.mark.parametrize("positions", [64, 65, 250, 256, 257, 506, 512, 513])
@@ -104,9 +104,9 @@ def test_every_prefill_and_length_bucket_and_one_past_it(bench, positions):
     model = bench.load()
     long = Request(("abcdefg" * 80)[: positions - bench.case.overhead], seed=positions, max_frames=10)
     assert prepare(model.frontend, long).length == positions
-    speeches = model.speak_many([long, bench.request(1)])
-    assert_same_audio(speeches[0].audio, bench.plain().speak(long).audio)
-    assert_same_audio(speeches[1].audio, bench.alone(1))
+    requests, wanted = zip(bench.alone(long), bench.numbered(1), strict=True)
+    for speech, audio in zip(model.speak_many(requests), wanted, strict=True):
+        assert_same_audio(speech.audio, audio)
 
 
 def test_clones_join_a_running_batch(bench, clip):
@@ -116,8 +116,7 @@ def test_clones_join_a_running_batch(bench, clip):
         Request("The same clip again", ref_audio=clip, ref_text="Words", seed=3, max_frames=12),
     ]
     cloner = bench.case.cloner
-    for request, audio in zip(requests, staggered(bench.load(cloner, batch_size=4), requests), strict=True):
-        assert_same_audio(audio, bench.plain(cloner).speak(request).audio)
+    assert_staggered_equals_alone(bench.load(cloner, batch_size=4), [bench.alone(each, cloner) for each in requests])
 
 
 def test_seeds_matter(bench):

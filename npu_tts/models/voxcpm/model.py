@@ -16,6 +16,11 @@ from npu_tts.ops import Target
 CLIP_BLOCK = SHORT_STRETCH  # patches of a prompt that one call embeds
 
 
+def quantise(x: Tensor, steps: int) -> Tensor:
+    """To whole numbers within -steps..steps. Like a sampled code, this turns a last-bit difference into a large one."""
+    return (x.tanh() * steps).round()
+
+
 class VoxModel:
     status_width = 3  # the logits of "go on" and "stop", and a checksum of the new state
 
@@ -99,7 +104,7 @@ class VoxModel:
         """Both models' states. The first is quantised at audio positions, which with no `audio` are all."""
         rotation, view = self._rotary(positions), self.caches[0].view(slots, positions, length)
         raw = self._base(x, rotation, self.caches[0].layers, view)
-        base = F.linear(F.linear(raw, *self._fsq_in).tanh().mul(self._config.fsq_steps).round(), *self._fsq_out)
+        base = F.linear(quantise(F.linear(raw, *self._fsq_in), self._config.fsq_steps), *self._fsq_out)
         if audio is not None:
             base = torch.where(audio, base, raw)
         x = F.linear(torch.cat([base, heard], 2), *self._fusion) if self._fusion else base + heard

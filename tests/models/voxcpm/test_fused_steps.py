@@ -14,29 +14,41 @@ pytestmark = [pytest.mark.device, pytest.mark.skipif(not in_dry_run(), reason="n
 
 
 def forced_run(model, monkeypatch):
-    """Every row's solved patches and the kernels that ran, with other patches dictated in their place."""
-    solved, dictation, solve = [], torch.Generator().manual_seed(0), Flow.__call__
+    """What each step works out before its two choices, the patch and the quantised state, and the kernels that ran.
 
-    def dictate(*args):
-        patch = solve(*args)
-        solved.append(patch[: len(TEXTS)].flatten(1).float().cpu())
-        return torch.randn(patch.shape, generator=dictation).to(patch.dtype).to(patch.device)
+    Both choices are dictated, so that a last bit that tips one does not carry into the next step.
+    """
+    seen, dictation, solve = [], torch.Generator().manual_seed(0), Flow.__call__
+
+    def dictated(tensor, values):
+        seen.append(tensor[: len(TEXTS)].flatten(1).float().cpu())
+        return values.to(tensor.dtype).to(tensor.device)
+
+    def patch_for(*args):
+        solved = solve(*args)
+        return dictated(solved, torch.randn(solved.shape, generator=dictation))
+
+    def levels_for(x, steps):
+        return dictated(x, torch.randint(-steps, steps + 1, x.shape, generator=dictation))
 
     with monkeypatch.context() as patch, counting() as ran:
-        patch.setattr(Flow, "__call__", dictate)
+        patch.setattr(Flow, "__call__", patch_for)
+        patch.setattr("npu_tts.models.voxcpm.model.quantise", levels_for)
         model.speak_many(TEXTS, max_frames=4, seed=1)
-    return torch.cat(solved), set(ran)
+    return [row for step in seen for row in step], set(ran)
 
 
 @pytest.mark.parametrize("name", ["voxcpm-1.5", "voxcpm2"])
 def test_fused_forms_follow_the_references(checkpoint, target, monkeypatch, name):
     options = {"batch_size": 4, "max_length": 256, "graphs": False}
-    models = [npu_tts.load(checkpoint(name), fused=fused, **options) for fused in (True, False)]
-    (patches, ran), (plain, plain_ran) = (forced_run(model, monkeypatch) for model in models)
+    folder = checkpoint(name, frames=0)  # where its clock strikes, a checkpoint amplifies rounding on purpose
+    models = [npu_tts.load(folder, fused=fused, **options) for fused in (True, False)]
+    (rows, ran), (plain, plain_ran) = (forced_run(model, monkeypatch) for model in models)
     assert KERNELS[target.hardware] <= ran
     assert KERNELS[target.hardware] & plain_ran <= {"aclnnAddcmul"}, "version 2's VAE has one of its own"
-    assert len(patches) == 4 * len(TEXTS)
-    assert 0 < ((patches - plain).norm(dim=1) / plain.norm(dim=1)).max() < STEP_ERROR[target.dtype]
+    errors = [(row - want).norm() / want.norm() for row, want in zip(rows, plain, strict=True)]
+    assert len(errors) == (1 + 2 * 4) * len(TEXTS)
+    assert 0 < max(errors) < STEP_ERROR[target.dtype]
 
 
 def test_fused_replay_equals_fused_eager(checkpoint):

@@ -15,7 +15,7 @@ from voxcpm.model import voxcpm, voxcpm2
 import npu_tts
 from npu_tts import SynthesisError
 from npu_tts.models.voxcpm.flow import Flow
-from tests.support import NPU_TTS, VOX_CLOCK, assert_same_audio, differ, read_wav, run, write_clip
+from tests.support import NPU_TTS, VOX_CLOCK, assert_same_audio, clear_of_ties, differ, read_wav, run, write_clip
 
 TEXT = "Hello  the\nworld, 你好世界 é!"
 RELEASES = ["voxcpm-0.5b", "voxcpm-1.5", "voxcpm2"]
@@ -47,6 +47,10 @@ def their_audio(folder, text, seed, ref_audio=None, ref_text=None, instruct=None
     model = makers(folder)
     torch.manual_seed(seed)
     return model.generate(f"({instruct}){text}" if instruct else text, **settings)
+
+
+def ours(model, text, seed, **settings):
+    return clear_of_ties(model, npu_tts.Request.of(text, seed=seed, **settings))[1]
 
 
 @pytest.fixture(scope="module")
@@ -83,10 +87,10 @@ def mode_id(value):
 @pytest.mark.parametrize(("name", "settings"), MODES, ids=mode_id)
 def test_each_release_and_mode_to_its_own_end(checkpoint, on_cpu, clip, name, settings):
     settings = settings | ({"ref_audio": clip} if "ref_audio" in settings else {})
-    speech = on_cpu(name).speak(TEXT, seed=5, **settings)
+    speech = ours(on_cpu(name), TEXT, 5, **settings)
     assert speech.finish == "stop"
     assert 8 < speech.frames < VOX_CLOCK + 4
-    assert_same_audio(speech.audio, their_audio(checkpoint(name), TEXT, 5, **settings), TOLERANCE)
+    assert_same_audio(speech.audio, their_audio(checkpoint(name), TEXT, speech.seed, **settings), TOLERANCE)
     assert speech.sample_rate == makers(checkpoint(name)).tts_model.sample_rate
 
 
@@ -94,17 +98,17 @@ def test_each_release_and_mode_to_its_own_end(checkpoint, on_cpu, clip, name, se
 def test_with_mup(with_mup, clip, name, settings):
     settings = settings | ({"ref_audio": clip} if "ref_audio" in settings else {})
     model = npu_tts.load(with_mup(name), device="cpu", batch_size=1, max_length=256)
-    theirs = their_audio(with_mup(name), TEXT, 6, max_len=6, retry_badcase=False, **settings)
-    assert_same_audio(model.speak(TEXT, seed=6, max_frames=6, **settings).audio, theirs, TOLERANCE)
+    speech = ours(model, TEXT, 6, max_frames=6, **settings)
+    theirs = their_audio(with_mup(name), TEXT, speech.seed, max_len=6, retry_badcase=False, **settings)
+    assert_same_audio(speech.audio, theirs, TOLERANCE)
 
 
 @pytest.mark.parametrize(("steps", "guidance"), [(2, 2.0), (6, 1.0), (50, 3.0)])
 def test_flow_steps_and_guidance(checkpoint, steps, guidance):
     folder = checkpoint("voxcpm-0.5b")
-    speech = npu_tts.load(folder, device="cpu", batch_size=1, flow_steps=steps).speak(
-        TEXT, seed=1, guidance=guidance, max_frames=4
-    )
-    theirs = their_audio(folder, TEXT, 1, inference_timesteps=steps, cfg_value=guidance, max_len=4)
+    model = npu_tts.load(folder, device="cpu", batch_size=1, flow_steps=steps)
+    speech = ours(model, TEXT, 1, guidance=guidance, max_frames=4)
+    theirs = their_audio(folder, TEXT, speech.seed, inference_timesteps=steps, cfg_value=guidance, max_len=4)
     assert_same_audio(speech.audio, theirs, TOLERANCE)
 
 
@@ -128,12 +132,13 @@ def test_a_clip_across_prefill_stretches(checkpoint, on_cpu, tmp_path):
 def test_a_suspect_speech_is_made_again_as_the_makers_do(checkpoint, on_cpu):
     """With four tokens, 24 patches are suspect. This clock always takes that long, so the third attempt is kept."""
     model, folder = on_cpu("voxcpm-0.5b"), checkpoint("voxcpm-0.5b")
-    retried, once = model.speak("Hey", seed=3), model.speak("Hey", seed=3, attempts=1)
+    retried = ours(model, "Hey", 3)
+    seed, once = retried.seed, model.speak("Hey", seed=retried.seed, attempts=1)
     assert 24 <= retried.frames < 34
     assert differ(retried.audio, once.audio)
-    assert_same_audio(retried.audio, their_audio(folder, "Hey", 3), TOLERANCE)
-    assert_same_audio(once.audio, their_audio(folder, "Hey", 3, retry_badcase=False), TOLERANCE)
-    assert_same_audio(np.concatenate(list(model.stream("Hey", seed=3))), once.audio)
+    assert_same_audio(retried.audio, their_audio(folder, "Hey", seed), TOLERANCE)
+    assert_same_audio(once.audio, their_audio(folder, "Hey", seed, retry_badcase=False), TOLERANCE)
+    assert_same_audio(np.concatenate(list(model.stream("Hey", seed=seed))), once.audio)
     with pytest.raises(SynthesisError, match="had not ended after 22 frames"):
         model.speak("H", seed=3)
 
@@ -168,7 +173,7 @@ def test_the_weights_answer_to_every_input(on_cpu, clip, tmp_path, name):
 def test_bfloat16_on_teacher_forced_steps(checkpoint, on_cpu, monkeypatch, name):
     """Each solve gets the makers' noise, and their patch is fed back. The bound is relative RMS error."""
     theirs, noises, wanted, got = makers(checkpoint(name), "bfloat16"), [], [], []
-    solve, ours = theirs.tts_model.feat_decoder.solve_euler, Flow.__call__
+    solve, our_solve = theirs.tts_model.feat_decoder.solve_euler, Flow.__call__
 
     def record(x, **others):
         noises.append(x.transpose(1, 2).float())
@@ -177,7 +182,7 @@ def test_bfloat16_on_teacher_forced_steps(checkpoint, on_cpu, monkeypatch, name)
         return patch
 
     def force(self, base, residual, previous, noise, guidance):
-        got.append(ours(self, base, residual, previous, noises[len(got)], guidance))
+        got.append(our_solve(self, base, residual, previous, noises[len(got)], guidance))
         return wanted[len(got) - 1]
 
     model = on_cpu(name, dtype="bfloat16")
