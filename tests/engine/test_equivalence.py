@@ -127,15 +127,15 @@ def test_seeds_matter(bench):
 @pytest.mark.parametrize(
     ("name", "bad", "frames"),
     [
-        ("customvoice", Request.of("Fails midway~", whole_text=False), 8),
-        ("customvoice", Request.of("At last~", whole_text=False, max_frames=7), 0),
-        ("voxcpm2", Request("Fails in its prompt ~"), 0),
+        ("customvoice", Request.of("a" * 68 + "~", whole_text=False), 64),
+        ("customvoice", Request.of("a" * 72 + "~", whole_text=False, max_frames=72), 64),
+        ("voxcpm2", Request("a" * 70 + "~"), 0),
     ],
     ids=["midway", "in its last pass", "in its prompt"],
 )
 def test_nan_fails_one_request_and_leaves_no_trace(checkpoint, poisoned, name, bad, frames):
-    """In the device's usual dtype, so that the fused attention meets the stale cache."""
-    model = npu_tts.load(poisoned(checkpoint(name)), batch_size=2, max_length=256, chunk_frames=bad.max_frames or 8)
+    """The NaN lies beyond what the next prefill overwrites. In the usual dtype, the fused attention meets it too."""
+    model = npu_tts.load(poisoned(checkpoint(name)), batch_size=2, max_length=256)
     healthy = Request("Hi", seed=1, max_frames=12)
     before = model.speak_many([healthy, healthy])
     results = dict(model.as_completed([bad, healthy]))
