@@ -14,7 +14,8 @@ def device_tests(folder, chip, python):
     done, report = dry_run(
         folder, python, "-m", "pytest", "-xq", "-m", "device", *FILES, chip=chip, python=python, cwd=ROOT
     )
-    assert re.search(r"^\d\d+ passed, \d+ deselected", done.stdout, re.MULTILINE), done.stdout
+    skipped = ", 1 skipped" * (chip == "310P")  # the update of an operator that it lacks
+    assert re.search(rf"^\d\d+ passed{skipped}, \d+ deselected", done.stdout, re.MULTILINE), done.stdout
     assert report["replays"] > 100
     assert report["cpu_fallbacks"] == 0
 
