@@ -9,10 +9,8 @@ from vllm_omni.entrypoints.openai.tts_adapters.qwen3_tts import Qwen3TTSAdapter
 from vllm_omni.utils.speaker_cache import validate_qwen3_tts_profile
 
 from npu_tts.models import Clip, EncodedClip, Request, qwen3_tts
+from npu_tts.models.qwen3_tts.frontend import FIRST_OPTIONS, REST_OPTIONS
 from npu_tts.serving.adapter import EngineAdapter
-
-_SAMPLING = ("temperature", "top_k", "top_p", "repetition_penalty")
-_PREDICTOR_SAMPLING = ("temperature", "top_k", "top_p")
 
 
 class Qwen3Adapter(EngineAdapter, Qwen3TTSAdapter):
@@ -35,9 +33,9 @@ class Qwen3Adapter(EngineAdapter, Qwen3TTSAdapter):
         )
 
     def _options(self, request: Any, defaults: Any) -> dict[str, Any]:
-        options = {name: getattr(defaults, name) for name in _SAMPLING}
+        options = {name: getattr(defaults, name) for name in FIRST_OPTIONS}
         predictor = getattr(self._config, "subtalker_sampling_params", None) or {}
-        options |= {f"predictor_{name}": predictor.get(name) for name in _PREDICTOR_SAMPLING}
+        options |= {f"predictor_{name}": predictor.get(name) for name in REST_OPTIONS}
         if not predictor.get("do_sample", True):
             options["predictor_temperature"] = 0.0
         options |= self.extra_options(request, options)

@@ -9,9 +9,9 @@ from vllm_omni.utils.speaker_cache import validate_voxcpm2_profile
 
 from npu_tts.errors import InputError
 from npu_tts.models import EncodedClip, Request, voxcpm
+from npu_tts.models.voxcpm.frontend import OPTIONS
 from npu_tts.serving.adapter import EngineAdapter
 
-_OPTIONS = ("guidance", "attempts", "with_reference")
 _SAVED_PARTS = {"reference": "ref_audio_feat", "continuation": "audio_feat"}  # ours, and their names in a profile
 
 
@@ -31,7 +31,7 @@ class VoxCPMAdapter(EngineAdapter, VoxCPM2Adapter):
         server = self.ctx.server
         if request.voice in server.uploaded_speakers and (refusal := server._apply_uploaded_speaker(request)):
             raise InputError(refusal)
-        options, transcript = self.extra_options(request, _OPTIONS), request.ref_text
+        options, transcript = self.extra_options(request, OPTIONS), request.ref_text
         clip: Any = None
         if request.ref_audio is not None:
             clip = await self.fetch_clip(request.ref_audio)

@@ -1,6 +1,5 @@
 """A checkpoint's config files, read into what inference needs."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -63,10 +62,6 @@ class CodecShape:
     strides: tuple[int, ...]
     sample_rate: int
     encoder: Mapping[str, Any]  # a transformers MimiConfig
-
-    @property
-    def frame_samples(self) -> int:
-        return math.prod(self.upsamplers + self.strides)
 
 
 @dataclass(frozen=True)

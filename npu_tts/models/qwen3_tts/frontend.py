@@ -12,9 +12,9 @@ from npu_tts.models.qwen3_tts.config import TASKS, read_config
 from npu_tts.models.qwen3_tts.prompt import Position, Qwen3Prompt, body, opening
 from npu_tts.models.qwen3_tts.tokenizer import read_tokenizer
 
-_FIRST_OPTIONS = ("temperature", "top_k", "top_p", "repetition_penalty")
-_REST_OPTIONS = ("temperature", "top_k", "top_p")
-_OPTIONS = (*_FIRST_OPTIONS, *(f"predictor_{name}" for name in _REST_OPTIONS), "whole_text", "force_instruct")
+FIRST_OPTIONS = ("temperature", "top_k", "top_p", "repetition_penalty")
+REST_OPTIONS = ("temperature", "top_k", "top_p")
+_OPTIONS = (*FIRST_OPTIONS, *(f"predictor_{name}" for name in REST_OPTIONS), "whole_text", "force_instruct")
 
 # The guard against speech that never stops. These are vLLM-Omni's figures for the same purpose.
 _RUNAWAY_FRAMES = 192
@@ -100,10 +100,10 @@ class Qwen3Frontend:
             chosen = replace(default, **given)
             return replace(chosen, temperature=0.0) if request.greedy else chosen
 
-        rest = merged(self.config.rest_sampling, "predictor_", _REST_OPTIONS)
+        rest = merged(self.config.rest_sampling, "predictor_", REST_OPTIONS)
         if rest.top_k < 1 and not rest.greedy:
             raise InputError("predictor_top_k cannot be switched off. Give a value from 1 to 1024.")
-        return merged(self.config.first_sampling, "", _FIRST_OPTIONS), rest
+        return merged(self.config.first_sampling, "", FIRST_OPTIONS), rest
 
     def _voice(self, name: str | None) -> str | None:
         """With no name, the checkpoint's first voice, as in vLLM-Omni."""

@@ -16,7 +16,7 @@ from npu_tts.models.voxcpm.clips import VoxClipEncoder
 from npu_tts.models.voxcpm.config import AUDIO_START, REFERENCE_END, REFERENCE_START, read_config
 
 AUDIO = -1  # in the place of a token: this position holds the next patch
-_OPTIONS = ("guidance", "attempts", "with_reference")
+OPTIONS = ("guidance", "attempts", "with_reference")
 # The makers distrust a speech of six patches per token, and stop it ten later.
 _SUSPECT_PER_TOKEN, _GRACE = 6, 10
 _HAN_WORD = re.compile("[\u4e00-\u9fff]{2,}")
@@ -80,7 +80,7 @@ class VoxFrontend:
         )
 
     def _check(self, request: Request) -> None:
-        request.check_options("VoxCPM", _OPTIONS)
+        request.check_options("VoxCPM", OPTIONS)
         first, bare = self.config.version == 1, not request.ref_text or request.options.get("with_reference")
         if request.voice and request.voice.lower() != "default":
             raise InputError("VoxCPM has no preset voices. Give it reference audio, or leave the voice out.")
