@@ -2,17 +2,29 @@
 
 import logging
 import sys
+from importlib import import_module
+from importlib.util import find_spec
 
 import click
 
 from npu_tts import __version__
-from npu_tts.cli.dry_run import dry_run
-from npu_tts.cli.make_checkpoint import make_checkpoint
-from npu_tts.cli.speak import speak
 from npu_tts.errors import InputError, NpuTtsError
 
+_COMMANDS = ("speak", "config", "doctor", "profile", "bench", "dry-run", "make-checkpoint")
 
-@click.group(commands=[speak, dry_run, make_checkpoint], context_settings={"help_option_names": ["-h", "--help"]})
+
+class _Commands(click.Group):
+    """Each command is the function of its name in the file of its name, imported only when it is called."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return [name for name in _COMMANDS if find_spec(f"npu_tts.cli.{name.replace('-', '_')}")]
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        name = cmd_name.replace("-", "_")
+        return getattr(import_module(f"npu_tts.cli.{name}"), name) if cmd_name in self.list_commands(ctx) else None
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="npu-tts")
 def cli() -> None:
     """Fast text-to-speech on Huawei Ascend NPUs."""
