@@ -29,18 +29,20 @@ class Chip:
     soc: str  # as torch.npu.get_device_name() gives it
     family: Family
     memory_gib: int
+    bandwidth: float | None = None  # peak, of its memory, in bytes a second; None where no figure is published
 
 
-# Memory: Ascend/msmodeling, tensor_cast/device.py; half of an Atlas 300I Duo for 310P. An A3 is one die.
+_HBM = 1.6 * 2**40
+# Ascend/msmodeling, tensor_cast/device.py; half of an Atlas 300I Duo for 310P. An A3 is one die.
 CHIPS = (
     Chip("910B1", "Ascend910B1", A2, 64),
-    Chip("910B2", "Ascend910B2", A2, 64),
-    Chip("910B2C", "Ascend910B2C", A2, 64),
-    Chip("910B3", "Ascend910B3", A2, 64),
-    Chip("910B4", "Ascend910B4", A2, 32),
-    Chip("910B4-1", "Ascend910B4-1", A2, 64),
-    *(Chip("A3", f"Ascend910_{model}", A3, 64) for model in (9391, 9392, 9381, 9382, 9372, 9362)),
-    *(Chip("310P", f"Ascend310P{model}", P310, 48) for model in (3, 1, 2, 4, 5, 7)),
+    Chip("910B2", "Ascend910B2", A2, 64, _HBM),
+    Chip("910B2C", "Ascend910B2C", A2, 64, _HBM),
+    Chip("910B3", "Ascend910B3", A2, 64, _HBM),
+    Chip("910B4", "Ascend910B4", A2, 32, _HBM / 2),
+    Chip("910B4-1", "Ascend910B4-1", A2, 64, _HBM),
+    *(Chip("A3", f"Ascend910_{model}", A3, 64, _HBM) for model in (9391, 9392, 9381, 9382, 9372, 9362)),
+    *(Chip("310P", f"Ascend310P{model}", P310, 48, 204e9) for model in (3, 1, 2, 4, 5, 7)),
 )
 _ALIASES = {"910B": "910B3", "A2": "910B3", "910C": "A3"}
 
