@@ -48,10 +48,10 @@ class Runner:
     def load_model(self) -> None:
         model = self._config.model_config
         folder = locate(model.model, model.revision)
-        names = family_of(folder).decoder_options  # given as hf_overrides
+        names = ("chunk_frames", "graphs", *family_of(folder).decoder_options)  # given as hf_overrides, like `fused`
         self._engine = Engine(
             folder,
-            open_target(self._device, model.dtype, fused=True),
+            open_target(self._device, model.dtype, fused=getattr(model.hf_config, "fused", True)),
             slots=self._config.scheduler_config.max_num_seqs,
             max_length=model.max_model_len,
             **{name: getattr(model.hf_config, name) for name in names if hasattr(model.hf_config, name)},
