@@ -17,9 +17,15 @@ KERNEL_LIST = "kernels.txt"  # the name of each counter after the totals
 OTHER_KERNELS = ("legacy_kernel", "layout_copy", "stand_in")
 
 _RUNTIME = Path(__file__).with_name("runtime.c")
-_EMPTY_LIBRARIES = ("acl_op_compiler", "acl_tdt_channel", "ge_runner", "graph", "hccl", "nnopbase", "opapi")
+_EMPTY_LIBRARIES = (
+    *("acl_op_compiler", "acl_tdt_channel", "ge_runner", "graph", "hccl", "nnopbase", "opapi"),
+    *("ascend_hal", "msprofiler"),  # for torch-npu's profiler, which then records the host's side alone
+)
 _HANDLES = ("Tensor", "Scalar", "IntArray", "FloatArray", "BoolArray", "TensorList", "ScalarList")
-_CREATORS = (*(f"aclCreate{kind}" for kind in (*_HANDLES, "DataBuffer", "TensorDesc")), "aclopCreateAttr")
+_CREATORS = (
+    *(f"aclCreate{kind}" for kind in (*_HANDLES, "DataBuffer", "TensorDesc")),
+    *("aclopCreateAttr", "aclprofCreateConfig"),
+)
 # torch-npu looks these up by name at run time, and fails or warns without them.
 _LOOKED_UP = (
     *(f"aclDestroy{kind}" for kind in (*_HANDLES, "AclOpExecutor")),
@@ -28,6 +34,7 @@ _LOOKED_UP = (
     *("aclrtSetStreamFailureMode", "aclrtSetStreamOverflowSwitch", "aclrtSetStreamAttribute"),
     *("aclrtSetOpWaitTimeout", "aclrtSetOpExecuteTimeOut", "aclrtSetOpExecuteTimeOutV2"),
     *("aclrtSetSysParamOpt", "aclrtCtxSetSysParamOpt"),
+    *(f"aclprof{step}" for step in ("Init", "SetConfig", "Start", "Stop", "DestroyConfig", "Finalize")),
 )
 
 
