@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from npu_tts.errors import InputError, NpuTtsError, SynthesisError
+from npu_tts.profiler import stage
 
 if TYPE_CHECKING:
     from npu_tts.engine import Speech, Synthesizer, load
@@ -25,6 +26,7 @@ __all__ = [
     "SynthesisError",
     "Synthesizer",
     "load",
+    "stage",
 ]
 
 _HOMES = {

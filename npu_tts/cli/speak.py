@@ -1,5 +1,6 @@
 """`npu-tts speak`."""
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,7 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 @click.option("--device", help="npu, cuda or cpu, with an index if needed. [default: the first of these found]")
 @click.option("--eager", is_flag=True, help="Capture no graphs.")
 @click.option("--no-fused", is_flag=True, help="Use each operator's plain PyTorch reference.")
+@click.option("--timings", is_flag=True, help="Print the time of each stage. Each then gets a graph of its own.")
 def speak(
     model: str,
     text: str | None,
@@ -57,6 +59,7 @@ def speak(
     device: str | None,
     eager: bool,
     no_fused: bool,
+    timings: bool,
     **settings: Any,
 ) -> None:
     """Speak TEXT, or each line of a file, with no server. MODEL is a hub id or a folder."""
@@ -66,24 +69,29 @@ def speak(
         raise click.UsageError("--input-file writes a folder of whole WAVs, so it takes neither --stream nor -o -.")
     hide_unusable_torch_npu()
     from npu_tts.cli import speaking
+    from npu_tts.engine import load
     from npu_tts.engine.textfile import read_lines
+    from npu_tts.models import Request
+    from npu_tts.profiler.stopwatch import print_timings
 
     lines = read_lines(input_file, encoding) if input_file else [(0, text or "")]
     settings = {name: value for name, value in settings.items() if value is not None}
+    options: dict[str, Any] = {} if flow_steps is None else {"flow_steps": flow_steps}
     speaking.check_output(output, folder=input_file is not None)
-    synthesizer = speaking.start(
+    synthesizer = load(
         model,
-        lines,
-        settings,
+        trial=Request.of(lines[0][1] if len(lines) == 1 else "Trial", **settings),
         device=device,
         dtype=dtype,
         fused=not no_fused,
-        slots=min(8, len(lines)) if batch_size is None else batch_size,
+        batch_size=min(8, len(lines)) if batch_size is None else batch_size,
         max_length=max_length,
         graphs=not eager,
-        **({} if flow_steps is None else {"flow_steps": flow_steps}),
+        stage_graphs=timings,
+        **options,
     )
-    if input_file:
-        speaking.speak_lines(synthesizer, lines, settings, output)
-    else:
-        speaking.speak_one(synthesizer, lines[0][1], settings, output, stream)
+    with print_timings(synthesizer.engine.target.device) if timings else nullcontext():
+        if input_file:
+            speaking.speak_lines(synthesizer, lines, settings, output)
+        else:
+            speaking.speak_one(synthesizer, lines[0][1], settings, output, stream)

@@ -14,14 +14,13 @@ import numpy as np
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from npu_tts.engine import Engine, Speech, Synthesizer
+from npu_tts.engine import Synthesizer
 from npu_tts.engine.audio import pcm16, wav_writer
-from npu_tts.engine.device import open_target
-from npu_tts.engine.synthesizer import prepare
+from npu_tts.engine.synthesizer import capped
 from npu_tts.errors import InputError, NpuTtsError, SynthesisError
-from npu_tts.models import Request, family_of
-from npu_tts.models.checkpoint import locate
+from npu_tts.models import Request
 from npu_tts.platform.host import in_dry_run
+from npu_tts.profiler import stage
 
 logger = logging.getLogger(__name__)
 
@@ -42,36 +41,15 @@ def check_output(output: Path, folder: bool) -> None:
         raise InputError(f"{output} cannot be written: {nearest} is not a folder that this user may write to.")
 
 
-def start(
-    model: str,
-    lines: Lines,
-    settings: dict[str, Any],
-    device: str | None,
-    dtype: str | None,
-    fused: bool,
-    **options: Any,
-) -> Synthesizer:
-    """Like `load`, but the settings are tried first, so that a mistyped voice does not wait for the captures."""
-    trial = Request.of(lines[0][1] if len(lines) == 1 else "Trial", **settings)
-    target = open_target(device, dtype, fused)
-    folder = locate(model)
-    frontend = family_of(folder).frontend(folder)
-    prepare(frontend, trial)
-    return Synthesizer(frontend, Engine(folder, target, **options))
-
-
 def _pace(seconds: float, started: float) -> str:
     """A dry run's clock says nothing about a card."""
     pace = "" if in_dry_run() else f", RTF {(time.perf_counter() - started) / seconds:.3f}"
     return f"{seconds:.2f} s of audio{pace}"
 
 
-def _capped(speech: Speech) -> str:
-    return f"the speech was stopped at the limit of {speech.frames} frames."
-
-
 @contextmanager
 def _sink(output: Path, sample_rate: int) -> Iterator[Callable[[np.ndarray], None]]:
+    @stage("audio writing")
     def to_stdout(audio: np.ndarray) -> None:
         sys.stdout.buffer.write(pcm16(audio))
         sys.stdout.buffer.flush()
@@ -98,7 +76,7 @@ def speak_one(synthesizer: Synthesizer, text: str, settings: dict[str, Any], out
         else:
             speech = synthesizer.speak(text, **settings)
             if speech.finish == "max_frames":
-                logger.info("Note: %s", _capped(speech))
+                logger.info("%s", capped(speech.frames))
             write(speech.audio)
             samples = len(speech.audio)
     logger.info("%s, seed %d", _pace(samples / synthesizer.sample_rate, started), settings["seed"])
@@ -127,7 +105,7 @@ def speak_lines(synthesizer: Synthesizer, lines: Lines, settings: dict[str, Any]
                 sys.stdout.flush()
                 seconds += result.seconds
                 outcome = f"{result.seconds:.2f} s, seed {result.seed}"
-                outcome += f". Note: {_capped(result)}" if result.finish == "max_frames" else ""
+                outcome += f". {capped(result.frames)}" if result.finish == "max_frames" else ""
             console.print(f"[{done}/{len(lines)}] line {number}: {outcome}")
             bar.advance(task)
     if seconds:

@@ -11,10 +11,12 @@ import soundfile
 
 from npu_tts.errors import InputError
 from npu_tts.models import Clip
+from npu_tts.profiler import stage
 
 _MAX_CLIP_SAMPLES = 1 << 26  # stops a huge file from being decoded at all; each model has a tighter limit in seconds
 
 
+@stage("reference encoding")
 def read_clip(path: str | os.PathLike[str]) -> Clip:
     """Any format that libsndfile reads: WAV, FLAC, MP3, Ogg and more."""
     if not Path(path).is_file():
@@ -41,7 +43,7 @@ def wav_writer(path: str | os.PathLike[str], sample_rate: int) -> Iterator[Calla
     partial = path.with_name(f".{secrets.token_hex(6)}.partial")
     try:
         with partial.open("wb") as raw, soundfile.SoundFile(raw, "w", sample_rate, 1, "PCM_16", format="WAV") as file:
-            yield lambda audio: file.buffer_write(pcm16(audio), "int16")
+            yield stage("audio writing")(lambda audio: file.buffer_write(pcm16(audio), "int16"))
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

@@ -1,6 +1,7 @@
 """Continuous batching: requests wait for a slot, share each step, and leave when they end."""
 
 import logging
+import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -11,11 +12,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from npu_tts.engine.summary import describe
+from npu_tts.engine.summary import describe, setup
 from npu_tts.errors import InputError
 from npu_tts.graph import Buckets, GraphPool
 from npu_tts.models import Chunk, Prompt, family_of
 from npu_tts.ops import Target
+from npu_tts.profiler import ranges
 
 logger = logging.getLogger(__name__)
 
@@ -51,9 +53,11 @@ class Engine:
         max_length: int,
         chunk_frames: int = 8,
         graphs: bool = True,
+        stage_graphs: bool = False,
         **options: Any,
     ) -> None:
         """`options` are the model's own start-up settings."""
+        started = time.perf_counter()
         for name, value, most in (
             ("batch size", slots, MAX_SLOTS),
             ("maximum length", max_length, MAX_LENGTH),
@@ -64,7 +68,7 @@ class Engine:
         self.family, self.target = family_of(folder), target
         if unknown := options.keys() - set(self.family.decoder_options):
             raise InputError(f"{self.family.title} has no start-up option {', '.join(sorted(unknown))}.")
-        self.pool = GraphPool(target.device, None if graphs else 0)
+        self.pool = GraphPool(target.device, None if graphs else 0, stage_graphs)
         capacity = -(-max_length // LENGTH_STEP) * LENGTH_STEP
         self.buckets = Buckets.plan(slots, capacity, chunk_frames, self.pool.limit)
         self._waiting: deque[Job] = deque()
@@ -72,11 +76,25 @@ class Engine:
         with self._on_device():
             self._decoder = self.family.decoder(folder, target, self.pool, self.buckets, **options)
         self.sample_rate = self._decoder.sample_rate
+        self._options, self._introduced = options, False
+        # Seconds by phase. A phase that is left out did not run.
+        self.cold_start = {"load": time.perf_counter() - started - sum(self.pool.seconds.values()), **self.pool.seconds}
         logger.info("%s", self.describe())
 
     def describe(self) -> str:
         """Which operator forms and graphs are in use, and why any is not."""
         return describe(self.family.title, self.target, self.pool, self.buckets)
+
+    def facts(self) -> dict[str, Any]:
+        """What a recording says about this engine, as JSON values."""
+        return {
+            "model": self.family.title,
+            "options": self._options,
+            "sample_rate": self.sample_rate,
+            "weight_bytes": self._decoder.weight_bytes,
+            "cold_start": self.cold_start,
+            **setup(self.target, self.pool, self.buckets),
+        }
 
     @property
     def jobs(self) -> int:
@@ -87,6 +105,7 @@ class Engine:
         """Queue a request. A stream asks for a small `first_chunk`; its chunks then double up to the steady size."""
         prompt.check_fits(self.buckets.capacity)
         limit = min(prompt.max_frames or prompt.runaway_frames, self.buckets.capacity - prompt.length)
+        self._introduced = False  # a new recording may have begun since the last step
         self._waiting.append(Job(prompt, first_chunk, limit))
         return self._waiting[-1]
 
@@ -117,6 +136,7 @@ class Engine:
                 for job in list(self._running.values()):
                     self._end(job, "error", f"The step that this request was part of failed: {error!r}")
                 raise
+            self._note_step(frames, chunks)
             for slot, chunk in chunks.items():
                 self._deliver(self._running[slot], chunk)
 
@@ -129,6 +149,17 @@ class Engine:
 
     def _idle_slot(self) -> int:
         return next(slot for slot in range(self.buckets.slots) if slot not in self._running)
+
+    def _note_step(self, frames: int, chunks: dict[int, Chunk]) -> None:
+        """A profiler knows nothing of frames or audio unless it is told."""
+        introduced, self._introduced = self._introduced, ranges.recording()
+        if not self._introduced:
+            return
+        if not introduced:
+            ranges.note("engine", **self.facts())
+        jobs = self._running
+        samples = sum(chunk.audio[: jobs[slot].limit - jobs[slot].frames].size for slot, chunk in chunks.items())
+        ranges.note("step", frames=frames, rows=len(chunks), audio_seconds=samples / self.sample_rate)
 
     def _deliver(self, job: Job, chunk: Chunk) -> None:
         if not chunk.finite:

@@ -1,10 +1,15 @@
 """The start-up report: what runs fused, what runs as a graph, and why anything does not."""
 
 from collections import defaultdict
+from dataclasses import asdict
+from typing import Any
+
+import torch
 
 from npu_tts.graph import Buckets, GraphPool
 from npu_tts.ops import Target
 from npu_tts.ops.contract import dtype_name
+from npu_tts.platform.host import in_dry_run
 
 
 def describe(title: str, target: Target, pool: GraphPool, buckets: Buckets) -> str:
@@ -24,3 +29,21 @@ def describe(title: str, target: Target, pool: GraphPool, buckets: Buckets) -> s
         outcome = f"eager: {grant.reason}" if grant.reason else f"{grant.graphs} graph{'s' * (grant.graphs > 1)}"
         lines.append(f"  {grant.name:<18}{outcome}")
     return "\n".join(lines)
+
+
+def setup(target: Target, pool: GraphPool, buckets: Buckets) -> dict[str, Any]:
+    """The same as JSON values."""
+    device = target.device
+    forms = dict.fromkeys((choice.operator, choice.form, choice.reason) for choice in target.choices)
+    return {
+        "device": device.type,
+        "chip": None if device.type == "cpu" else torch.get_device_module(device).get_device_name(device),
+        "dry_run": in_dry_run(),
+        "dtype": dtype_name(target.dtype),
+        "slots": buckets.slots,
+        "chunk_frames": buckets.chunks[-1],
+        "fused": target.fused,
+        "stage_graphs": pool.stage_graphs,
+        "operators": [dict(zip(("operator", "form", "reason"), form, strict=True)) for form in forms],
+        "graphs": [asdict(grant) for grant in pool.grants],
+    }

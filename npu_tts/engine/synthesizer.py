@@ -3,6 +3,7 @@
 import logging
 import os
 import threading
+import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -37,6 +38,10 @@ class Speech:
         """Write a 16-bit WAV, whole or not at all."""
         with wav_writer(path, self.sample_rate) as write:
             write(self.audio)
+
+
+def capped(frames: int) -> str:
+    return f"Note: the speech was stopped at the limit of {frames} frames."
 
 
 def _opened(clip: Any) -> Any:
@@ -154,7 +159,7 @@ class Synthesizer:
         if job.error:
             raise SynthesisError(job.error)
         if job.finish == "max_frames":
-            logger.info("Note: the speech was stopped at the limit of %d frames.", job.frames)
+            logger.info("%s", capped(job.frames))
 
 
 def load(
@@ -167,18 +172,26 @@ def load(
     chunk_frames: int = 8,
     graphs: bool = True,
     fused: bool = True,
+    stage_graphs: bool = False,
+    trial: Request | None = None,
     **options: Any,
 ) -> Synthesizer:
     """Load a hub id or a folder, and capture all its graphs.
 
     `batch_size` requests run at once, each with room for `max_length` positions of prompt and speech. `chunk_frames`
-    are made between two waits for the device. `graphs=False` and `fused=False` give the plain path. `options` are
-    the model's own start-up settings, such as VoxCPM's `flow_steps`.
+    are made between two waits for the device. `graphs=False` and `fused=False` give the plain path.
+    `stage_graphs` cuts a frame's graph into one per stage, for a profiler to tell apart. A `trial` request is checked
+    first, so that a mistyped voice does not wait for the captures. `options` are the model's own start-up settings,
+    such as VoxCPM's `flow_steps`.
     """
+    started = time.perf_counter()
     target = open_target(device, dtype, fused)
     folder = locate(model)
     frontend = family_of(folder).frontend(folder)
-    engine = Engine(
-        folder, target, slots=batch_size, max_length=max_length, chunk_frames=chunk_frames, graphs=graphs, **options
-    )
+    if trial:
+        prepare(frontend, trial)
+    before_engine = time.perf_counter() - started
+    options |= {"chunk_frames": chunk_frames, "graphs": graphs, "stage_graphs": stage_graphs}
+    engine = Engine(folder, target, slots=batch_size, max_length=max_length, **options)
+    engine.cold_start["load"] += before_engine
     return Synthesizer(frontend, engine)

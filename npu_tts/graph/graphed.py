@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from npu_tts.errors import InputError
 from npu_tts.graph.pool import GraphPool
+from npu_tts.graph.stages import StageGraphs, stages_of
 from npu_tts.graph.transfer import Upload, download
 
 
@@ -19,7 +20,7 @@ def _signature(args: Sequence[Any]) -> tuple[Hashable, ...]:
 class _Bucket:
     """The fixed inputs of one signature, and its graph if it has one."""
 
-    def __init__(self, function: Callable[..., Any], example: Sequence[Any], pool: GraphPool, capture: bool) -> None:
+    def __init__(self, function: Callable[..., Any], example: Sequence[Any], pool: GraphPool) -> None:
         self._function = function
         self._graph: Any = None
         self._inputs = list(example)
@@ -31,20 +32,34 @@ class _Bucket:
             self._inputs[i] = fixed
         for i in self._copied:
             self._inputs[i] = torch.empty_like(example[i], memory_format=torch.contiguous_format)
-        self.run(example)  # loads kernels and fills lazy tables, which a capture may not do
-        if capture:
-            self._graph, self._outputs = pool.capture(lambda: function(*self._inputs))
+        self._fill(example)
+        stages = stages_of(self._call)  # also loads kernels and fills lazy tables, which a capture may not do
+        self._by_stage = pool.stage_graphs and bool(stages)
+        self.graphs = len(stages) if self._by_stage else 1
+
+    def capture(self, pool: GraphPool) -> None:
+        if self._by_stage:
+            self._graph = StageGraphs(pool, self._call)
+            self._outputs = self._graph.outputs
+        else:
+            self._graph, self._outputs = pool.capture(self._call)
 
     def run(self, args: Sequence[Any]) -> Any:
         """The outputs are valid only until the next run of any graph in the pool."""
+        self._fill(args)
+        if self._graph is None:
+            return self._call()
+        self._graph.replay()
+        return self._outputs
+
+    def _fill(self, args: Sequence[Any]) -> None:
         if self._uploaded:
             self._upload.send([args[i] for i in self._uploaded])
         for i in self._copied:
             self._inputs[i].copy_(args[i])
-        if self._graph is None:
-            return self._function(*self._inputs)
-        self._graph.replay()
-        return self._outputs
+
+    def _call(self) -> Any:
+        return self._function(*self._inputs)
 
 
 class Graphed:
@@ -74,8 +89,12 @@ class Graphed:
         self.pool = pool or GraphPool(devices[0] if devices else "cpu")
         self.name = name or getattr(function, "__name__", type(function).__name__)
         distinct = {_signature(example): example for example in examples}
-        capture = self.pool.grant(self.name, len(distinct))
-        self._buckets = {key: _Bucket(function, example, self.pool, capture) for key, example in distinct.items()}
+        with self.pool.timing("warm_up"):
+            self._buckets = {key: _Bucket(function, example, self.pool) for key, example in distinct.items()}
+        if self.pool.grant(self.name, sum(bucket.graphs for bucket in self._buckets.values())):
+            with self.pool.timing("capture"):
+                for bucket in self._buckets.values():
+                    bucket.capture(self.pool)
 
     @torch.inference_mode()
     def __call__(self, *args: Any) -> Any:

@@ -1,7 +1,9 @@
 """The graphs of one device: their shared memory, their number, and the only calls that differ by vendor."""
 
 import os
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
@@ -27,11 +29,13 @@ class Grant:
 class GraphPool:
     """Graphs that share one memory pool. Replay them one at a time, on one stream.
 
-    `limit` bounds their number. It defaults to what the chip can hold; 0 keeps everything eager.
+    `limit` bounds their number. It defaults to what the chip can hold; 0 keeps everything eager. With
+    `stage_graphs`, a function gets a graph for each of its stages, so that a profiler can tell them apart.
     """
 
-    def __init__(self, device: torch.device | str, limit: int | None = None) -> None:
-        self.device = torch.device(device)
+    def __init__(self, device: torch.device | str, limit: int | None = None, stage_graphs: bool = False) -> None:
+        self.device, self.stage_graphs = torch.device(device), stage_graphs
+        self.seconds = {"capture": 0.0, "warm_up": 0.0}  # that the host has spent on each so far
         self.grants: list[Grant] = []
         self._api: Any = torch.get_device_module(self.device)
         self._memory: object = None
@@ -56,6 +60,13 @@ class GraphPool:
 
     def capture(self, run: Callable[[], T]) -> tuple[Any, T]:
         """Record `run`, which must have run once before. Returns the graph and the outputs that a replay fills."""
+        with self.capturing() as graph:
+            outputs = run()
+        return graph, outputs
+
+    @contextmanager
+    def capturing(self) -> Iterator[Any]:
+        """Yields a graph, which records the block."""
         if self.device.type == "npu" and os.environ.get("TASK_QUEUE_ENABLE") == "2":
             raise NpuTtsError("torch-npu cannot capture graphs with TASK_QUEUE_ENABLE=2. Set it to 1, or unset it.")
         with self._api.device(self.device):
@@ -63,8 +74,13 @@ class GraphPool:
             graph = getattr(self._api, _GRAPH_CLASSES[self.device.type])()
             # Thread-local mode lets a server's other threads go on using the runtime meanwhile.
             with self._api.graph(graph, pool=self._memory, stream=self._stream, capture_error_mode="thread_local"):
-                outputs = run()
-        return graph, outputs
+                yield graph
+
+    @contextmanager
+    def timing(self, phase: str) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self.seconds[phase] += time.perf_counter() - started
 
     @cached_property
     def _stream(self) -> Any:

@@ -6,6 +6,8 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from npu_tts.profiler import stage
+
 _ALIGNMENT = 512  # what the device allocators give a tensor of its own
 
 
@@ -20,6 +22,7 @@ class Upload:
     def _carve(self, block: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
         return [block[at : at + t.nbytes].view(t.dtype).view(t.shape) for at, t in zip(self._starts, like, strict=True)]
 
+    @stage("transfer")
     def send(self, tensors: Sequence[Tensor]) -> None:
         # A new block each time: the last copy may still be reading its own, and the pinned allocator knows when not.
         staging = torch.empty(len(self._block), dtype=torch.uint8, pin_memory=True)
@@ -28,10 +31,12 @@ class Upload:
         self._block.copy_(staging, non_blocking=True)
 
 
+@stage("transfer")
 def download(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
     """Host copies of `tensors`, after a single wait for the device."""
     if device.type == "cpu":
         return [tensor.clone() for tensor in tensors]
     copies = [torch.empty(t.shape, dtype=t.dtype, pin_memory=True).copy_(t, non_blocking=True) for t in tensors]
-    torch.get_device_module(device).current_stream(device).synchronize()
+    with stage("device wait"):
+        torch.get_device_module(device).current_stream(device).synchronize()
     return copies

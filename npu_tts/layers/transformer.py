@@ -141,6 +141,11 @@ class Stack:
             x = F.linear(self._swiglu(F.linear(x, layer.gate_up)), layer.down)
         return self._add_norm(x, residual, self._final_gain, eps)[0]
 
+    @property
+    def nbytes(self) -> int:
+        """Of the matrices that one call reads."""
+        return sum(w.nbytes for layer in self._layers for w in (layer.qkv, layer.out, layer.gate_up, layer.down))
+
     def _split(self, qkv: Tensor) -> list[Tensor]:
         """Contiguous q, k and v, each (batch, tokens, heads, dim).
 

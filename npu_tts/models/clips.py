@@ -21,6 +21,7 @@ from safetensors.numpy import save_file
 
 from npu_tts.errors import InputError
 from npu_tts.models.recent import Recent
+from npu_tts.profiler import stage
 
 MIN_SECONDS, MAX_SECONDS = 0.25, 60.0
 FORMAT_VERSION = "1"
@@ -94,6 +95,7 @@ class ClipEncoder(ABC):
     def _check(self, array: np.ndarray, part: str) -> None:
         """Refuse an encoding from elsewhere that would break the device's step."""
 
+    @stage("reference encoding")
     def part(self, clip: object, part: str) -> np.ndarray:
         if isinstance(clip, EncodedClip):
             if clip.made_for not in ("", self._made_for):

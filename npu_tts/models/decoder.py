@@ -14,6 +14,7 @@ from npu_tts.graph import Buckets, Graphed, GraphPool
 from npu_tts.layers.kv_cache import PagedCache
 from npu_tts.layers.streaming import StreamState
 from npu_tts.models.recent import Recent
+from npu_tts.profiler import stage
 
 _CONTEXTS_KEPT = 32
 
@@ -22,6 +23,7 @@ class FrameModel(Protocol):
     caches: list[PagedCache]
     blank_frame: Tensor  # on the host, with a frame's shape and dtype
     status_width: int
+    weight_bytes: dict[str, int]  # by stage: the matrices that one frame reads, each as often as it is read
 
     def frame(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         """Takes the decoder's `_frame_inputs`, then the KV length bucket.
@@ -73,7 +75,7 @@ class Decoder(ABC):
 
     def __init__(self, model: FrameModel, vocoder: Vocoder, pool: GraphPool, buckets: Buckets) -> None:
         self._model, self._vocoder, self._buckets = model, vocoder, buckets
-        self.sample_rate = vocoder.sample_rate
+        self.sample_rate, self.weight_bytes = vocoder.sample_rate, model.weight_bytes
         self._streams: dict[int, Stream] = {}
         self._silence = vocoder.state.blank()
         self._contexts: Recent[Tensor] = Recent(_CONTEXTS_KEPT)
@@ -126,6 +128,7 @@ class Decoder(ABC):
 
     # For the engine
 
+    @stage("prefill")
     def join(self, slot: int, prompt: Any) -> None:
         """Prefill an idle slot, leaving the others as they are."""
         stream, heard = self._start(slot, prompt), self._silence
@@ -143,12 +146,19 @@ class Decoder(ABC):
         """Advance every joined slot by `count` frames, one of the chunk sizes, with one wait for the device."""
         slots = self._buckets.rows(self._streams)
         for index in range(count):  # replays do not block, so the next frame's noise is drawn while this one runs
-            rows = [self._row(slot, index) for slot in slots]
-            length = self._buckets.length(max(row.position for row in rows) + 1)
-            self._frame(torch.tensor([index]), *self._frame_inputs(rows), length)
-        audio, frames, status = (t.numpy() for t in self._vocode.fetch(*self._vocoder_inputs(slots, count)))
+            with stage("frame inputs"):
+                rows = [self._row(slot, index) for slot in slots]
+                length = self._buckets.length(max(row.position for row in rows) + 1)
+                inputs = torch.tensor([index]), *self._frame_inputs(rows), length
+            with stage("frame"):  # the model's own stages lie within, unless one graph hides them
+                self._frame(*inputs)
+        with stage("vocoder"):
+            audio, frames, status = (t.numpy() for t in self._vocode.fetch(*self._vocoder_inputs(slots, count)))
+        return self._chunks(audio, frames, status)
 
-        chunks = {}
+    @stage("audio writing")
+    def _chunks(self, audio: np.ndarray, frames: np.ndarray, status: np.ndarray) -> dict[int, Chunk]:
+        chunks, count = {}, len(frames)
         for row, (slot, stream) in enumerate(self._streams.items()):
             spoken = self._spoken(stream, frames[:, row], status[:, row])
             kept, sound = count if spoken is None else spoken, np.isfinite(status[:, row]).all(1)
@@ -158,6 +168,7 @@ class Decoder(ABC):
             stream.frames += count
         return chunks
 
+    @stage("vocoder")
     def decode(self, slot: int, frames: np.ndarray) -> np.ndarray:
         """The sound of given frames, made in an idle slot: (samples,) fp32."""
         shape = tuple(self._model.blank_frame.shape)
@@ -191,6 +202,7 @@ class Decoder(ABC):
             yield torch.tensor([slot]), torch.arange(done, end)[None], given[None, done:end]
             done = end
 
+    @stage("reference encoding")
     def _state_after(self, slot: int, context: np.ndarray) -> Tensor:
         for inputs in self._hearing(slot, context):
             self._hear(*inputs)

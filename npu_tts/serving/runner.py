@@ -15,6 +15,7 @@ from npu_tts.engine.device import open_target
 from npu_tts.errors import InputError
 from npu_tts.models import family_of
 from npu_tts.models.checkpoint import locate
+from npu_tts.profiler import stage
 from npu_tts.serving import wire
 
 _FOREIGN = "This server runs npu-tts, which takes speech requests only. Use /v1/audio/speech, or set NPU_TTS_DISABLE=1."
@@ -48,7 +49,8 @@ class Runner:
     def load_model(self) -> None:
         model = self._config.model_config
         folder = locate(model.model, model.revision)
-        names = ("chunk_frames", "graphs", *family_of(folder).decoder_options)  # given as hf_overrides, like `fused`
+        # These are given as hf_overrides, like `fused`.
+        names = ("chunk_frames", "graphs", "stage_graphs", *family_of(folder).decoder_options)
         self._engine = Engine(
             folder,
             open_target(self._device, model.dtype, fused=getattr(model.hf_config, "fused", True)),
@@ -88,6 +90,7 @@ class Runner:
         self._jobs[new.req_id] = self._engine.submit(*unpacked)
         return None
 
+    @stage("audio writing")
     def _collect(self, request_id: str, errors: dict[str, str]) -> tuple[list[int], dict[str, torch.Tensor] | None]:
         """A request's new tokens and audio."""
         job = self._jobs.get(request_id)

@@ -11,6 +11,7 @@ from npu_tts.models.qwen3_tts.clips import Qwen3ClipEncoder
 from npu_tts.models.qwen3_tts.config import TASKS, read_config
 from npu_tts.models.qwen3_tts.prompt import Position, Qwen3Prompt, body, opening
 from npu_tts.models.qwen3_tts.tokenizer import read_tokenizer
+from npu_tts.profiler import stage
 
 FIRST_OPTIONS = ("temperature", "top_k", "top_p", "repetition_penalty")
 REST_OPTIONS = ("temperature", "top_k", "top_p")
@@ -34,6 +35,7 @@ class Qwen3Frontend:
             raise InputError(f"A {task} checkpoint cannot clone a voice. Use Qwen3-TTS-12Hz-0.6B-Base or 1.7B-Base.")
         return self._clips
 
+    @stage("text preparation")
     def prepare(self, request: Request) -> Qwen3Prompt:
         config = self.config
         self._check_task(request)

@@ -11,6 +11,7 @@ from npu_tts.layers.transformer import Rotary, Stack
 from npu_tts.models.checkpoint import Weights
 from npu_tts.models.qwen3_tts.config import Config
 from npu_tts.ops import Target
+from npu_tts.profiler import stage
 
 _PREFIX = "talker.code_predictor."
 
@@ -22,6 +23,7 @@ class Predictor:
         shape, steps = config.predictor, config.groups - 1
         self._stack = Stack(target, shape, read, f"{_PREFIX}model.", "predictor")
         self._heads = [target.put(read(f"{_PREFIX}lm_head.{i}.weight")) for i in range(steps)]
+        self.weight_bytes = sum(self._stack.nbytes + head.nbytes for head in self._heads)
         self._narrow = None
         if shape.width != config.talker.width:
             weight, bias = map(target.put, read.pair(f"{_PREFIX}small_to_mtp_projection"))
@@ -38,6 +40,7 @@ class Predictor:
             for batch in batches
         }
 
+    @stage("code predictor")
     def __call__(self, state: Tensor, first: Tensor, pick: Callable[[int, Tensor], Tensor]) -> Tensor:
         """state (batch, width) and first (batch,) to all the codes, (batch, groups).
 

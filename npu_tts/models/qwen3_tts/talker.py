@@ -12,6 +12,7 @@ from npu_tts.models.checkpoint import Weights
 from npu_tts.models.qwen3_tts.config import Config
 from npu_tts.models.qwen3_tts.predictor import Predictor
 from npu_tts.ops import Target
+from npu_tts.profiler import stage
 
 MIN_FRAMES = 2  # the makers forbid an earlier end
 
@@ -41,6 +42,8 @@ class Talker:
         self._bans = bans.to(target.device)
 
         self.blank_frame = torch.zeros(config.groups, dtype=torch.long)
+        own = self._stack.nbytes + self._head.nbytes + sum(weight.nbytes for weight, _ in self._text_mlp)
+        self.weight_bytes = {"talker": own, "code predictor": self._predictor.weight_bytes}
         self.caches = [PagedCache(target, shape, slots, buckets.capacity)]
         self._states = target.zeros(slots, shape.width)  # after the final norm, at each slot's last position
         self._penalties = target.zeros(slots, config.first_vocab, dtype=torch.float32).fill_(1)
@@ -68,25 +71,27 @@ class Talker:
         """
         slots, positions, text, may_end = control
         config = self._config
-        first = Rows(settings[0], uniform[:, : config.first_vocab])
-        rest = Rows(settings[1], uniform[:, config.first_vocab :])
-        rest_noise = rest.noise.split(config.code_vocab, 1)
+        with stage("talker"):
+            first = Rows(settings[0], uniform[:, : config.first_vocab])
+            rest = Rows(settings[1], uniform[:, config.first_vocab :])
+            rest_noise = rest.noise.split(config.code_vocab, 1)
 
-        state = self._states.index_select(0, slots)
-        logits = [F.linear(state, self._head)]
-        penalties = self._penalties.index_select(0, slots)
-        scores = penalise(logits[0].float(), penalties) + self._bans.index_select(0, may_end)
-        code = self._sample_first(scores, first, first.noise)
-        self._penalties.index_copy_(0, slots, penalties.scatter_(1, code[:, None], first.penalty))
+            state = self._states.index_select(0, slots)
+            logits = [F.linear(state, self._head)]
+            penalties = self._penalties.index_select(0, slots)
+            scores = penalise(logits[0].float(), penalties) + self._bans.index_select(0, may_end)
+            code = self._sample_first(scores, first, first.noise)
+            self._penalties.index_copy_(0, slots, penalties.scatter_(1, code[:, None], first.penalty))
 
         def pick(group: int, scores: Tensor) -> Tensor:
             logits.append(scores)
             return self._sample_rest(scores, rest, rest_noise[group - 1])
 
         codes = self._predictor(state, code, pick)
-        states = self._advance(slots, positions[:, None], text[:, None], (codes + self._offsets)[:, None], length)
-        self._states.index_copy_(0, slots, states[:, 0])
-        return codes, torch.cat([*logits, states[:, 0]], 1).sum(1, keepdim=True, dtype=torch.float32)
+        with stage("talker"):
+            states = self._advance(slots, positions[:, None], text[:, None], (codes + self._offsets)[:, None], length)
+            self._states.index_copy_(0, slots, states[:, 0])
+            return codes, torch.cat([*logits, states[:, 0]], 1).sum(1, keepdim=True, dtype=torch.float32)
 
     def _advance(self, slots: Tensor, positions: Tensor, text: Tensor, rows: Tensor, length: int) -> Tensor:
         words = F.linear(F.silu(F.linear(F.embedding(text, self._text_table), *self._text_mlp[0])), *self._text_mlp[1])

@@ -49,6 +49,7 @@ class Flow:
             [*map(target.put, read.pair(name))] for name in names
         )
         times, self._sizes = _schedule(steps, target.dtype)
+        self.weight_bytes = len(self._sizes) * self._stack.nbytes
         features = _time_features(read, "time", times, shape.width)
         self._times = target.put(features + _time_features(read, "delta_time", times.new_zeros(1), shape.width))
         tokens = 2 * config.patch + (3 if self._separate else 1)

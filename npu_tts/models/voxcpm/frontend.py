@@ -14,6 +14,7 @@ from npu_tts.models.checkpoint import require
 from npu_tts.models.interface import Prompt, Request
 from npu_tts.models.voxcpm.clips import VoxClipEncoder
 from npu_tts.models.voxcpm.config import AUDIO_START, REFERENCE_END, REFERENCE_START, read_config
+from npu_tts.profiler import stage
 
 AUDIO = -1  # in the place of a token: this position holds the next patch
 OPTIONS = ("guidance", "attempts", "with_reference")
@@ -49,6 +50,7 @@ class VoxFrontend:
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
 
+    @stage("text preparation")
     def prepare(self, request: Request) -> VoxPrompt:
         self._check(request)
         guidance, attempts = request.options.get("guidance", 2.0), request.options.get("attempts", 3)

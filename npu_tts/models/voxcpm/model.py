@@ -7,11 +7,12 @@ from torch import Tensor
 from npu_tts.graph import Buckets
 from npu_tts.graph.buckets import LONG_STRETCH, SHORT_STRETCH
 from npu_tts.layers.kv_cache import PagedCache
-from npu_tts.layers.transformer import Rotary, Stack
+from npu_tts.layers.transformer import Rotary, Rotation, Stack
 from npu_tts.models.checkpoint import Weights
 from npu_tts.models.voxcpm.config import Config
 from npu_tts.models.voxcpm.flow import Flow
-from npu_tts.ops import Target
+from npu_tts.ops import CacheView, Target
+from npu_tts.profiler import stage
 
 CLIP_BLOCK = SHORT_STRETCH  # patches of a prompt that one call embeds
 
@@ -48,6 +49,12 @@ class VoxModel:
         self._encoder_rotations = {n: rotary.constant(n, 0, config.patch + 1) for n in (*buckets.batches, CLIP_BLOCK)}
 
         self.blank_frame = torch.zeros(patch, dtype=torch.float32)
+        self.weight_bytes = {
+            "flow solve": self._flow.weight_bytes,
+            "local encoder": self._encoder.nbytes,
+            "base LM": self._base.nbytes,
+            "residual LM": self._residual.nbytes,
+        }
         self.caches = [PagedCache(target, shape, slots, buckets.capacity) for shape in (config.base, config.residual)]
         self._states = [target.zeros(slots, width) for _ in self.caches]  # each model's, at a slot's last position
         self._previous = target.zeros(slots, *patch)
@@ -73,7 +80,9 @@ class VoxModel:
         """
         heard = self._heard[None, : tokens.shape[1]].masked_fill(~audio, 0)
         x = torch.where(audio, heard, F.embedding(tokens, self._words))
-        for kept, states in zip(self._states, self._advance(slot, positions, x, heard, audio, length), strict=True):
+        place = self._rotary(positions), self.caches[0].view(slot, positions, length)
+        base = self._advance_base(x, audio, *place)
+        for kept, states in zip(self._states, (base, self._advance_residual(base, heard, *place)), strict=True):
             kept.index_copy_(0, slot, states[0].index_select(0, last))
         self._previous.index_copy_(0, slot, previous.to(self._previous.dtype))
 
@@ -83,29 +92,33 @@ class VoxModel:
         The logits of the status come from the state that made this patch: they say whether it is the last.
         """
         slots, positions = control
-        base, residual = (kept.index_select(0, slots) for kept in self._states)
-        stop = F.linear(F.silu(F.linear(base, *self._stop)), self._stop_head)
-        patch = self._flow(base, residual, self._previous.index_select(0, slots), noise, guidance)
-        self._previous.index_copy_(0, slots, patch)
-        heard = self._embed(patch)[:, None]
-        states = self._advance(slots, positions[:, None], heard, heard, None, length)
-        for kept, state in zip(self._states, states, strict=True):
-            kept.index_copy_(0, slots, state[:, 0])
-        return patch.float(), torch.cat([stop.float(), states[1].sum(2, dtype=torch.float32)], 1)
+        with stage("flow solve"):
+            before = [kept.index_select(0, slots) for kept in self._states]
+            patch = self._flow(before[0], before[1], self._previous.index_select(0, slots), noise, guidance)
+            self._previous.index_copy_(0, slots, patch)
+        with stage("local encoder"):
+            heard = self._embed(patch)[:, None]
+        with stage("base LM"):
+            stop = F.linear(F.silu(F.linear(before[0], *self._stop)), self._stop_head)
+            place = self._rotary(positions[:, None]), self.caches[0].view(slots, positions[:, None], length)
+            base = self._advance_base(heard, None, *place)
+            self._states[0].index_copy_(0, slots, base[:, 0])
+        with stage("residual LM"):
+            residual = self._advance_residual(base, heard, *place)
+            self._states[1].index_copy_(0, slots, residual[:, 0])
+            return patch.float(), torch.cat([stop.float(), residual.sum(2, dtype=torch.float32)], 1)
 
     def _embed(self, patches: Tensor) -> Tensor:
         """(n, patch, latent) to (n, width): what the local encoder leaves in a token that it puts first."""
         x = torch.cat([self._summary.expand(len(patches), -1, -1), F.linear(patches, *self._encoder_in)], 1)
         return F.linear(self._encoder(x, self._encoder_rotations[len(patches)])[:, 0], *self._encoder_out)
 
-    def _advance(
-        self, slots: Tensor, positions: Tensor, x: Tensor, heard: Tensor, audio: Tensor | None, length: int
-    ) -> tuple[Tensor, Tensor]:
-        """Both models' states. The first is quantised at audio positions, which with no `audio` are all."""
-        rotation, view = self._rotary(positions), self.caches[0].view(slots, positions, length)
+    def _advance_base(self, x: Tensor, audio: Tensor | None, rotation: Rotation, view: CacheView) -> Tensor:
+        """The state is quantised at audio positions, which with no `audio` are all."""
         raw = self._base(x, rotation, self.caches[0].layers, view)
         base = F.linear(quantise(F.linear(raw, *self._fsq_in), self._config.fsq_steps), *self._fsq_out)
-        if audio is not None:
-            base = torch.where(audio, base, raw)
+        return base if audio is None else torch.where(audio, base, raw)
+
+    def _advance_residual(self, base: Tensor, heard: Tensor, rotation: Rotation, view: CacheView) -> Tensor:
         x = F.linear(torch.cat([base, heard], 2), *self._fusion) if self._fusion else base + heard
-        return base, self._residual(x, rotation if self._config.residual_rope else None, self.caches[1].layers, view)
+        return self._residual(x, rotation if self._config.residual_rope else None, self.caches[1].layers, view)

@@ -1,0 +1,62 @@
+"""One graph per stage. No Python runs during a replay, so a profiler cannot see the stages within one graph."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from npu_tts.graph.pool import GraphPool
+from npu_tts.profiler.ranges import STAGE_PREFIX, stage, watching
+
+
+class _Boundaries:
+    """Calls `cut` wherever one outermost stage gives way to another.
+
+    Work between two stages stays with the first, and work before any with the one that follows, so no part is empty
+    unless a stage is.
+    """
+
+    def __init__(self, cut: Callable[[], None] = lambda: None) -> None:
+        self.names: list[str] = []
+        self._cut, self._depth = cut, 0
+
+    @contextmanager
+    def __call__(self, label: str) -> Iterator[None]:
+        name = label.removeprefix(STAGE_PREFIX)
+        if not self._depth and name != label and [name] != self.names[-1:]:
+            if self.names:
+                self._cut()
+            self.names.append(name)
+        self._depth += 1
+        try:
+            yield
+        finally:
+            self._depth -= 1
+
+
+def stages_of(run: Callable[[], object]) -> list[str]:
+    """Call `run`, and name the parts that `StageGraphs` would cut it into."""
+    with watching(boundaries := _Boundaries(), alone=True):
+        run()
+    return boundaries.names
+
+
+class StageGraphs:
+    """Stands in for the one graph of `run`. The parts share the pool, so each finds the last one's results in place."""
+
+    def __init__(self, pool: GraphPool, run: Callable[[], Any]) -> None:
+        graphs: list[Any] = []
+        with ExitStack() as capture:
+
+            def begin() -> None:
+                capture.close()
+                graphs.append(capture.enter_context(pool.capturing()))
+
+            begin()
+            with watching(boundaries := _Boundaries(begin), alone=True):
+                self.outputs = run()
+        self._parts = list(zip(boundaries.names, graphs, strict=True))
+
+    def replay(self) -> None:
+        for name, graph in self._parts:
+            with stage(name):
+                graph.replay()
