@@ -44,7 +44,7 @@ CHIPS = (
     *(Chip("A3", f"Ascend910_{model}", A3, 64, _HBM) for model in (9391, 9392, 9381, 9382, 9372, 9362)),
     *(Chip("310P", f"Ascend310P{model}", P310, 48, 204e9) for model in (3, 1, 2, 4, 5, 7)),
 )
-_ALIASES = {"910B": "910B3", "A2": "910B3", "910C": "A3"}
+_ALIASES = {"910B": "910B3", "A2": "910B3", "910C": "A3", "910": "A3"}  # npu-smi calls an A3 die Ascend910
 
 
 def family_of(soc: str) -> Family:
@@ -52,11 +52,18 @@ def family_of(soc: str) -> Family:
     return next((chip.family for chip in CHIPS if chip.soc == soc), UNKNOWN)
 
 
+def any_chip(name: str) -> Chip:
+    """The chip of a short name (`910B3`, `A3`), or of torch-npu's or npu-smi's. Any other is of the unknown family."""
+    short = name.strip().upper().removeprefix("ASCEND").strip()
+    wanted = _ALIASES.get(short, short)
+    known = (chip for chip in CHIPS if wanted in (chip.name, chip.soc.removeprefix("Ascend")))
+    return next(known, Chip(name, name, UNKNOWN, 0))
+
+
 def parse_chip(name: str) -> Chip:
-    """The chip that a user means by a short name (`910B3`, `A3`) or by torch-npu's name, in any letter case."""
-    wanted = _ALIASES.get(name.upper(), name.upper())
-    for chip in CHIPS:
-        if wanted in (chip.name, chip.soc.upper(), chip.soc.removeprefix("Ascend")):
-            return chip
-    known = ", ".join(dict.fromkeys(chip.name for chip in CHIPS))
-    raise InputError(f"Unknown chip {name!r}. Use one of: {known}.")
+    """Like `any_chip`, but the chip must be in the table."""
+    chip = any_chip(name)
+    if chip.family is UNKNOWN:
+        known = ", ".join(dict.fromkeys(chip.name for chip in CHIPS))
+        raise InputError(f"Unknown chip {name!r}. Use one of: {known}.")
+    return chip

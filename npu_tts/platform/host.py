@@ -4,8 +4,12 @@ import ctypes
 import importlib.util
 import os
 import shutil
+import signal
 import subprocess
 import sys
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 DRY_RUN_VARIABLE = "NPU_TTS_DRY_RUN"  # set by `npu-tts dry-run` to the folder of its run
@@ -16,15 +20,31 @@ def in_dry_run() -> bool:
     return DRY_RUN_VARIABLE in os.environ
 
 
+def run_briefly(command: Sequence[str], seconds: float) -> tuple[int | None, str]:
+    """The exit status and output of a command that may hang. The status is None if it had to be killed."""
+    with tempfile.TemporaryFile() as output:  # a pipe would stay open in whatever the command left behind
+        child = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
+        )
+        try:
+            status = child.wait(seconds)
+        except subprocess.TimeoutExpired:
+            status = None
+        finally:
+            if child.returncode is None:
+                os.killpg(child.pid, signal.SIGKILL)
+                with suppress(subprocess.TimeoutExpired):  # a process that is stuck in a driver cannot be ended
+                    child.wait(1)
+        output.seek(0)
+        return status, output.read().decode(errors="replace")
+
+
 def has_card() -> bool:
     """Whether an Ascend driver is at work here, even if its cards are busy or hidden from this process."""
     if any(_DEVICE_FOLDER.glob("davinci*")):
         return True
     tool = shutil.which("npu-smi")
-    try:
-        return tool is not None and subprocess.run([tool, "info"], capture_output=True, timeout=20).returncode == 0
-    except subprocess.TimeoutExpired:
-        return True  # only a driver keeps it waiting
+    return tool is not None and not run_briefly([tool, "info"], 20)[0]  # only a driver keeps it waiting
 
 
 def has_cann() -> bool:
