@@ -1,0 +1,110 @@
+"""What the stages would take of a card, in GiB. The rules judge by it, and the resolver plans by it."""
+
+import math
+from dataclasses import dataclass
+
+from npu_tts.config.document import Section
+from npu_tts.config.findings import SHORTEST_CAP_SECONDS
+from npu_tts.config.sglang import models
+from npu_tts.config.sglang.case import Case, Instance, valid
+from npu_tts.config.sglang.models import GIB, PROMPT_TOKENS, Model
+from npu_tts.config.sglang.schema import COUNT, SHARE
+
+FRACTION, STATIC = "gpu_memory_fraction", "mem_fraction_static"
+# Only these engines are told their stage's gpu_memory_fraction. To the others it is a promise that nothing keeps.
+SIZED_BY_FRACTION = (models.HIGGS, models.MOSS, models.MOSS_LOCAL)
+_SGLANG_SHARE = 0.85  # assumed, where SGLang would choose one by itself
+# A slot of dots.tts keeps, for each patch, five rows of its DiT's KV for every solver step and one more for scratch,
+# and its encoder's KV twice. The widths and the encoder's depth are our assumption.
+_DIT_BYTES, _ENCODER_BYTES, _TAIL_MARGIN = 5 * 18 * 1024 * 4, 2 * 2 * 24 * 1024 * 4, 1.15
+
+
+def tail_gib(model: Model, streams: int, frames: int | None, steps: int) -> float:
+    """The caches that dots.tts allocates beside the static pool when it batches."""
+    if model is not models.DOTS or streams == 1 or frames is None:
+        return 0
+    return streams * frames * ((steps + 1) * _DIT_BYTES + _ENCODER_BYTES) * _TAIL_MARGIN / GIB
+
+
+def request_tokens(model: Model) -> int:
+    """What the KV cache must hold for one long passage, or for one request that names no length."""
+    frames = max(model.request_frames, math.ceil(SHORTEST_CAP_SECONDS * model.frame_rate))
+    return min(model.context, frames + PROMPT_TOKENS)
+
+
+@dataclass(frozen=True)
+class Share:
+    """The size of the engine's static pool, which holds its weights and KV cache, and the key that sets it."""
+
+    value: float
+    section: Section
+    key: str
+
+
+def static_share(case: Case) -> Share:
+    section, fraction = case.setting(STATIC), case.engine_stage[FRACTION]
+    static = valid(section, STATIC, SHARE)
+    if fraction and (case.model is models.MOSS or (case.model in SIZED_BY_FRACTION and not static)):
+        return Share(fraction, case.engine_stage, FRACTION)
+    return Share(static or case.model.static_share or _SGLANG_SHARE, section, STATIC)
+
+
+class Card:
+    """One device, with the stages that are placed on it."""
+
+    def __init__(self, case: Case, device: int) -> None:
+        self._case, self.device = case, device
+        self.instances = case.by_device[device]
+        self.free = case.hardware.free(device)
+        self.engines = sum(instance.stage == case.model.engine for instance in self.instances)
+        self._ranks = case.engine_stage["tp_size"]
+        self.weights = case.weights_gib / self._ranks  # of one engine
+        tail = tail_gib(case.model, case.streams, case.frame_cap, valid(case.factory, "num_steps", COUNT, 4))
+        self.beside = self._side(self.instances) + self.engines * tail  # all but the static pools
+
+    def _side(self, instances: list[Instance]) -> float:
+        return sum(self._case.model.side_gib.get(instance.stage, 0) for instance in instances)
+
+    @property
+    def declared(self) -> list[float]:
+        return [self._case.stages[instance.stage][FRACTION] or 0 for instance in self.instances]
+
+    @property
+    def shares(self) -> list[float]:
+        """As declared, but an engine that takes more counts for what it takes."""
+        case = self._case
+        taken = 0 if case.engine.get("kv_cache_bytes") else static_share(case).value
+        pairs = zip(self.instances, self.declared, strict=True)
+        shares = [max(share, taken) if instance.stage == case.model.engine else share for instance, share in pairs]
+        return [share for share in shares if share]
+
+    @property
+    def scale(self) -> tuple[float, float]:
+        """An engine's pool is (its share + the first) x the second.
+
+        SGLang's share is of what is free when the engine starts. MOSS-TTS takes its share of the whole card instead,
+        with that of the stages before it in its process: without NVML it cannot see what those have taken.
+        """
+        case = self._case
+        first = next(index for index, instance in enumerate(self.instances) if instance.stage == case.model.engine)
+        before = self.instances[:first]
+        if case.model is models.MOSS and case.engine_stage[FRACTION]:
+            mates = [i.stage for i in before if i.process == self.instances[first].process]
+            return sum(case.stages[stage][FRACTION] or 0 for stage in mates), case.hardware.total_gib
+        return 0, max(self.free - self._side(before), 0)
+
+    @property
+    def pool(self) -> float:
+        """Of one engine."""
+        if kv_bytes := valid(self._case.engine, "kv_cache_bytes", COUNT):
+            return self.weights + kv_bytes / GIB
+        more, base = self.scale
+        return (static_share(self._case).value + more) * base
+
+    @property
+    def kv_tokens(self) -> int:
+        return int((self.pool - self.weights) * GIB * self._ranks / self._case.model.kv_bytes)
+
+
+def cards(case: Case) -> list[Card]:
+    return [Card(case, device) for device in case.by_device]

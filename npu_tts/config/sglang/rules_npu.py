@@ -1,0 +1,142 @@
+"""Rules for what an Ascend chip lacks, and for keys that do nothing there."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from npu_tts.config.document import Section, shown
+from npu_tts.config.findings import Fault, error, note, warning
+from npu_tts.config.sglang import models
+from npu_tts.config.sglang.case import RELEASE, RULES, Case, valid
+from npu_tts.config.sglang.loader import REFUSED
+from npu_tts.config.sglang.memory import STATIC
+from npu_tts.config.sglang.schema import COUNT
+from npu_tts.platform import chips
+
+_NPU_CODE = (models.QWEN3, models.HIGGS, models.S2_PRO)  # the models whose code has a branch for an NPU
+TRY_IT = "Send a request on the card, and listen to it."
+_DTYPE_KEYS = ("dtype", "compute_dtype", "precision")
+_FP8_SOURCE = "https://github.com/vllm-project/vllm-ascend/issues/1526; sglang_omni/models/zonos2/engine_builder.py"
+# By model: the stage, its group, the key, and the value that holds whatever the file says.
+_FIXED: dict[models.Model, list[tuple[str, str, str, Any]]] = {
+    models.VOXTRAL: [("tts_generation", "factory", "max_new_tokens", 4096)],
+    models.S2_PRO: [("tts_engine", "factory", "top_k", 30), ("tts_engine", "engine", "cuda_graph_max_bs", 16)],
+    models.HIGGS: [
+        ("vocoder", "factory", "compile_decode", False),
+        ("tts_engine", "engine", "disable_overlap_schedule", True),
+    ],
+    models.DOTS: [
+        ("latent_engine", "engine", "disable_radix_cache", True),
+        ("latent_engine", "engine", "chunked_prefill_size", 0),
+    ],
+    models.ZONOS2: [("tts_engine", "engine", "chunked_prefill_size", 0)],
+}
+
+
+def unproven(model: models.Model | None) -> str:
+    if model is None:
+        return "A clean config does not prove that a model runs on Ascend."
+    code = "has NPU code for it, which we have not run" if model in _NPU_CODE else "has no NPU code for it"
+    return f"A clean config does not prove that {model.name} runs on Ascend: sglang-omni {RELEASE} {code}."
+
+
+@RULES("https://github.com/sgl-project/sglang-omni/issues/1597")
+def not_proof(case: Case) -> Iterator[Fault]:
+    yield note(case.top, "config_cls", unproven(case.model), TRY_IT)
+
+
+@RULES("https://github.com/vllm-project/vllm-omni/pull/6685")
+def unknown_chip(case: Case) -> Iterator[Fault]:
+    if case.chip.family is chips.UNKNOWN:
+        message = f"{case.chip.name} is not a chip that we know, so its dtypes and graphs are not judged."
+        yield note(case.top, "config_cls", message, "Start from the safe profile.")
+
+
+@RULES(_FP8_SOURCE)
+def no_fp8(case: Case) -> Iterator[Fault]:
+    known = case.chip.family is not chips.UNKNOWN
+    report, lacks = (error, "has no fp8") if known else (warning, "may have no fp8")
+    if case.model is models.ZONOS2 and case.factory.get("fp8", True):
+        state = "fp8 is on" if "fp8" in case.factory else "fp8 is on by default for ZONOS2"
+        message = (
+            f"{state}, and {case.chip.name} {lacks}. sglang-omni does not check that on an NPU, so the engine fails."
+        )
+        fix = f"Set fp8: false under tts_engine.factory, and raise {STATIC} there for the bf16 weights."
+        yield report(case.factory, "fp8", message, fix)
+    for key in "quantization", "kv_cache_dtype", "dtype":
+        if "fp8" in str(case.engine.get(key)).lower() or "float8" in str(case.engine.get(key)):
+            message = f"{key} is {shown(case.engine[key])}, and {case.chip.name} {lacks}, so the engine fails."
+            yield report(case.engine, key, message, "Remove it.")
+
+
+def _dtypes(case: Case) -> Iterator[tuple[str, Section, str]]:
+    """Every key that gives a stage on a card its dtype. Each is bfloat16 unless it is set."""
+    for name in (name for name in case.stages if case.devices(name)):
+        keys = [key for key in _DTYPE_KEYS if key in case.pipeline.takes(name)]
+        if name == case.model.engine and (case.engine.get("dtype") or not keys):
+            yield name, case.engine, "dtype"
+        else:
+            yield from ((name, case.stages[name]["factory"], key) for key in keys)
+
+
+@RULES("https://github.com/vllm-project/vllm-omni/pull/4283")
+def no_bfloat16(case: Case) -> Iterator[Fault]:
+    if "bfloat16" in case.chip.family.dtypes:
+        return
+    for name, section, key in _dtypes(case):
+        if section.get(key) in (None, "bfloat16", "bf16", "auto"):
+            message = f"{key} is bfloat16 on {name}, which {case.chip.name} lacks, so the stage fails."
+            fix = "Set it to float16." if case.model is models.QWEN3 else "Use a 910B or A3: float16 is untried."
+            yield error(section, key, message, fix)
+
+
+@RULES("sglang_omni/utils/device.py, resolve_device_spec")
+def wrong_device(case: Case) -> Iterator[Fault]:
+    for section in case.engine, *(stage["factory"] for stage in case.stages.values()):
+        device = section.get("device")
+        if device is not None and str(device).strip().lower() not in ("npu", "cpu"):
+            message = f"device is {shown(device)}, and only npu or cpu will do here, {REFUSED}."
+            yield error(section, "device", message, "Remove it. The stage's gpu gives the number.")
+
+
+@RULES("sglang_omni/mps/runtime.py, pipeline/weight_share.py, models/qwen3_tts/stages.py")
+def cuda_only(case: Case) -> Iterator[Fault]:
+    for key, needs in ("mps", "NVIDIA's MPS"), ("weight_share", "CUDA IPC"):
+        if case.top.get(key) == "on":
+            yield error(case.top, key, f"{key} needs {needs}, so the server fails at start.", "Remove it.")
+    for factory in (stage["factory"] for stage in case.stages.values()):
+        if case.model is models.QWEN3 and str(factory.get("attn_implementation")).startswith("flash_attention"):
+            message = f"attn_implementation is FlashAttention, which an NPU lacks, {REFUSED}."
+            yield error(factory, "attn_implementation", message, "Use sdpa, or remove it.")
+
+
+@RULES("sglang_omni/models/*/engine_builder.py and stages.py; sglang 0.5.22, hardware_backend/npu/utils.py")
+def dropped_key(case: Case) -> Iterator[Fault]:
+    fixed = [*_FIXED.get(case.model, []), (case.model.engine, "engine", "attention_backend", "ascend")]
+    for stage, group, key, value in fixed:
+        section = case.stages[stage].section(group)
+        if section.get(key) not in (None, value):
+            message = f"{key} does nothing for {case.model.name} on an NPU: {shown(value)} holds whatever it says."
+            in_request = key in ("max_new_tokens", "top_k")
+            yield warning(section, key, message, "Send it with each request instead." if in_request else "Remove it.")
+    for key in STATIC, "max_running_requests", "cuda_graph_max_bs":
+        ours, theirs = case.factory.get(key), case.engine.get(key)
+        if key in case.pipeline.takes(case.model.engine) and ours and theirs and ours != theirs:
+            yield warning(case.factory, key, f"{key} does nothing here: the one under engine wins.", "Keep one.")
+    if case.factory.get("server_args_overrides") and case.passed_is_replaced:
+        message = "server_args_overrides does nothing: the engine block replaces all of it."
+        yield warning(case.factory, "server_args_overrides", message, "Move its keys under engine.")
+
+
+@RULES("sglang_omni/scheduling/generation_batch_policy.py")
+def graphs_miss_batch(case: Case) -> Iterator[Fault]:
+    key, off = "cuda_graph_max_bs", case.engine.get("disable_cuda_graph")
+    largest = case.model.graph_batch or case.streams
+    if case.model is not models.S2_PRO:
+        largest = valid(case.setting(key), key, COUNT, largest)
+    if largest < case.streams and not (case.model is models.DOTS if off is None else off):
+        blamed = "max_running_requests" if case.setting("max_running_requests").get("max_running_requests") else key
+        message = f"max_running_requests is {case.streams} and {key} only {largest}, {REFUSED}."
+        fix = (
+            "S2-Pro's graphs stop at 16 on an NPU: use replicas." if case.model is models.S2_PRO else "Make them equal."
+        )
+        yield error(case.setting(blamed), blamed, message, fix)
