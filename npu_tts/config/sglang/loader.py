@@ -62,12 +62,14 @@ class Loader:
         path = tuple(key for key, _ in trail)
         if isinstance(value, Section) and (node is FREE or not isinstance(node, Field)):
             return self._mapping(trail, value, node, writes)
+        if path[-1] in schema.NULLABLE_GROUPS and not isinstance(node, Field):
+            node = schema.NO_GROUP
         if isinstance(node, Field):
             try:
                 value = node.read(value)
             except ValueError:
                 return self._refuse("value", trail, f"{path[-1]} is {shown(value)}", f"Make it {node.expects}.")
-        elif value is not None or path[-1] not in schema.NULLABLE_GROUPS:
+        else:
             by_name = ", each stage under its name and with no dash" if path == ("stages",) else ""
             fix = f"Give it keys and values{by_name}, or remove it."
             return self._refuse("value", trail, f"{path[-1]} is {shown(value)}, not a mapping", fix)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from npu_tts.config.document import Section, shown
-from npu_tts.config.findings import Fault, error
+from npu_tts.config.findings import Fault, error, note
 from npu_tts.config.sglang import models, schema
 from npu_tts.config.sglang.case import RULES, Case
 from npu_tts.config.sglang.loader import REFUSED, nearest
@@ -21,11 +21,12 @@ _FROM_VLLM = {
     "tensor_parallel_size": "the stage's tp_size",
     FRACTION: f"the stage's {FRACTION}",
 }
-_SHARED_WITH_SGLANG = ("device", "dtype", "model_path")
+_KNOWN_TO_SGLANG = ("attention_backend", "kv_cache_dtype", "device", "dtype", "model_path", "tp_size")
+_COUNT = schema.required(schema.COUNT)
 # Free-form keys that reach code which needs this kind of value.
 _FREE_FORM = {
-    **dict.fromkeys(("max_generate_length", "num_steps", "max_running_requests", "cuda_graph_max_bs"), schema.COUNT),
-    **dict.fromkeys(("stream_stride", "stream_followup_stride", "stream_chunk_frames"), schema.COUNT),
+    **dict.fromkeys(("max_generate_length", "num_steps", "max_running_requests", "cuda_graph_max_bs"), _COUNT),
+    **dict.fromkeys(("stream_stride", "stream_followup_stride", "stream_chunk_frames"), _COUNT),
     "stream_chunk_ramp": schema.COUNTS,
     STATIC: schema.SHARE,
 }
@@ -103,7 +104,7 @@ def unknown_factory_key(case: Case) -> Iterator[Fault]:
 def bad_factory_value(case: Case) -> Iterator[Fault]:
     for name, stage in case.stages.items():
         factory = stage["factory"]
-        for key in _FREE_FORM.keys() & factory.keys() & set(case.pipeline.takes(name)):
+        for key in (key for key in factory if key in _FREE_FORM and key in case.pipeline.takes(name)):
             try:
                 _FREE_FORM[key].read(factory[key])
             except ValueError:
@@ -115,17 +116,21 @@ def bad_factory_value(case: Case) -> Iterator[Fault]:
 def unknown_engine_key(case: Case) -> Iterator[Fault]:
     """SGLang has over 500 arguments, so only the likely strays are known."""
     for key in case.engine:
-        if key in schema.ENGINE or key in _SHARED_WITH_SGLANG:
+        if key in schema.ENGINE or key in _KNOWN_TO_SGLANG:
             continue
         if key in _FROM_VLLM:
             fix = f"Use {_FROM_VLLM[key]}."
         elif key in case.pipeline.takes(case.model.engine):
             fix = "Move it under factory."
+        elif key in schema.STAGE:
+            fix = "Move it up, to the stage itself."
         elif key in ("max_new_tokens", "max_model_len"):
             fix = "Remove it."
         elif close := difflib.get_close_matches(key, list(schema.ENGINE), n=1, cutoff=0.92):
             fix = f"Did you mean {close[0]}?"
         else:
+            message = f"{key} goes to SGLang unchecked, and stops the engine if SGLang has no such argument."
+            yield note(case.engine, key, message, "See SGLang's server arguments.")
             continue
         yield error(case.engine, key, f"SGLang has no argument {key}, so the engine fails at start.", fix)
 

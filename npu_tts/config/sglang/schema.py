@@ -180,6 +180,7 @@ TOP: Group = {
     "services": _LIST,
 }
 NULLABLE_GROUPS = ("engine", "comm")
+NO_GROUP = Field("keys and values, or null", lambda value: _checked(value, False))
 # The model's class owns these, and a file may not set them.
 WIRING = ("name", "factory_path", "next", "terminal", "route_fn", "stream_to", "stream_done_to_fn", "wait_for")
 WIRING_HOOKS = ("wait_for_fn", "merge_fn", "project_payload", "entry_stage")
