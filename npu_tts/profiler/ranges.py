@@ -4,22 +4,43 @@ Both are named ranges, so they reach any torch or torch_npu profiler, whoever st
 file to be understood. While nothing listens, a stage costs one check and calls nothing on the device.
 """
 
-import json
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ContextDecorator, ExitStack, contextmanager
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
-from urllib.parse import quote, unquote
+
+from npu_tts.profiler import notes
 
 STAGE_PREFIX = "stage:"
-NOTE_PREFIX = "npu-tts-note-1:"  # with the version of the notes' format
+REQUEST = "npu-tts-request"
+MSPROF_VARIABLE = "NPU_TTS_MSPROF"  # `profile record -- COMMAND` sets it to its output folder
+_MAX_MSTX_NAME = 128  # CANN bounds a message's length, by release. A stage or a step's note fits in any
 
 Watcher = Callable[[str], AbstractContextManager[Any]]  # given a range's name, and held open for as long as it is
 
 
+@contextmanager
+def _mstx_range(name: str) -> Iterator[None]:
+    """msprof sees none of torch's ranges, only those of CANN's own mstx module."""
+    if len(name) > _MAX_MSTX_NAME and (long_note := notes.from_name(name)):
+        notes.append(Path(os.environ[MSPROF_VARIABLE]), *long_note)
+        yield
+        return
+    mstx = import_module("mstx")
+    handle = mstx.range_start(name, None)
+    try:
+        yield
+    finally:
+        mstx.range_end(handle)
+
+
 class _Thread(threading.local):
-    watchers: tuple[Watcher, ...] = ()
+    watchers: tuple[Watcher, ...] = (_mstx_range,) if os.environ.get(MSPROF_VARIABLE) and find_spec("mstx") else ()
 
 
 _thread = _Thread()
@@ -68,23 +89,16 @@ def recording() -> bool:
 
 
 def note(kind: str, **facts: Any) -> None:
-    """Leave JSON values in the recording, as an empty range. Quoted, since torch's export does not escape names."""
+    """Leave JSON values in the recording, as an empty range."""
     if watchers := _watchers():
-        _open(
-            watchers, f"{NOTE_PREFIX}{kind}:{quote(json.dumps(facts, separators=(',', ':')), safe=':,{}[] ')}"
-        ).close()
+        _open(watchers, notes.as_name(kind, facts)).close()
 
 
-def read_note(name: str) -> tuple[str, dict[str, Any]] | None:
-    """The kind and facts of the note that a range's name holds, if it holds a whole one."""
-    if not name.startswith(NOTE_PREFIX):
-        return None
-    kind, _, text = name.removeprefix(NOTE_PREFIX).partition(":")
-    try:
-        facts = json.loads(unquote(text))
-    except (ValueError, RecursionError):
-        return None
-    return (kind, facts) if isinstance(facts, dict) else None
+@contextmanager
+def request() -> Iterator[None]:
+    """Marks the block whose time a report accounts for. Without one, that is from the first stage to the last."""
+    with _open(_watchers(), REQUEST):
+        yield
 
 
 @contextmanager

@@ -1,0 +1,50 @@
+"""Three ways to make a capture: in this process, through a server's routes, or under msprof."""
+
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from npu_tts.errors import InputError, NpuTtsError, SynthesisError
+from npu_tts.profiler.facts import Timed
+from npu_tts.profiler.readers.layout import is_parsed
+
+Speak = Callable[[], Iterable[float]]  # makes one request, and yields the seconds of audio in each packet
+UNPROFILED_RUNS = 3
+_ANALYSE = "import sys; from torch_npu.profiler.profiler import analyse; analyse(sys.argv[1])"
+
+
+def new_folder(path: Path) -> Path:
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise InputError(f"{path} exists and is not an empty folder. Name a new one with -o: nothing is overwritten.")
+    path.mkdir(parents=True, exist_ok=True)
+    return path.absolute()
+
+
+def timed(speak: Speak) -> Timed:
+    started, first, audio = time.perf_counter(), None, 0.0
+    for seconds in speak():
+        if seconds and first is None:
+            first = time.perf_counter() - started
+        audio += seconds
+    if first is None:
+        raise SynthesisError("The request gave no audio, so there is nothing to profile.")
+    return Timed(time.perf_counter() - started, first, audio)
+
+
+def warmed_up(speak: Speak, warm_up: int) -> Timed:
+    """The median of a few requests with no profiler, after `warm_up` that do not count."""
+    runs = [timed(speak) for _ in range(warm_up + UNPROFILED_RUNS)][warm_up:]
+    return sorted(runs, key=lambda run: run.rtf)[len(runs) // 2]
+
+
+def parse(capture: Path) -> None:
+    """torch_npu leaves its data raw when it ran in a daemon process, as a server's worker may be."""
+    if not is_parsed(capture):
+        subprocess.run([sys.executable, "-c", _ANALYSE, capture], stdout=sys.stderr)
+    if not is_parsed(capture):
+        raise NpuTtsError(
+            f"The recording is in {capture}, but could not be parsed here. On a host with CANN, run "
+            f"torch_npu.profiler.profiler.analyse({str(capture)!r}), then `npu-tts profile report`."
+        )

@@ -1,0 +1,200 @@
+"""A report or a comparison as tables of text, which the terminal and the page both show."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from npu_tts.profiler.diff import TOTAL, UNATTRIBUTED
+from npu_tts.profiler.report import Report
+
+_MOST_ROWS = 40
+_UNKNOWN = "-"
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    headers: Sequence[str]  # one that starts with > is of numbers; all are empty in a list of facts
+    rows: Sequence[Sequence[str]]
+    note: str = ""
+
+
+def _shown(spec: str, scale: float = 1) -> Callable[[Any], str]:
+    return lambda value: _UNKNOWN if value is None else format(value * scale, spec)
+
+
+_count, _ms, _decimal, _percent = _shown(",.0f"), _shown(",.3f", 1e-6), _shown(",.3f"), _shown(".1%")
+_STAGE_COLUMNS = {
+    "host_ns": ("Host ms", _ms),
+    "device_ns": ("Device ms", _ms),
+    "kernel_count": ("Kernels", _count),
+    "operator_count": ("Operators", _count),
+    "syncs": ("Syncs", _count),
+    "ms_per_frame": ("ms/frame", _decimal),
+    "share": ("Share", _percent),
+}
+
+
+def stage_table(stages: dict[str, Report], unattributed: Report, note: str = "") -> Table:
+    """Columns that the capture knows nothing of are left out."""
+    columns = {key: column for key, column in _STAGE_COLUMNS.items() if unattributed[key] is not None}
+    if "kernel_count" in columns:
+        columns.pop("operator_count", None)
+    kept = set(sorted(stages, key=lambda name: -stages[name]["share"])[:_MOST_ROWS])
+    rows = [*((name, row) for name, row in stages.items() if name in kept), (UNATTRIBUTED, unattributed)]
+    if len(kept) < len(stages):
+        note += f" {len(stages) - len(kept):,} smaller ones are only in --json."
+    return Table(
+        "Stages",
+        ["Stage", *(f">{title}" for title, _ in columns.values())],
+        [[name, *(show(row[key]) for key, (_, show) in columns.items())] for name, row in rows],
+        note.strip(),
+    )
+
+
+def _pace(report: Report) -> Iterator[tuple[str, str]]:
+    calm = report["unprofiled"] or {}
+    for title, key, show in (("RTF", "rtf", "{:.3f}"), ("First packet", "first_packet_ms", "{:,.1f} ms")):
+        if report[key] is not None:
+            without = f" ({show.format(calm[key])} without the profiler)" if calm else ""
+            yield title, show.format(report[key]) + without
+    if cold := report["cold_start_seconds"]:
+        phases = (f"{name.replace('_', '-')} {'not run' if s is None else f'{s:.2f} s'}" for name, s in cold.items())
+        yield "Cold start", ", ".join(phases)
+    if cost := report["split_cost"]:
+        parts = [f"{n} more replays a frame"] if (n := cost["extra_replays_per_frame"]) is not None else []
+        if cost["split_rtf"]:
+            times = cost["extra_ms_per_frame"], cost["whole_rtf"], cost["split_rtf"]
+            parts.append("{:+.3f} ms a frame (RTF {:.3f} whole, {:.3f} split)".format(*times))
+        yield "Cost of the split", ", ".join(parts) or "not measured: record without it too, and use `profile diff`"
+
+
+def _device(report: Report) -> Iterator[tuple[str, str]]:
+    if verdict := report["verdict"]:
+        kinds = ("replayed_kernels", "replayed"), ("communication_count", "communication"), ("ai_cpu_count", "AI_CPU")
+        yield "Kernels", ", ".join([f"{report['kernel_count']:,}", *(f"{report[k]:,} {kind}" for k, kind in kinds)])
+        for name, device in report["devices"].items():
+            busy = f"{_ms(device['busy_ns'])} ms, of which computing {_ms(device['compute_busy_ns'])} ms"
+            yield "Device busy" if name == "unknown" else f"Device {name} busy", busy
+        yield "Verdict", f"{verdict['bound']}: the device has work {verdict['occupied_share']:.0%} of the time"
+    if floor := report["bandwidth_floor"]:
+        text = f"{floor['floor_ms']:.3f} ms a frame, to read {floor['bytes_per_frame'] / 1e9:.3f} GB on {floor['chip']}"
+        if floor["times_floor"]:
+            text += f". Its kernels take {floor['device_ms']:.3f} ms, {floor['times_floor']:.1f} times that"
+        yield "Bandwidth floor", text
+
+
+def _summary(report: Report) -> Table:
+    about, engine = report["capture"], report["engine"]
+    origin = [
+        about.get("level"),
+        *(
+            f"{name} {about[key]}"
+            for key, name in (
+                ("cann_version", "CANN"),
+                ("torch_npu_version", "torch-npu"),
+                ("server_stage", "server stage"),
+            )
+            if about.get(key) is not None
+        ),
+    ]
+    rows = [("Capture", about["path"]), ("Read", ", ".join([*about["files"], *map(str, filter(None, origin))]))]
+    if engine:
+        rows.append(("Model", f"{engine['model']} on {engine['chip'] or engine['device']}, {engine['dtype']}"))
+    recorded = [f"{_ms(report['wall_ns'])} ms"]
+    recorded += [f"{report['frames']:,} frames"] if report["frames"] else []
+    recorded += [f"{report['audio_seconds']:.2f} s of audio"] if report["audio_seconds"] else []
+    rows += [("Recorded", ", ".join(recorded)), *_pace(report), *_device(report)]
+    if report["consistent"] is not None:
+        files = ", ".join(check["file"] for check in report["checks"] if check["agrees"] == report["consistent"])
+        rows.append(("Checks", f"{'consistent' if report['consistent'] else 'INCONSISTENT'} with {files}"))
+    return Table("Summary", ["", ""], rows)
+
+
+def _totals(title: str, rows: list[Report], first: str = "Operator") -> Table:
+    cells = [
+        [row["type"], _count(row["count"]), _ms(row["total_ns"]), _ms(row["total_ns"] / row["count"] * 1e3)]
+        for row in rows
+    ]
+    return Table(title, [first, ">Count", ">Total ms", ">Mean us"], cells)
+
+
+def _activity(path: Report) -> str:
+    if path["kernel_count"]:
+        return f"yes: {path['kernel_count']:,} kernels"
+    return "chosen; no kernel can confirm it" if path["active"] is None else "no"
+
+
+def report_tables(report: Report) -> list[Table]:
+    note = "" if report["stages_marked"] or not report["ranges"] else "No stage is marked, so other ranges stand in."
+    floors = (report["bandwidth_floor"] or {}).get("stages", {})
+    tables = [
+        _summary(report),
+        stage_table(report["stages"], report["unattributed"], note),
+        Table(
+            "What to do next",
+            [">At most ms", "Found", "Do"],
+            [[_ms(row["at_stake_ns"]), row["finding"], row["fix"]] for row in report["advice"]],
+        ),
+        Table(
+            "Against the bandwidth floor, per frame",
+            ["Stage", ">Floor ms", ">Device ms", ">Times"],
+            [
+                [name, _decimal(row["floor_ms"]), _decimal(row["device_ms"]), f"{row['times_floor']:.1f}"]
+                for name, row in floors.items()
+                if row["times_floor"]
+            ],
+        ),
+        Table(
+            "Fast paths",
+            ["Path", "Active", "Chosen", "Why no better"],
+            [[row["name"], _activity(row), row["chosen"] or _UNKNOWN, row["reason"]] for row in report["fast_paths"]],
+        ),
+        _totals(f"Top operators, by {report['operators_keyed_by']}", report["operators"]),
+        _totals("AI_CPU operators", report["ai_cpu"]["types"]),
+        _totals("Casts and layout changes", report["casts"]["types"] + report["layout_changes"]["types"]),
+        Table(
+            "Runs that a fused operator would replace",
+            ["Operator", ">Repeats", ">Kernels", ">Total ms", "Example"],
+            [
+                [
+                    run["operator"],
+                    _count(run["repeats"]),
+                    _count(run["kernel_count"]),
+                    _ms(run["total_ns"]),
+                    " ".join(run["example"]),
+                ]
+                for run in report["fusable"]
+            ],
+        ),
+    ]
+    return [table for table in tables if table.rows]
+
+
+def diff_tables(diff: Report) -> list[Table]:
+    facts = [("A", str(diff["a"])), ("B", str(diff["b"]))]
+    facts += [(key, f"{pair['a']} -> {pair['b']}") for key, pair in diff["settings"].items()]
+    for title, key in (("RTF", "rtf"), ("First packet, ms", "first_packet_ms")):
+        if diff[key]["change"] is not None:
+            facts.append((title, f"{diff[key]['a']:,.3f} -> {diff[key]['b']:,.3f}"))
+    tables = [Table("Summary", ["", ""], facts)]
+    rows = [*diff["stages"].items(), (UNATTRIBUTED, diff["unattributed"]), (TOTAL, diff["total"])]
+    on_device = diff["total"]["device_ns"]["change"] is not None
+    measures = [
+        ("wall_ns", "Wall ms", 1e-6),
+        *[("host_ns", "Host ms", 1e-6), ("device_ns", "Device ms", 1e-6)] * on_device,
+    ]
+    for key, title, scale in (*measures, ("kernel_count", "Kernels", 1), ("syncs", "Syncs", 1)):
+        digits = ",.3f" if scale < 1 else ",.2f" if diff["per_frame"] else ",.0f"
+        shows = {
+            "a": _shown(digits, scale),
+            "b": _shown(digits, scale),
+            "change": _shown(f"+{digits}", scale),
+            "ratio": _shown(".2f"),
+        }
+        if diff["total"][key]["change"] is not None:
+            cells = [[name, *(show(row[key][part]) for part, show in shows.items())] for name, row in rows]
+            tables.append(
+                Table(f"{title}{' per frame' * diff['per_frame']}", ["Stage", ">A", ">B", ">Change", ">B/A"], cells)
+            )
+    return tables
