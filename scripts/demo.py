@@ -9,9 +9,9 @@ from contextlib import nullcontext
 from pathlib import Path
 
 import npu_tts
-from npu_tts.config.files import stage_config
+from npu_tts.config import models, omni
 from npu_tts.dryrun import counting
-from npu_tts.platform import chips, host
+from npu_tts.platform import hardware, host, releases
 
 SENTENCE = "Every frame of this sentence is one graph replay."
 OUTPUT = Path("demo.wav")
@@ -50,8 +50,10 @@ def demonstrate(name: str, scratch: Path) -> None:
     folder = find_model(name, scratch)
     model = npu_tts.load(folder, device="npu", batch_size=1)
     soc = torch.get_device_module("npu").get_device_name()
-    config = stage_config(model.engine.family.name, chips.family_of(soc))
-    print(f"\nThe serving config for {soc} is {config}:\n\n{config.read_text()}" if config else f"{soc} has no config.")
+    planned_for = models.find(str(folder))
+    assert planned_for
+    cards = hardware.detect() or hardware.named(soc)
+    print(f"\nThe serving config for {soc}:\n\n{omni.resolve(planned_for, cards, releases.MAIN).yaml}")
     print(model.engine.describe(), end="\n\n")
 
     request = npu_tts.Request.of(SENTENCE, seed=0, **needs(folder))

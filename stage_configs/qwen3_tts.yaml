@@ -1,25 +1,35 @@
-# Qwen3-TTS 12Hz on 910B and A3, for vLLM-Omni 0.30. `vllm serve MODEL --omni` picks this file by itself.
-# To change it, copy it whole and pass --deploy-config: vLLM-Omni does not merge a file with its default.
+# From npu-tts: Qwen3-TTS-12Hz-1.7B-Base on 910B4, vLLM-Omni 0.30, profile latency.
+# Serve: vllm serve Qwen/Qwen3-TTS-12Hz-1.7B-Base --omni --deploy-config FILE
+# One stage, on the npu-tts engine.
 pipeline: npu_tts_qwen3_tts
-async_chunk: false  # a hand-over between stages; this pipeline has one, and streams without it
+# A hand-over between stages. This pipeline streams without it.
+async_chunk: false
+# The checkpoint's own.
 dtype: bfloat16
-
 stages:
   - stage_id: 0
-    devices: "0"
-    worker_cls: npu_tts.serving.worker.Worker
-    max_num_seqs: 16  # slots
-    max_model_len: 4096  # positions in a slot, for prompt and speech; 4096 frames are 327 s
+    devices: '0'
+    # A small batch keeps each step short.
+    max_num_seqs: 16
+    # 14.0 GiB: 4.2 for weights, 7.0 for KV cache, 2.8 for graphs and workspace. A device has 32.0 of 32 GiB free.
+    gpu_memory_utilization: 0.44
+    # Positions for prompt and speech: up to 328 s.
+    max_model_len: 4096
     max_num_batched_tokens: 4096
-    # Only vllm-ascend's check for free memory reads this. The memory used follows from the two sizes above.
-    gpu_memory_utilization: 0.2
-    # Switches off vLLM's graphs, not ours: torch-npu refuses a replay inside a capture.
+    # Runs the engine, several frames for each step of the scheduler.
+    worker_cls: npu_tts.serving.worker.Worker
+    # Switches off vLLM's graphs, not ours: torch-npu refuses a replay in a capture.
     enforce_eager: true
+    # The engine overlaps host and device by itself.
     async_scheduling: false
+    # The engine keeps its own KV cache.
     enable_prefix_caching: false
+    hf_overrides:
+      # Frames in a step. A stream's chunks double from 1 to this, leaving no gap.
+      chunk_frames: 8
+    # The makers' defaults, with no fixed seed.
     default_sampling_params:
       temperature: 0.9
       top_k: 50
       top_p: 1.0
       repetition_penalty: 1.05
-      max_tokens: 4096

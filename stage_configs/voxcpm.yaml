@@ -1,18 +1,29 @@
-# VoxCPM 0.5B, 1.5 and 2 on 910B and A3, for vLLM-Omni 0.30. The keys are explained in qwen3_tts.yaml.
+# From npu-tts: VoxCPM2 on 910B4, vLLM-Omni 0.30, profile latency.
+# Serve: vllm serve openbmb/VoxCPM2 --omni --deploy-config FILE
+# One stage, on the npu-tts engine.
 pipeline: npu_tts_voxcpm
+# A hand-over between stages. This pipeline streams without it.
 async_chunk: false
+# The checkpoint's own.
 dtype: bfloat16
-
 stages:
   - stage_id: 0
-    devices: "0"
-    worker_cls: npu_tts.serving.worker.Worker
+    devices: '0'
+    # A small batch keeps each step short.
     max_num_seqs: 16
+    # 9.6 GiB: 4.6 for weights, 2.2 for KV cache, 2.8 for graphs and workspace. A device has 32.0 of 32 GiB free.
+    gpu_memory_utilization: 0.31
+    # Positions for prompt and speech: up to 655 s.
     max_model_len: 4096
     max_num_batched_tokens: 4096
-    gpu_memory_utilization: 0.2
+    # Runs the engine, several frames for each step of the scheduler.
+    worker_cls: npu_tts.serving.worker.Worker
+    # Switches off vLLM's graphs, not ours: torch-npu refuses a replay in a capture.
     enforce_eager: true
+    # The engine overlaps host and device by itself.
     async_scheduling: false
+    # The engine keeps its own KV cache.
     enable_prefix_caching: false
-    default_sampling_params:
-      max_tokens: 4096
+    hf_overrides:
+      # Frames in a step. A stream's chunks double from 1 to this, leaving no gap.
+      chunk_frames: 8

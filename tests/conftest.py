@@ -82,3 +82,16 @@ def poisoned(tmp_path_factory):
         return folder
 
     return copy
+
+
+@pytest.fixture
+def npu_smi(tmp_path, monkeypatch):
+    """Puts an npu-smi on PATH that prints a given table, and then runs `ending`."""
+
+    def install(table, ending=""):
+        (tmp_path / "table").write_text(table)
+        (tmp_path / "npu-smi").write_text(f"#!/bin/sh\ncat '{tmp_path}/table'\n{ending}\n")
+        (tmp_path / "npu-smi").chmod(0o755)
+        monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+
+    return install

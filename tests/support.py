@@ -15,6 +15,7 @@ import soundfile
 ROOT = Path(__file__).parents[1]
 NPU_TTS = (sys.executable, "-m", "npu_tts")
 SERVING_ENV = Path(os.environ.get("SERVING_ENV", ROOT / ".venv-serving")).absolute()
+RELEASES_ENV = Path(os.environ.get("RELEASES_ENV", SERVING_ENV.resolve().with_name(".venv-releases"))).absolute()
 CLOCK = 90  # the frames after which a tiny checkpoint stops: more than the codec's window of 72
 VOX_CLOCK = 24  # the same for VoxCPM: more than its VAE looks back
 
@@ -30,6 +31,15 @@ def serving_python():
     if not (SERVING_ENV / "bin" / "python").exists():
         pytest.fail("There is no serving environment. Run `make serving-env`.")
     return SERVING_ENV / "bin" / "python"
+
+
+def release_home(minor):
+    """The folder that holds this release of vLLM-Omni. On PYTHONPATH, it replaces the serving environment's."""
+    if minor == 30:
+        return next(serving_python().parents[1].glob("lib/python3.11/site-packages"))
+    if not (RELEASES_ENV / f"0.{minor}" / ".installed").exists():
+        pytest.fail(f"vLLM-Omni 0.{minor} is not installed. Run `make release-envs`.")
+    return RELEASES_ENV / f"0.{minor}"
 
 
 def run(*args, check=True, **options):

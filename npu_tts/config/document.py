@@ -45,7 +45,7 @@ class Section(dict[Any, Any]):
     def of(cls, values: dict[Any, Any], place: Place) -> "Section":
         section = cls(place)
         for key, value in values.items():
-            section.put(key, cls.of(value, place) if isinstance(value, dict) else value, place)
+            section.put(key, cls.of(value, place) if type(value) is dict else value, place)
         return section
 
     def put(self, key: Any, value: Any, place: Place) -> None:

@@ -1,4 +1,4 @@
-"""The serving configs that ship with npu-tts."""
+"""The resolver's output for each model family and kind of chip, shipped to be read and copied."""
 
 from pathlib import Path
 

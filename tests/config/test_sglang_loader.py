@@ -16,9 +16,9 @@ from npu_tts.config.sglang.case import Case
 from npu_tts.config.sglang.pipelines import OTHER_CLASSES, PIPELINES
 from npu_tts.platform.hardware import named
 from tests.config.sglang_cases import CLEAN, HUB_IDS, REFUSED, engine, faults, file, mutations
-from tests.support import SERVING_ENV, run, serving_python
+from tests.support import RELEASES_ENV, run, serving_python
 
-RELEASE = Path(os.environ.get("RELEASES_ENV", SERVING_ENV.resolve().with_name(".venv-releases"))) / "sglang"
+RELEASE = RELEASES_ENV / "sglang"
 DEFAULTS = {name: f"config_cls: {name}\nmodel_path: x\n" for name in PIPELINES}
 RESOLVED = [
     sglang.resolve(model, named(chip), "0.1.9", profile, devices)

@@ -1,0 +1,174 @@
+"""`npu-tts config`."""
+
+import json
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from npu_tts.config import document, hosts, models, omni, sglang
+from npu_tts.config.findings import SEVERITIES, Finding
+from npu_tts.config.resolution import FORMAT_VERSION, PROFILES, Resolution
+from npu_tts.errors import InputError
+from npu_tts.platform import releases
+from npu_tts.platform.hardware import parse_devices
+
+_FILE = click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
+_MODEL = click.option("--model", help="A folder or a hub id. [default: what the file says of its model]")
+_SGLANG = click.option(
+    "--sglang-omni-version", help=f"For sglang-omni. [default: the one installed, or {sglang.RELEASE}]"
+)
+_OUTPUT = click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="[default: stdout]")
+_FORCE = click.option("--force", is_flag=True, help="Replace an existing output file.")
+
+
+def _about_the_host(command: Callable[..., None]) -> Callable[..., None]:
+    for option in (
+        click.option("--json", "as_json", is_flag=True, help="Print the result as JSON."),
+        click.option("--omni-version", help="Of vLLM-Omni, 0.16 to 0.32. [default: the one installed]"),
+        click.option("--free-memory", type=click.FloatRange(0, 4096), help="GiB on each device. [default: npu-smi's]"),
+        click.option(
+            "--chip", help="910B, 910B3, A3, 310P, or as npu-smi or torch-npu name it. [default: this host's]"
+        ),
+    ):
+        command = option(command)
+    return command
+
+
+@click.group()
+def config() -> None:
+    """Write, check and migrate serving configs. These need no card and no torch."""
+
+
+def _sglang_release(version: str | None) -> str:
+    return version or releases.installed("sglang-omni") or sglang.RELEASE
+
+
+def _tell(lines: list[str] | tuple[str, ...]) -> None:
+    for line in lines:
+        click.echo(f"Note: {line}", err=True)
+
+
+def _print_json(content: dict[str, Any]) -> None:
+    click.echo(json.dumps(content, indent=2, ensure_ascii=False, default=str))
+
+
+def _deliver(resolution: Resolution, output: Path | None, force: bool, as_json: dict[str, Any] | None) -> None:
+    if output and output.is_file() and output.stat().st_size and not force:
+        raise InputError(f"{output} exists. Name a new file, or give --force.")
+    if output:
+        output.write_text(resolution.yaml, encoding="utf-8")
+    if as_json is not None:
+        _print_json(resolution.as_json() | as_json)
+    else:
+        click.echo(output or resolution.yaml, nl=output is not None)
+
+
+@config.command()
+@click.argument("model")
+@_about_the_host
+@_SGLANG
+@click.option("--profile", type=click.Choice(PROFILES), default="latency", show_default=True)
+@click.option("--devices", default="0", show_default=True, help="The devices to spread over, such as 0-7.")
+@_OUTPUT
+@_FORCE
+def resolve(
+    model: str,
+    chip: str | None,
+    free_memory: float | None,
+    omni_version: str | None,
+    as_json: bool,
+    sglang_omni_version: str | None,
+    profile: str,
+    devices: str,
+    output: Path | None,
+    force: bool,
+) -> None:
+    """Write the config for MODEL on these cards, with the reason for each choice."""
+    if omni_version and sglang_omni_version:
+        raise click.UsageError("Give --omni-version or --sglang-omni-version, not both.")
+    assumed: list[str] = []
+    hardware, numbers = hosts.find_hardware(chip, free_memory, assumed), parse_devices(devices)
+    known = None if sglang_omni_version else models.find(model)
+    if sglang_omni_version or (not known and not omni_version and sglang.serves(model)):
+        resolution = sglang.resolve(model, hardware, _sglang_release(sglang_omni_version), profile, numbers)
+    elif known:
+        release = hosts.find_release(omni_version, assumed)
+        resolution = omni.resolve(known, hardware, release, omni.Wishes(profile, numbers), served_as=model)
+    else:
+        raise InputError(
+            f"{model} is not known as Qwen3-TTS or VoxCPM. Give a downloaded folder or one of: "
+            f"{', '.join(each.hub_id for each in models.MODELS)}. For sglang-omni's models, give --sglang-omni-version."
+        )
+    _tell([*assumed, *resolution.notes])
+    _deliver(resolution, output, force, {"assumed": assumed} if as_json else None)
+
+
+def _report(findings: list[Finding], err: bool = False) -> None:
+    counts = {severity: sum(finding.severity == severity for finding in findings) for severity in SEVERITIES}
+    summary = ", ".join(f"{count} {severity}{'s' * (count != 1)}" for severity, count in counts.items())
+    click.echo("\n".join([*map(str, findings), summary]), err=err)
+
+
+@config.command()
+@_FILE
+@_MODEL
+@_about_the_host
+@_SGLANG
+def lint(
+    file: Path,
+    model: str | None,
+    chip: str | None,
+    free_memory: float | None,
+    omni_version: str | None,
+    as_json: bool,
+    sglang_omni_version: str | None,
+) -> None:
+    """Judge the config that FILE would put in effect. Exits with 1 if it has an error."""
+    assumed: list[str] = []
+    content, hardware = document.read(file), hosts.find_hardware(chip, free_memory, assumed)
+    if sglang.is_config(content) or (sglang_omni_version and not omni_version):
+        findings = sglang.lint(content, model, hardware, _sglang_release(sglang_omni_version))
+    else:
+        known = models.find(model) if model else None
+        findings = omni.lint(content, known, hardware, hosts.find_release(omni_version, assumed))
+    _tell(assumed)
+    if as_json:
+        _print_json({"version": FORMAT_VERSION, "assumed": assumed, "findings": [each.as_json() for each in findings]})
+    else:
+        _report(findings)
+    sys.exit(int(any(finding.severity == "error" for finding in findings)))
+
+
+@config.command()
+@_FILE
+@_MODEL
+@_about_the_host
+@_OUTPUT
+@_FORCE
+def migrate(
+    file: Path,
+    model: str | None,
+    chip: str | None,
+    free_memory: float | None,
+    omni_version: str | None,
+    as_json: bool,
+    output: Path | None,
+    force: bool,
+) -> None:
+    """Turn a stage_args FILE into the schema of --deploy-config, and list what has no equivalent."""
+    content = document.read(file)
+    if output and output.exists() and output.samefile(file):
+        raise InputError(f"{output} is the input, which is never overwritten. Name a new file.")
+    assumed: list[str] = []
+    hardware, release = hosts.find_hardware(chip, free_memory, assumed), hosts.find_release(omni_version, assumed)
+    known = models.find(model) if model else None
+    resolution, dropped, findings = omni.migrate(content, known, hardware, release, str(output or "the result"))
+    extra = {"dropped": [item.as_json() for item in dropped], "findings": [each.as_json() for each in findings]}
+    _deliver(resolution, output, force, {"assumed": assumed} | extra if as_json else None)
+    _tell(assumed)
+    if not as_json:
+        click.echo("\n".join(map(str, dropped)), err=True)
+        _report(findings, err=True)

@@ -1,0 +1,21 @@
+"""vLLM-Omni's configs: resolved, linted, migrated, and completed for the server."""
+
+from npu_tts.config.document import Section
+from npu_tts.config.findings import Finding
+from npu_tts.config.models import Model
+from npu_tts.config.omni import case
+from npu_tts.config.omni.deployment import Flags
+from npu_tts.config.omni.migration import migrate
+from npu_tts.config.omni.plan import Wishes
+from npu_tts.config.omni.resolver import resolve
+from npu_tts.config.omni.rules import RULES, judge
+from npu_tts.platform.hardware import Hardware
+
+__all__ = ["RULES", "Flags", "Wishes", "lint", "migrate", "resolve"]
+
+
+def lint(
+    file: Section, model: Model | None, hardware: Hardware, release: int, flags: Flags | None = None
+) -> list[Finding]:
+    """With no `model`, its kind is taken from the file where that tells it."""
+    return judge(case.build(file, model, hardware, release, flags))

@@ -1,0 +1,154 @@
+"""A deployment together with what it is judged for: the questions that rules ask of it."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from npu_tts.config import models
+from npu_tts.config.document import Section
+from npu_tts.config.models import Kind, Model
+from npu_tts.config.omni import deployment, schema
+from npu_tts.config.omni.deployment import Deployment, Flags
+from npu_tts.platform.hardware import Hardware
+
+_GRAPH_MODES = {0: "NONE", 1: "PIECEWISE", 2: "FULL"}
+_DTYPES = {"half": "float16", "float": "float32"}
+
+
+@dataclass(frozen=True)
+class Case:
+    """Values that are mistyped or interpolated are taken out of `top`, `stages` and `extra`, and listed apart."""
+
+    deployment: Deployment
+    model: Model | None
+    hardware: Hardware
+    release: int
+    flags: Flags
+    kind: Kind | None
+    top: Section
+    stages: dict[int, Section]
+    extra: Section  # of the connector that carries codes to the vocoder
+    mistyped: list[tuple[Section, str]]
+    interpolated: list[tuple[Section, str]]  # OmegaConf resolves these when the server starts
+
+    @property
+    def ours(self) -> bool:
+        return is_ours(self.top)
+
+    def stock(self, kind: Kind) -> bool:
+        """Whether upstream's own stages serve a model of this kind."""
+        return self.kind is kind and not self.ours and self.top.get("pipeline", kind.stock) == kind.stock
+
+    def stage(self, stage_id: int, kind: Kind) -> Iterator[Section]:
+        """That stage, if it is one of upstream's for this kind of model."""
+        if self.stock(kind) and stage_id in self.stages:
+            yield self.stages[stage_id]
+
+    @property
+    def streams_chunks(self) -> bool:
+        return self.stock(models.QWEN3_TTS) and self.top.get("async_chunk", not self.deployment.legacy)
+
+    @property
+    def frame_rate(self) -> float | None:
+        rates = {
+            model.frame_rate for model in ([self.model] if self.model else models.MODELS) if model.kind is self.kind
+        }
+        return min(rates, default=None)
+
+
+def is_ours(top: Section) -> bool:
+    return str(top.get("pipeline")).startswith("npu_tts_")
+
+
+def stage_count(kind: Kind | None, top: Section) -> int:
+    if is_ours(top):
+        return 1
+    return len(kind.architectures) if kind and top.get("pipeline", kind.stock) == kind.stock else 0
+
+
+def graph_mode(stage: Section) -> str | None:
+    """NONE if the stage is eager, and None if the choice is left to vllm-ascend."""
+    if stage.get("enforce_eager"):
+        return "NONE"
+    mode = compilation(stage).get("cudagraph_mode")
+    return None if mode is None else _GRAPH_MODES.get(mode, "FULL") if type(mode) is int else str(mode).upper()
+
+
+def compilation(stage: Section) -> Section:
+    value = stage.get("compilation_config")
+    return value if isinstance(value, Section) else Section(stage.place)
+
+
+def dtype_of(stage: Section) -> str:
+    return _DTYPES.get(stage.get("dtype", ""), stage.get("dtype", "auto"))
+
+
+def devices_of(stage: Section) -> list[int] | None:
+    """Every device that a replica of the stage runs on, or None if `devices` cannot be read."""
+    parts = [part.strip() for part in str(stage.get("devices", 0)).split(",")]
+    if not all(re.fullmatch(r"[0-9]{1,4}", part) for part in parts):
+        return None
+    devices, replicas = [int(part) for part in parts], min(stage.get("num_replicas", 1), 1024)
+    if replicas > 1 and "devices" in stage and len(devices) == ranks(stage):  # a template for each replica
+        return [replica * len(devices) + device for replica in range(replicas) for device in devices]
+    return devices if "devices" in stage else devices * max(replicas, 1)
+
+
+def ranks(stage: Section) -> int:
+    tensor, pipeline, data = (stage.get(f"{axis}_parallel_size", 1) for axis in ("tensor", "pipeline", "data"))
+    return tensor * pipeline * data
+
+
+def _kind_in(loaded: Deployment) -> Kind | None:
+    """From what the file says of its model, where it says anything."""
+    first = loaded.stages.get(0, Section(loaded.top.place))
+    for kind in reversed(models.KINDS):
+        if loaded.top.get("pipeline") in (kind.stock, kind.ours) or first.get("model_arch") in kind.architectures:
+            return kind
+    if "voxcpm2_runtime_config" in str(first.get("hf_overrides")):
+        return models.VOXCPM2
+    return models.QWEN3_TTS if "subtalker_sampling_params" in first else None
+
+
+@dataclass
+class _Sorter:
+    mistyped: list[tuple[Section, str]] = field(default_factory=list)
+    interpolated: list[tuple[Section, str]] = field(default_factory=list)
+
+    def usable(self, section: Section) -> Section:
+        kept = Section(section.place)
+        for key, value in section.items():
+            if key in schema.TYPES and isinstance(value, str) and "${" in value:
+                self.interpolated.append((section, key))
+            elif key in schema.TYPES and value is not None and not schema.TYPES[key][1](value):
+                self.mistyped.append((section, key))
+            elif value is not None:
+                kept.put(key, self.usable(value) if key == "default_sampling_params" else value, section.places[key])
+        return kept
+
+
+def codes_connector(loaded: Deployment) -> Section:
+    """The connector that stage 0 sends on, or an empty section."""
+    wiring = loaded.stages.get(0, Section(loaded.top.place)).get("output_connectors")
+    name = wiring.get("to_stage_1") if isinstance(wiring, dict) else None
+    return loaded.connectors.section(name) if isinstance(name, str) else Section(loaded.top.place)
+
+
+def build(
+    file: Section,
+    model: Model | None,
+    hardware: Hardware,
+    release: int,
+    flags: Flags | None = None,
+    kind: Kind | None = None,
+) -> Case:
+    flags, sorter = flags or Flags(), _Sorter()
+    loaded = deployment.load(file, release, flags)
+    kind = model.kind if model else kind or _kind_in(loaded)
+    count = 0 if loaded.legacy else stage_count(kind, loaded.top)
+    loaded = deployment.with_stages(loaded, count, release, flags)
+    read = schema.LEGACY_TOP_LEVEL if loaded.legacy else schema.TOP_LEVEL
+    top = sorter.usable(loaded.top.pick(key for key, releases in read.items() if loaded.legacy or release in releases))
+    stages = {n: sorter.usable(stage) for n, stage in sorted(loaded.stages.items()) if not count or n in range(count)}
+    extra = sorter.usable(codes_connector(loaded).section("extra"))
+    return Case(loaded, model, hardware, release, flags, kind, top, stages, extra, sorter.mistyped, sorter.interpolated)

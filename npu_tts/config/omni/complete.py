@@ -1,0 +1,152 @@
+"""The config that a server runs: the user's choices, and ours wherever those are silent."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from npu_tts.config.document import Place, Section, plain
+from npu_tts.config.findings import Finding
+from npu_tts.config.models import Model
+from npu_tts.config.omni import case as cases
+from npu_tts.config.omni import legacy, schema, stock
+from npu_tts.config.omni.case import Case
+from npu_tts.config.omni.deployment import Deployment, Flags, entries
+from npu_tts.config.omni.plan import Wishes
+from npu_tts.config.omni.resolver import resolve
+from npu_tts.config.omni.rules import ignored, judge, our_pipeline
+from npu_tts.platform.hardware import Hardware
+from npu_tts.platform.releases import WITH_OUR_PIPELINE
+
+OURS = Place("npu-tts's own settings")
+_ON_FOR_STOCK_ONLY = "async_scheduling", "enable_prefix_caching", "output_connectors", *our_pipeline.UNREAD
+# After one of these, there is nothing to complete.
+_UNLOADABLE = "old-schema", "new-schema", "wrong-type", "our-release", "other-model", "unknown-pipeline"
+
+
+@dataclass(frozen=True)
+class Completed:
+    config: dict[str, Any]  # not to be served if a finding is an error
+    ours: bool
+    findings: list[Finding]
+    notes: tuple[str, ...] = ()
+
+
+def complete(
+    file: Section | None, model: Model, hardware: Hardware, release: int, flags: Flags, wishes: Wishes
+) -> Completed:
+    """With no `file`, the resolver's config. Either way, it is judged with the `flags` on top."""
+    given = cases.build(Section(OURS) if file is None else file, model, hardware, release, flags)
+    as_given = judge(given) if file is not None else []
+    wishes = _wishes(given, wishes, own_file=file is not None)
+    unloadable = (*_UNLOADABLE, "missing-model") if wishes.stock else _UNLOADABLE
+    if fatal := [finding for finding in as_given if finding.rule in unloadable and finding.severity == "error"]:
+        return Completed({}, False, fatal)
+
+    resolution = resolve(model, hardware, release, wishes)
+    defaults = cases.build(_placed(resolution.config), model, hardware, release).deployment
+    own = defaults if file is None else cases.build(file, model, hardware, release).deployment
+    if own.legacy:
+        merged = _fill_legacy(own, defaults, flags, release)
+    else:
+        merged = _fill(own, defaults, resolution.pipeline == "ours")
+    findings = judge(cases.build(merged, model, hardware, release, flags))
+    # What the loader would drop from their file is not in the merged one.
+    findings += [finding for finding in as_given if finding.rule in ignored.NAMES and finding not in findings]
+    return Completed(plain(merged), resolution.pipeline == "ours", findings, resolution.notes)
+
+
+def _placed(value: Any) -> Any:
+    if isinstance(value, dict):
+        return Section.of({key: _placed(item) for key, item in value.items()}, OURS)
+    return [_placed(item) for item in value] if isinstance(value, list) else value
+
+
+def _for_stock(given: Case) -> bool:
+    """Whether a file with no `pipeline` says anything that only upstream's stages would understand."""
+    loaded, first = given.deployment, given.stages.get(0, Section(OURS))
+    return bool(
+        loaded.legacy
+        or loaded.connectors
+        or entries(loaded.merged).keys() - {0}
+        or given.top.get("async_chunk")
+        or "model_runner" in given.top
+        or first.get("enforce_eager") is False
+        or "voxcpm2_runtime_config" in first.section("hf_overrides")
+        or any(first.get(key) for key in _ON_FOR_STOCK_ONLY)
+        or any(first.get(key, off) != off for key, off in our_pipeline.REFUSED.items())
+    )
+
+
+def _wishes(given: Case, wishes: Wishes, own_file: bool) -> Wishes:
+    first = given.stages.get(0, Section(OURS))
+    if given.ours:  # named outright, so no profile takes it away
+        profile = "latency" if wishes.profile == "safe" else wishes.profile
+        wishes = replace(wishes, stock=given.release not in WITH_OUR_PIPELINE, profile=profile)
+    elif "pipeline" in given.top or (own_file and _for_stock(given)) or given.flags.by_stage.keys() - {0}:
+        wishes = replace(wishes, stock=True)
+    device, present = (cases.devices_of(first) or [0])[0], len(given.hardware.free_gib)
+    return replace(
+        wishes,
+        devices=(0 if present and device >= present else device,),
+        slots=first.get("max_num_seqs"),
+        length=first["max_model_len"] if first.get("max_model_len", -1) > 0 else wishes.length,
+        dtype=cases.dtype_of(first) if cases.dtype_of(first) != "auto" else None,
+    )
+
+
+def _offered(own: Section, defaults: Section) -> Section:
+    """Our settings for a stage, less those that would undo a choice of the user's."""
+    if own.get("enforce_eager") is True:
+        return defaults.without("compilation_config")
+    return defaults.without("enforce_eager") if "cudagraph_mode" in cases.compilation(own) else defaults
+
+
+def _fill_chunks(connector: Section, defaults: Deployment) -> None:
+    own, ours = connector.section("extra"), cases.codes_connector(defaults).section("extra")
+    if own.pick(schema.CHUNK_KEYS).without("codec_chunk_frames") or own.get("codec_chunk_frames", 25) != 25:
+        ours = ours.without(*schema.CHUNK_KEYS)
+    connector.put("extra", ours.under(own), connector.at("extra"))
+
+
+def _fill(own: Deployment, defaults: Deployment, on_ours: bool) -> Section:
+    """Written flat, with the bases and the platform block applied."""
+    merged = defaults.top.without(*schema.PIPELINE_WIDE).under(own.top)
+    connectors, name = own.connectors, stock.CONNECTOR
+    if defaults.connectors:
+        connectors = own.connectors or defaults.connectors
+        name = next(iter(connectors))
+        merged.put("connectors", connectors, own.merged.at("connectors"))
+    stages = []
+    for stage_id, ours in defaults.stages.items():
+        theirs = own.stages.get(stage_id, Section(OURS))
+        ours = _offered(theirs, ours.without(*legacy.TOPOLOGY_KEYS))
+        for key in ours.pick(("output_connectors", "input_connectors")):
+            ours.put(key, Section.of(dict.fromkeys(ours[key], name), OURS), OURS)
+        inherited = [key for key in own.top.pick(schema.PIPELINE_WIDE) if theirs.at(key) == own.top.at(key)]
+        stage = Section.of({"stage_id": stage_id}, theirs.place).under(ours).under(theirs, deep=True)
+        stages.append(stage.without(*(key for key in inherited if stage.get(key) == own.top[key])))
+    merged.put("stages", stages, own.merged.at("stages"))
+    if not on_ours and defaults.connectors:
+        wired = Deployment([], merged, False, merged, {0: stages[0]}, connectors)
+        _fill_chunks(cases.codes_connector(wired), defaults)
+    return merged
+
+
+def _fill_legacy(own: Deployment, defaults: Deployment, flags: Flags, release: int) -> Section:
+    """In place, since such a file also holds the topology. It beats the command line, so flags are written into it."""
+    for stage_id, entry in entries(own.merged, "stage_args").items():
+        if stage_id not in defaults.stages:
+            continue
+        theirs, asked = own.stages[stage_id], flags.of(stage_id).without("async_chunk")
+        ours = _offered(theirs, defaults.stages[stage_id]).without(
+            *legacy.TOPOLOGY_KEYS, "hf_overrides", *schema.WIRING
+        )
+        silent = asked if own is defaults else ours.under(asked, deep=True).without(*theirs)
+        runtime = entry.section("runtime").under(silent.pick(schema.PLACEMENT))
+        if release < 18 and "max_num_seqs" in silent:
+            runtime.put("max_batch_size", silent["max_num_seqs"], silent.at("max_num_seqs"))
+        entry.put("runtime", runtime, entry.at("runtime"))
+        engine = entry.section("engine_args").under(silent.without(*schema.PLACEMENT), deep=True)
+        entry.put("engine_args", engine, entry.at("engine_args"))
+    if defaults.connectors:
+        _fill_chunks(cases.codes_connector(own), defaults)
+    return own.merged

@@ -1,0 +1,74 @@
+"""The sizes of a deployment: how many slots fit on which devices."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from npu_tts.config.models import Model
+from npu_tts.config.omni import memory, schema
+from npu_tts.config.omni.memory import Need
+from npu_tts.config.resolution import Why
+from npu_tts.errors import InputError
+from npu_tts.platform.hardware import Hardware
+
+LENGTH = 4096
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """What the user has chosen. The resolver chooses the rest."""
+
+    profile: str = "latency"
+    devices: tuple[int, ...] = (0,)
+    slots: int | None = None
+    length: int = LENGTH
+    dtype: str | None = None
+    stock: bool = False  # upstream's stages in any profile
+
+
+@dataclass(frozen=True)
+class Plan:
+    model: Model
+    hardware: Hardware
+    release: int
+    wishes: Wishes
+
+    def devices(self, stage: int) -> tuple[int, ...]:
+        """With no replicas, each stage gets a card of its own while they last."""
+        devices = self.wishes.devices
+        return devices if self.release in schema.REPLICAS else devices[:2][-1:] if stage else devices[:1]
+
+    def sizes(self, most: int, why: str, needs: Callable[[int], list[Need]]) -> list[dict[str, Any]]:
+        """For each stage: its devices, slots, and share of memory. Slots are halved until they fit."""
+        slots = self.wishes.slots or most
+        while not self.wishes.slots and (device := self._overfull(needs(slots))) is not None:
+            if slots == 1:
+                total = sum(need.total for need in needs(1))
+                raise InputError(
+                    f"{self.model.name} needs {total:.1f} GiB for one stream, and a tenth of the card as headroom. "
+                    f"Device {device} has {self.hardware.free(device):.1f} of {self.hardware.total_gib:.0f} GiB free. "
+                    "Free some (`npu-tts doctor` lists who holds it), or choose another device."
+                )
+            slots, why = slots // 2, f"Fewer than the usual {most}, to fit in the free memory."
+        reason = "As you chose." if self.wishes.slots else why
+        return [self._stage(number, Why(slots, reason), need) for number, need in enumerate(needs(slots))]
+
+    def _overfull(self, needs: list[Need]) -> int | None:
+        for device in self.wishes.devices:
+            shares = [need.share(self.hardware) for stage, need in enumerate(needs) if device in self.devices(stage)]
+            if shares and sum(shares) > memory.room(self.hardware, device):
+                return device
+        return None
+
+    def _stage(self, number: int, slots: Why, need: Need) -> dict[str, Any]:
+        devices = self.devices(number)
+        free = min(map(self.hardware.free, devices))
+        stage: dict[str, Any] = {"stage_id": number, "devices": ",".join(map(str, devices))}
+        if len(devices) > 1:
+            stage["num_replicas"] = Why(len(devices), "One on each device. vLLM-Omni shares the requests among them.")
+        reason = f"{need}. A device has {free:.1f} of {self.hardware.total_gib:.0f} GiB free."
+        return stage | {"max_num_seqs": slots, "gpu_memory_utilization": Why(min(need.share(self.hardware), 1), reason)}
+
+    def length(self) -> Why:
+        seconds = self.wishes.length / self.model.frame_rate
+        return Why(self.wishes.length, f"Positions for prompt and speech: up to {seconds:.0f} s.")

@@ -1,0 +1,68 @@
+"""From a model, its cards and a release of vLLM-Omni to a config. `config resolve` and the plugin both call this."""
+
+import shlex
+from collections.abc import Iterator
+
+from npu_tts.config import models
+from npu_tts.config.models import Model
+from npu_tts.config.omni import legacy, ours, schema, stock
+from npu_tts.config.omni.plan import Plan, Wishes
+from npu_tts.config.resolution import Resolution
+from npu_tts.errors import InputError
+from npu_tts.platform import chips
+from npu_tts.platform.hardware import Hardware
+from npu_tts.platform.releases import WITH_OUR_PIPELINE, spell
+
+
+def resolve(
+    model: Model, hardware: Hardware, release: int, wishes: Wishes | None = None, served_as: str | None = None
+) -> Resolution:
+    """A pure function. Raises InputError if no pipeline serves the model, or if it does not fit."""
+    plan = Plan(model, hardware, release, wishes or Wishes())
+    if hardware.free_gib and max(plan.wishes.devices) >= len(hardware.free_gib):
+        raise InputError(f"There is no device {max(plan.wishes.devices)}: this host shows {len(hardware.free_gib)}.")
+    on_ours = _on_ours(plan)
+    tree = ours.tree(plan) if on_ours else stock.TREES[model.kind](plan)
+    older = not on_ours and (release not in schema.DEPLOY or model.kind is models.VOXCPM)
+    flag = "--stage-configs-path" if older else "--deploy-config"
+    return Resolution(
+        f"From npu-tts: {model.name} on {hardware.chip.name}, vLLM-Omni 0.{release}, profile {plan.wishes.profile}.",
+        legacy.from_deploy(tree, model.kind, release) if older else tree,
+        "ours" if on_ours else "stock",
+        f"vllm serve {shlex.quote(served_as or model.hub_id)} --omni {flag} FILE",
+        tuple(_notes(plan, on_ours)),
+    )
+
+
+def stock_runs(model: Model, hardware: Hardware, release: int) -> bool:
+    """Whether upstream has this model and, on 310P, its patches for that chip."""
+    on_chip = hardware.chip.family is not chips.P310 or (model.kind is models.QWEN3_TTS and release >= 24)
+    return release in model.kind.stock_releases and on_chip
+
+
+def _on_ours(plan: Plan) -> bool:
+    model, release, wishes = plan.model, plan.release, plan.wishes
+    if release in WITH_OUR_PIPELINE and not wishes.stock:
+        return wishes.profile != "safe" or not stock_runs(model, plan.hardware, release)
+    if release not in model.kind.stock_releases:
+        raise InputError(
+            f"The stock stages of vLLM-Omni 0.{release} lack {model.name}: {spell(model.kind.stock_releases)} have it. "
+            f"Use `vllm serve` on vLLM-Omni {spell(WITH_OUR_PIPELINE)}, where npu-tts serves it, or npu_tts.load."
+        )
+    return False
+
+
+def _notes(plan: Plan, on_ours: bool) -> Iterator[str]:
+    model, release, chip = plan.model, plan.release, plan.hardware.chip
+    if chip.family is chips.UNKNOWN:
+        yield f"{chip.name} is an unknown chip, so it gets the plain path: no graphs and no fused operators of ours."
+    if on_ours and plan.wishes.profile == "safe":
+        yield f"Upstream cannot serve {model.name} here, so the safe profile is our pipeline, eager and unfused."
+    if not on_ours and release not in WITH_OUR_PIPELINE:
+        yield f"This is the stock pipeline: ours supports vLLM-Omni {spell(WITH_OUR_PIPELINE)}, not 0.{release}."
+    if not on_ours and not stock_runs(model, plan.hardware, release):
+        yield "On 310P upstream supports only Qwen3-TTS, and only from 0.24, so this may not start."
+    if not on_ours and model.kind is not models.QWEN3_TTS:
+        yield "The stock stages import the makers' package: pip install voxcpm."
+    if release not in schema.REPLICAS and len(plan.wishes.devices) > 2:
+        yield "This release has no replicas, so only two devices are used. Start a server for each further pair."

@@ -1,0 +1,126 @@
+"""A file that the release cannot load, or that names what it lacks."""
+
+from npu_tts.config import models
+from npu_tts.config.document import shown
+from npu_tts.config.findings import error, note
+from npu_tts.config.omni import schema
+from npu_tts.config.omni.case import Case
+from npu_tts.config.omni.resolver import stock_runs
+from npu_tts.config.omni.rules.base import LOADER, Faults, rule, thread
+from npu_tts.platform import chips
+from npu_tts.platform.releases import WITH_OUR_PIPELINE, before, since, spell
+
+MIGRATE = "Convert it with `npu-tts config migrate`, and pass the result with --deploy-config."
+
+
+@rule(thread(5266), since(20))
+def old_schema(case: Case) -> Faults:
+    if case.deployment.legacy and case.release in schema.LEGACY:
+        yield note(case.deployment.merged, "stage_args", "stage_args will stop loading in 0.27.", MIGRATE)
+    elif case.deployment.legacy:
+        message = f"stage_args is a removed schema, so vLLM-Omni 0.{case.release} refuses to start."
+        yield error(case.deployment.merged, "stage_args", message, MIGRATE)
+
+
+@rule("vllm_omni/entrypoints/utils.py", before(20))
+def new_schema(case: Case) -> Faults:
+    if not case.deployment.legacy:
+        message = f"vLLM-Omni 0.{case.release} needs stage_args and cannot read stages, so it fails to start."
+        yield error(case.deployment.merged, "stages", message, "Write a file for it with `npu-tts config resolve`.")
+
+
+@rule(LOADER)
+def wrong_type(case: Case) -> Faults:
+    for section, key in case.mistyped:
+        message = f"{key} is {shown(section[key])}, which stops the start or is misread."
+        yield error(section, key, message, f"Make it {schema.TYPES[key][0]}.")
+
+
+@rule("vllm_omni/config/yaml_util.py")
+def interpolated(case: Case) -> Faults:
+    for section, key in case.interpolated:
+        message = f"{key} is an interpolation, so its value was not judged."
+        yield note(section, key, message, "Write the value out to have it checked.")
+
+
+@rule(thread(2467))
+def missing_model(case: Case) -> Faults:
+    if case.kind and case.stock(case.kind) and case.release not in case.kind.stock_releases:
+        section, key = (
+            (case.stages[0], "model_arch") if "model_arch" in case.stages.get(0, ()) else (case.top, "pipeline")
+        )
+        yield error(
+            section,
+            key,
+            f"{key} stands for the stock {case.kind.architectures[0]}, which only "
+            f"{spell(case.kind.stock_releases)} have, so the server cannot start.",
+            f"On vLLM-Omni {spell(WITH_OUR_PIPELINE)}, serve it with no config or with pipeline: {case.kind.ours}.",
+        )
+
+
+@rule(LOADER)
+def other_model(case: Case) -> Faults:
+    if case.model is None:
+        return
+    kind, first = case.model.kind, case.stages.get(0, case.top)
+    others = {name for other in models.KINDS for name in (other.stock, other.ours, *other.architectures)}
+    for section, key in ((case.top, "pipeline"), (first, "model_arch")):
+        if section.get(key) in others - {kind.stock, kind.ours, *kind.architectures}:
+            message = f"{key} is {section[key]}, which cannot load {case.model.name}."
+            yield error(section, key, message, "Write a file for this model with `npu-tts config resolve`.")
+
+
+@rule("vllm_omni/config/config_factory.py", since(20))
+def unknown_pipeline(case: Case) -> Faults:
+    name = case.top.get("pipeline")
+    known = {name for kind in models.KINDS for name in (kind.stock, kind.ours)}
+    if name == "qwen3_tts_fused":
+        message = "pipeline qwen3_tts_fused runs on CUDA only, so the server cannot start."
+        yield error(case.top, "pipeline", message, f"Use {models.QWEN3_TTS.ours}, our single stage for Ascend.")
+    elif name and name not in known and (case.kind or case.ours):
+        names = f"{case.kind.ours} or {case.kind.stock}" if case.kind else "a name that `npu-tts config resolve` writes"
+        report = error if case.ours else note  # another plugin may register it
+        yield report(
+            case.top, "pipeline", f"pipeline {name} is not a known one, so the start may fail.", f"Use {names}."
+        )
+
+
+@rule(LOADER, since(30))
+def gpu_runner(case: Case) -> Faults:
+    for section in (case.top, *(case.stages.values() if case.release >= 32 else ())):
+        if section.get("model_runner") == "v2":
+            message = "model_runner v2 does not run on an NPU, so the server refuses to start."
+            yield error(section, "model_runner", message, "Set it to v1, here or under platforms.npu.")
+
+
+@rule("vllm_omni/distributed/omni_connectors/utils/initialization.py")
+def missing_connector(case: Case) -> Faults:
+    for stage in case.stages.values():
+        for wiring in (stage.section("output_connectors"), stage.section("input_connectors")):
+            for edge, name in wiring.items():
+                if isinstance(name, str) and name not in case.deployment.connectors:
+                    message = f"{edge} names the connector {name}, which is not defined, so no codes arrive."
+                    yield error(wiring, edge, message, "Define it under connectors, or correct the name.")
+
+
+@rule(thread(5251))
+def unsupported_chip(case: Case) -> Faults:
+    chip, model = case.hardware.chip, case.model
+    if chip.family is chips.UNKNOWN:
+        message = f"{chip.name} is an unknown chip, so dtypes and graph limits were not judged."
+        yield note(case.top, "chip", message, "Check --chip. `npu-tts doctor` names the chip of this host.")
+    elif (
+        model
+        and case.stock(model.kind)
+        and chip.family is chips.P310
+        and not stock_runs(model, case.hardware, case.release)
+    ):
+        message = "On this chip upstream supports only Qwen3-TTS, and only from 0.24, so this may not start."
+        yield note(case.top, "chip", message, f"Use our pipeline, on vLLM-Omni {spell(WITH_OUR_PIPELINE)}.")
+
+
+@rule("npu_tts/config/models.py")
+def unknown_model(case: Case) -> Faults:
+    if case.kind is None:
+        message = "The model is not known as Qwen3-TTS or VoxCPM, so only the rules for every model were applied."
+        yield note(case.top, "model", message, "If it is one of them, give its folder or released id with --model.")

@@ -1,0 +1,131 @@
+"""Configs for upstream's own stages, with the settings that each release needs on an NPU."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from npu_tts.config import models
+from npu_tts.config.omni import chunks, memory
+from npu_tts.config.omni.ours import QWEN_SAMPLING
+from npu_tts.config.omni.plan import Plan
+from npu_tts.config.resolution import Why
+from npu_tts.platform import chips
+from npu_tts.platform.releases import since
+
+GRAPHED_TALKER = since(24)
+SAFE_RAMP = since(28)  # 0.26 has ramps too, but their short chunks crash its fused RoPE
+CODES_PER_FRAME = 16
+CONNECTOR = "codes"
+
+
+def _sizes(plan: Plan, dtype: str, usual: int, most: int) -> list[dict[str, Any]]:
+    slots, why = (most, "The largest batch of") if plan.wishes.profile == "throughput" else (usual, "Within")
+    why = f"{why} upstream's own files for this release." if slots > 1 else "As upstream's NPU file for this release."
+    return plan.sizes(slots, why, lambda count: memory.stock(plan.model, dtype, count, plan.wishes.length))
+
+
+def _shared(plan: Plan) -> tuple[str, dict[str, Any]]:
+    no_bf16 = plan.hardware.chip.family is chips.P310
+    dtype = plan.wishes.dtype or ("float16" if no_bf16 else "bfloat16")
+    return dtype, {
+        "dtype": Why(dtype, "310P has no bfloat16." if no_bf16 else "The stock stages expect the checkpoint's own."),
+        "trust_remote_code": True,
+        "enable_prefix_caching": Why(False, "A cached prefix has given minutes of babble, and saves little here."),
+    }
+
+
+def _chunks(release: int) -> dict[str, Any]:
+    extra: dict[str, Any] = {
+        "codec_streaming": True,
+        "connector_get_sleep_s": 0.01,
+        "connector_get_max_wait_first_chunk": 3000,
+        "connector_get_max_wait": 300,
+        "codec_chunk_frames": chunks.STEADY,
+        "codec_left_context_frames": Why(chunks.CONTEXT, "The codec's window. Less leaves noise where chunks join."),
+    }
+    no_gap = f"playback has no gap up to an RTF of {chunks.PLANNED_PACE}."
+    if release in SAFE_RAMP:
+        extra["codec_chunk_ramp"] = Why(chunks.ramp(), f"Chunks grow slowly enough that {no_gap}")
+    elif release >= 22:
+        first = math.ceil(chunks.STEADY * chunks.PLANNED_PACE)
+        extra["initial_codec_chunk_frames"] = Why(first, f"This release has no safe ramp. After this much, {no_gap}")
+    return extra
+
+
+def _talker_graphs(plan: Plan) -> dict[str, Any]:
+    if plan.release not in GRAPHED_TALKER:
+        return {"enforce_eager": Why(True, "Before 0.24 the talker is eager on an NPU: with graphs, requests hang.")}
+    if plan.hardware.chip.family not in (chips.A2, chips.A3):
+        return {"enforce_eager": Why(True, "This chip may not hold a graph for each layer and batch size.")}
+    mode = Why("PIECEWISE", "A full graph would hold the code predictor's own, which fails or hangs.")
+    return {"enforce_eager": False, "compilation_config": {"cudagraph_mode": mode}}
+
+
+def _qwen3_tts(plan: Plan) -> dict[str, Any]:
+    release, length = plan.release, plan.wishes.length
+    dtype, shared = _shared(plan)
+    usual, most = (1, 4) if release < 20 else (8, 10) if release < 26 else (16, 64)
+    talker, vocoder = _sizes(plan, dtype, usual, most)
+    if release in range(20, 22):
+        vocoder["max_num_seqs"] = Why(1, "As upstream's file for this release.")
+    sampling = QWEN_SAMPLING | {"max_tokens": length} | ({"min_tokens": 2} if release >= 26 else {})
+    talker |= _talker_graphs(plan) | {
+        "async_scheduling": release >= 20,
+        "max_model_len": plan.length(),
+        "max_num_batched_tokens": Why(512, "Short prefill steps keep running streams going."),
+        "output_connectors": {"to_stage_1": CONNECTOR},
+        "default_sampling_params": sampling,
+    }
+    if release >= 20:
+        talker["subtalker_sampling_params"] = {"do_sample": True, "temperature": 0.9, "top_k": 50, "top_p": 1.0}
+    codes = CODES_PER_FRAME * max(length, 4096)
+    vocoder |= {
+        "enforce_eager": Why(True, "A vocoder graph has corrupted audio on an NPU, and gained no speed."),
+        "async_scheduling": release >= 20,
+        "max_model_len": Why(codes if release >= 20 else codes // 2, f"{CODES_PER_FRAME} codes for each frame."),
+        "max_num_batched_tokens": codes if release >= 20 else 8192,
+        "input_connectors": {"from_stage_0": CONNECTOR},
+        "default_sampling_params": {"temperature": 0.0, "max_tokens": codes},
+    }
+    return {
+        "async_chunk": Why(True, "The vocoder starts before the talker ends."),
+        **({"model_runner": Why("v1", "v2 does not run on an NPU.")} if release >= 30 else {}),
+        **shared,
+        "connectors": {CONNECTOR: {"name": "SharedMemoryConnector", "extra": _chunks(release)}},
+        "stages": [talker, vocoder],
+    }
+
+
+def _eager_stage(plan: Plan, overlapped: bool) -> dict[str, Any]:
+    return {
+        "enforce_eager": Why(True, "The only mode in which upstream has run this model on an NPU."),
+        "async_scheduling": overlapped,
+        "max_model_len": plan.length(),
+        "max_num_batched_tokens": plan.wishes.length,
+        "default_sampling_params": {"temperature": 0.0, "max_tokens": plan.wishes.length},
+    }
+
+
+def _voxcpm2(plan: Plan) -> dict[str, Any]:
+    dtype, shared = _shared(plan)
+    (stage,) = _sizes(plan, dtype, 4, 4 if plan.release < 22 else 8)
+    cache = memory.stock(plan.model, dtype, stage["max_num_seqs"].value + 1, plan.wishes.length)[0].cache
+    if plan.release >= 24:
+        reason = "The flow solver and the VAE allocate outside vLLM's accounting, so the cache must not fill the share."
+        stage["kv_cache_memory_bytes"] = Why(int(2 * cache * memory.GIB), reason)
+    return {"async_chunk": False, **shared, "stages": [stage | _eager_stage(plan, overlapped=True)]}
+
+
+def _voxcpm(plan: Plan) -> dict[str, Any]:
+    dtype, shared = _shared(plan)
+    path = Why("${oc.env:VLLM_OMNI_VOXCPM_HF_CONFIG_PATH,}", "As upstream's file: the checkpoint has no model_type.")
+    first, second = (s | _eager_stage(plan, False) | {"hf_config_path": path} for s in _sizes(plan, dtype, 1, 1))
+    second |= {"dtype": "float32", "default_sampling_params": {"temperature": 0.0, "max_tokens": 1}}
+    return {"async_chunk": False, **shared, "stages": [first, second]}
+
+
+TREES: dict[models.Kind, Callable[[Plan], dict[str, Any]]] = {
+    models.QWEN3_TTS: _qwen3_tts,
+    models.VOXCPM: _voxcpm,
+    models.VOXCPM2: _voxcpm2,
+}
