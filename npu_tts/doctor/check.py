@@ -1,0 +1,13 @@
+"""One line of the doctor's report."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class Check:
+    topic: str
+    status: Literal["ok", "note", "warning", "error"]
+    message: str
+    fix: str = ""
+    facts: dict[str, Any] = field(default_factory=dict)  # the message's figures, for programs

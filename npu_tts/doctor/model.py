@@ -1,0 +1,33 @@
+"""A model folder's missing or cut files."""
+
+from collections.abc import Iterator
+
+from npu_tts.config import models
+from npu_tts.doctor.check import Check
+from npu_tts.errors import InputError
+from npu_tts.platform.model_files import check_whole, read_json
+
+
+def checks(name: str) -> Iterator[Check]:
+    folder = models.folder_of(name)
+    if folder is None:
+        yield Check("model", "note", f"{name} is not in Hugging Face's cache, so its files were not checked.")
+        return
+    try:
+        model = models.described_by(read_json(folder / "config.json"))
+    except (InputError, OSError) as error:
+        yield Check("model", "error", str(error))
+        return
+    if model is None:
+        yield Check("model", "warning", f"{folder} is not Qwen3-TTS or VoxCPM, so missing files cannot be told.")
+    needed = model.kind.files if model else ()
+    paths = [next((folder / n for n in names if (folder / n).exists()), folder / names[0]) for names in needed]
+    faults = []
+    for path in paths or sorted(folder.glob("*.safetensors")):
+        try:
+            check_whole(path)
+        except (InputError, OSError) as error:
+            faults.append(Check("model", "error", str(error), facts={"file": str(path)}))
+    yield from faults
+    if model and not faults:
+        yield Check("model", "ok", f"{folder} has the layout of {model.name}, and its {len(paths)} files are whole.")

@@ -1,0 +1,108 @@
+"""Whether CANN and the installed packages form a set that is known to go together."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from npu_tts.doctor.check import Check
+from npu_tts.platform import releases
+from npu_tts.platform.host import has_card, in_dry_run
+from npu_tts.platform.releases import SETS, PackageSet
+
+_CANN_HOMES = "/usr/local/Ascend/cann", "/usr/local/Ascend/ascend-toolkit/latest"
+_SERVING = "vllm-omni", "vllm", "vllm-ascend"
+_REPORTS = "https://github.com/vllm-project/vllm-omni/issues"
+_KNOWN_FAULTS = {
+    18: f"Voice cloning with Qwen3-TTS Base fails on an NPU: {_REPORTS}/2323",
+    24: f"An uploaded voice on a CustomVoice checkpoint ends the server: {_REPORTS}/4800",
+    26: f"A chunk ramp crashes the fused RoPE under load: {_REPORTS}/5608",
+}
+
+
+def cann_version() -> str | None:
+    """From the toolkit's install record, as torch-npu reads it."""
+    home = os.environ.get("ASCEND_HOME_PATH")
+    for folder in map(Path, [home] if home else _CANN_HOMES):
+        for path in sorted((*folder.glob("ascend_*_install.info"), *folder.glob("*-linux/ascend_*_install.info"))):
+            text = path.read_text(errors="replace") if os.access(path, os.R_OK) else ""
+            if match := re.search(r"^version=(\S+)", text, re.MULTILINE | re.IGNORECASE):
+                return match[1]
+    return None
+
+
+def _agrees(version: str | None, wanted: str) -> bool:
+    """4.57.3 agrees with 4.57, 2.10.0.post4 and 2.10.0+cpu with 2.10.0, and a release candidate with its release."""
+    return version is not None and bool(re.match(rf"{re.escape(re.sub(r'rc[0-9]+$', '', wanted))}(?![0-9])", version))
+
+
+def _differences(known: PackageSet, found: dict[str, str | None]) -> dict[str, str]:
+    return {name: wanted for name, wanted in known.packages.items() if not _agrees(found[name], wanted)}
+
+
+def nearest(found: dict[str, str | None]) -> PackageSet:
+    """The fewest changes away, where the three serving packages weigh most. A tie goes to the newest."""
+
+    def distance(known: PackageSet) -> int:
+        return sum(3 if name in _SERVING else 1 for name in _differences(known, found))
+
+    return min(reversed(SETS), key=distance)
+
+
+def checks() -> Iterator[Check]:
+    found = {name: releases.installed(name) for name in SETS[-1].packages}
+    listed = ", ".join(f"{name} {version}" for name, version in found.items() if version) or "none of them"
+    known = nearest(found)
+    changes = _differences(known, found)
+    facts = {"installed": found, "known_set": not changes, "nearest": known.packages}
+    serving = any(found[name] for name in _SERVING)
+    yield from _cann(known if serving else None)
+    pins = " ".join(f"{name}=={version}" for name, version in changes.items())
+    fix = f"The nearest known set is vLLM-Omni {known.omni} in the vllm-ascend {known.ascend} image. It needs {pins}."
+    if not changes:
+        yield Check("packages", "ok", f"The known set of vLLM-Omni {known.omni}: {listed}.", facts=facts)
+    elif not serving:
+        yield Check(
+            "packages", "note", f"vLLM-Omni is not installed, which only serving needs. Found: {listed}.", fix, facts
+        )
+    else:
+        broken = len({releases.minor_of(found[name] or "") for name in _SERVING}) > 1
+        yield Check("packages", "error" if broken else "warning", f"These are not a known set: {listed}.", fix, facts)
+    yield from _torch(found["torch"], found["torch-npu"])
+    yield from _release(releases.minor_of(found["vllm-omni"] or ""))
+
+
+def _cann(known: PackageSet | None) -> Iterator[Check]:
+    version, needed = cann_version(), has_card() and not in_dry_run()
+    if version is None:
+        yield Check(
+            "CANN", "error" if needed else "note", "CANN was not found.", "Install it, and source its set_env.sh."
+        )
+    elif "ASCEND_HOME_PATH" not in os.environ:
+        message = f"CANN {version} is installed, but ASCEND_HOME_PATH is not set."
+        yield Check("CANN", "error" if needed else "note", message, "Source its set_env.sh.", {"version": version})
+    elif known and not any(_agrees(version, wanted) for wanted in known.cann):
+        message = f"CANN is {version}, and vllm-ascend {known.ascend} is built on {' or '.join(known.cann)}."
+        yield Check("CANN", "warning", message, "Use the vllm-ascend image of that release.", {"version": version})
+    else:
+        yield Check("CANN", "ok", f"CANN {version}.", facts={"version": version})
+
+
+def _torch(torch: str | None, npu: str | None) -> Iterator[Check]:
+    if npu is None and has_card():
+        yield Check("packages", "error", "torch-npu is not installed.", "Install the one that matches torch and CANN.")
+    elif npu and torch and npu.split(".")[:2] != torch.split(".")[:2]:
+        yield Check("packages", "error", f"torch-npu {npu} does not go with torch {torch}.", "Install equal versions.")
+    elif npu and torch and "+cu" in torch:
+        yield Check(
+            "packages", "error", f"torch {torch} is a CUDA build, which torch-npu refuses.", "Install a CPU build."
+        )
+
+
+def _release(minor: int | None) -> Iterator[Check]:
+    upgrade = f"Use vLLM-Omni {releases.spell(releases.WITH_OUR_PIPELINE)}."
+    if minor in _KNOWN_FAULTS:
+        yield Check("packages", "warning", f"A known fault of 0.{minor}. {_KNOWN_FAULTS[minor]}", upgrade)
+    if minor is not None and minor not in releases.WITH_OUR_PIPELINE:
+        does = "gives the stock stages their NPU config" if minor in releases.KNOWN else "changes nothing"
+        yield Check("packages", "note", f"On vLLM-Omni 0.{minor} the plugin {does}: it has no pipeline there.", upgrade)
