@@ -3,7 +3,8 @@ MODEL ?= Qwen/Qwen3-TTS-12Hz-0.6B-CustomVoice
 CHIP ?= 910B3
 VENV ?= .venv
 SERVING_ENV ?= .venv-serving
-export SERVING_ENV
+RELEASES_ENV ?= .venv-releases
+export SERVING_ENV RELEASES_ENV
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints/torch-npu-2.13.txt
@@ -12,7 +13,7 @@ PYTEST := scripts/loopback-only.sh $(BIN)/python -m pytest
 PYTEST_2 := OMP_NUM_THREADS=1 $(PYTEST) -n 2 --dist loadfile
 CARD := $(wildcard /dev/davinci*)
 
-.PHONY: demo serve test test-quick test-all test-slow lint serving-env
+.PHONY: demo serve test test-quick test-all test-slow lint serving-env release-envs
 
 ifeq ($(CARD),)
 demo: $(VENV)/.installed
@@ -32,7 +33,7 @@ serve:
 	vllm serve "$(MODEL)" --omni $(ARGS)
 endif
 
-test: lint serving-env
+test: lint release-envs
 	$(PYTEST_2) -m "not slow"
 
 test-quick: lint
@@ -41,7 +42,7 @@ test-quick: lint
 test-all: test test-slow
 
 # Real sizes run one at a time, for their memory.
-test-slow: $(VENV)/.tools serving-env
+test-slow: $(VENV)/.tools release-envs
 	$(PYTEST_2) -m slow -k "not test_real_size"
 	$(PYTEST) -m slow -k test_real_size
 
@@ -52,6 +53,8 @@ lint: $(VENV)/.tools
 	$(BIN)/lint-imports
 
 serving-env: $(SERVING_ENV)/.installed
+
+release-envs: $(foreach name,0.16 0.24 0.28 0.32 sglang,$(RELEASES_ENV)/$(name)/.installed)
 
 # torch goes in first and by itself, or pip may settle on a CUDA build, which torch-npu refuses.
 $(VENV)/.installed: pyproject.toml constraints/torch-npu-2.13.txt
@@ -71,4 +74,12 @@ $(VENV)/.tools: $(VENV)/.installed
 
 $(SERVING_ENV)/.installed: pyproject.toml constraints/vllm-omni-0.30.txt scripts/serving-env.sh scripts/serving-env.lock
 	scripts/serving-env.sh $(SERVING_ENV)
+	touch $@
+
+$(RELEASES_ENV)/0.%/.installed: constraints/vllm-omni-0.%.txt scripts/release-env.sh | serving-env
+	scripts/release-env.sh $(SERVING_ENV)/bin/python $(@D) 0.$*
+	touch $@
+
+$(RELEASES_ENV)/sglang/.installed: | serving-env
+	$(SERVING_ENV)/bin/python -m pip install --quiet --no-deps --no-compile --target $(@D) sglang-omni==0.1.9 sglang==0.5.22
 	touch $@

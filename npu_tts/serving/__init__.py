@@ -1,51 +1,66 @@
-"""The vLLM-Omni plugin. vLLM calls these two entry points in every process that it starts, so they import little."""
+"""The vLLM-Omni plugin. vLLM calls these entry points in every process that it starts, so they import little."""
 
 import functools
 import logging
 import os
-from importlib import metadata
 
+from npu_tts.platform import releases
 from npu_tts.platform.host import in_dry_run
+from npu_tts.platform.variables import is_on
 
 logger = logging.getLogger(__name__)
 
-OMNI_RELEASE = "0.30"
+OMNI_RELEASE = f"0.{releases.MAIN}"
 
 
 def _log_with_vllm() -> None:
     """vLLM sets up only its own logger, so the engine's reports would go nowhere."""
-    ours, theirs = logging.getLogger("npu_tts"), logging.getLogger("vllm")
-    if theirs.handlers:
-        ours.handlers, ours.propagate = list(theirs.handlers), False
-        ours.setLevel(theirs.level)
+    logging.getLogger("npu_tts").parent = logging.getLogger("vllm")
+
+
+@functools.cache
+def active_release() -> int | None:
+    """The release of vLLM-Omni that the plugin acts on. None where it changes nothing."""
+    _log_with_vllm()
+    if is_on(os.environ.get("NPU_TTS_DISABLE", "")):
+        logger.info("npu-tts is switched off by NPU_TTS_DISABLE.")
+        return None
+    version = releases.installed("vllm-omni")
+    from vllm.platforms import current_platform
+
+    if version is None or current_platform.device_type != "npu":
+        return None
+    if (release := releases.minor_of(version)) not in releases.KNOWN:
+        logger.warning(
+            "npu-tts knows vLLM-Omni %s, not %s, so it changes nothing.", releases.spell(releases.KNOWN), version
+        )
+        return None
+    return release
 
 
 @functools.cache
 def register() -> None:
-    """Add our pipelines and make them the default. Off Ascend, or with NPU_TTS_DISABLE=1, this changes nothing."""
-    _log_with_vllm()
-    if os.environ.get("NPU_TTS_DISABLE", "").lower() not in ("", "0", "false", "no", "off"):
-        logger.info("npu-tts is switched off by NPU_TTS_DISABLE.")
-        return
-    try:
-        release = metadata.version("vllm-omni")
-    except metadata.PackageNotFoundError:
-        return
-    from vllm.platforms import current_platform
+    """Add our pipelines. Off Ascend, or with NPU_TTS_DISABLE=1, this changes nothing."""
+    if active_release() in releases.WITH_OUR_PIPELINE:
+        from npu_tts.serving import pipelines
 
-    if current_platform.device_type != "npu":
-        return
-    if not release.startswith(f"{OMNI_RELEASE}."):
-        logger.warning("npu-tts supports vLLM-Omni %s, not %s, so it changes nothing.", OMNI_RELEASE, release)
-        return
-    from npu_tts.serving import pipelines
+        pipelines.install()
 
-    pipelines.install()
+
+# These two are listed as platform plugins because those load first: Python's `Omni(...)` reads its config before any
+# general plugin. By returning None they leave the platform to vllm-ascend.
+
+
+@functools.cache
+def watch_configs() -> None:
+    if releases.installed("vllm-ascend") and (release := releases.minor_of(releases.installed("vllm-omni") or "")):
+        from npu_tts.serving import entries
+
+        entries.watch(release)
 
 
 @functools.cache
 def prepare_dry_run() -> None:
-    """Listed as a platform plugin because those load first. By returning None it leaves the platform to vllm-ascend."""
     if in_dry_run():
         from npu_tts.serving import standin
 

@@ -1,36 +1,12 @@
-"""Where the plugin stands aside."""
+"""Where the plugin stands aside, and where it only chooses the config."""
 
 import pytest
 
 from tests.budget import exact
 from tests.serving.server import frame_cost, serve
-from tests.support import dry_run, run, serving_python
+from tests.support import release_home, run, serving_python
 
 pytestmark = pytest.mark.server
-
-CHOICES = """
-import importlib, sys
-importlib.import_module(sys.argv[2])
-from vllm.plugins import load_general_plugins
-load_general_plugins()
-from vllm_omni.config.config_factory import StageConfigFactory
-from vllm_omni.engine.omni_engine_base import _event_driven_orch_default_for_pipeline as event_driven
-for path in (None, "qwen3_tts.yaml"):
-    pipeline = StageConfigFactory.get_pipeline_config(sys.argv[1], False, path)
-    name, file = pipeline.model_type, pipeline.default_deploy_config_name.split("/")[-1]
-    print("CHOSEN", name, file, event_driven(name))
-"""
-
-
-@pytest.mark.parametrize(
-    ("entry", "default"),
-    [("cli.serve", "npu_tts_qwen3_tts qwen3_tts_310p.yaml"), ("omni", "qwen3_tts qwen3_tts.yaml")],
-)
-def test_a_two_stage_file_and_pythons_omni_keep_the_stock_pipeline(checkpoint, tmp_path, entry, default):
-    command = serving_python(), "-c", CHOICES, checkpoint(), f"vllm_omni.entrypoints.{entry}"
-    done, _ = dry_run(tmp_path, *command, chip="310P", python=serving_python())
-    chosen = [line for line in done.stdout.splitlines() if line.startswith("CHOSEN")]
-    assert chosen == [f"CHOSEN {default} True", "CHOSEN qwen3_tts qwen3_tts.yaml True"]
 
 
 def test_off_ascend_the_plugin_changes_nothing():
@@ -40,6 +16,34 @@ def test_off_ascend_the_plugin_changes_nothing():
     assert "'vllm.platforms'" in modules
     assert "vllm_omni" not in modules
     assert "npu_tts.serving.standin" not in modules
+
+
+def test_off_ascend_no_way_in_is_wrapped(tmp_path):
+    program = (
+        "from vllm_omni.engine.omni_engine_base import OmniEngineBase as E; import sys; "
+        "print('WRAPPED', hasattr(E.__init__, '__wrapped__'), 'npu_tts.serving.entries' in sys.modules)"
+    )
+    environment = {"VLLM_PLUGINS": "npu_tts", "TORCH_DEVICE_BACKEND_AUTOLOAD": "0", "VLLM_NO_USAGE_STATS": "1"}
+    hidden = "from npu_tts.platform.host import hide_unusable_torch_npu as hide; hide(); "
+    assert (
+        "WRAPPED False True"
+        in run(serving_python(), "-c", hidden + program, env=environment | {"HOME": str(tmp_path)}).stdout
+    )
+
+
+def test_the_cuda_yaml_gives_our_pipeline_on_the_real_server(checkpoint, tmp_path):
+    cuda = release_home(30) / "vllm_omni/deploy/qwen3_tts.yaml"
+    with serve(checkpoint(), tmp_path, f"--deploy-config {cuda} --max-num-seqs 2") as server:
+        assert server.log.count(f"{cuda} is a CUDA config of vLLM-Omni's, so it was replaced") == 1
+        assert "(910B), bfloat16, 2 x 4096 positions" in server.log
+        assert len(server.audio(input="Hello", max_new_tokens=5)) == 5 * 1920
+
+
+@pytest.mark.slow
+def test_the_safe_profile_speaks_on_the_stock_stages(checkpoint, tmp_path):
+    with serve(checkpoint("customvoice", "deep", frames=180), tmp_path, NPU_TTS_PROFILE="safe") as server:
+        assert "on the stock pipeline" in server.log
+        assert server.audio(input="Hello", max_new_tokens=12, stream_format="audio").std() > 0.02
 
 
 def test_stock_is_counted_beside_ours(checkpoint, tmp_path):
