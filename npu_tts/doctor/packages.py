@@ -44,7 +44,7 @@ def nearest(found: dict[str, str | None]) -> PackageSet:
     """The fewest changes away, where the three serving packages weigh most. A tie goes to the newest."""
 
     def distance(known: PackageSet) -> int:
-        return sum(3 if name in _SERVING else 1 for name in _differences(known, found))
+        return sum(3 if name in _SERVING else 1 for name in _differences(known, found)) + (not known.transformers)
 
     return min(reversed(SETS), key=distance)
 
@@ -52,10 +52,10 @@ def nearest(found: dict[str, str | None]) -> PackageSet:
 def checks() -> Iterator[Check]:
     found = {name: releases.installed(name) for name in SETS[-1].packages}
     listed = ", ".join(f"{name} {version}" for name, version in found.items() if version) or "none of them"
-    known = nearest(found)
+    serving = any(found[name] for name in _SERVING)
+    known = nearest(found) if serving else SETS[-1]
     changes = _differences(known, found)
     facts = {"installed": found, "known_set": not changes, "nearest": known.packages}
-    serving = any(found[name] for name in _SERVING)
     yield from _cann(known if serving else None)
     pins = " ".join(f"{name}=={version}" for name, version in changes.items())
     fix = f"The nearest known set is vLLM-Omni {known.omni} in the vllm-ascend {known.ascend} image. It needs {pins}."

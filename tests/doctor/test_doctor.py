@@ -172,3 +172,4 @@ def test_it_answers_when_imports_hang_crash_or_fail(tmp_path, checkpoint):
 def test_a_sound_machine_with_no_card_passes():
     printed = run(*NPU_TTS, "doctor").stdout
     assert "No Ascend card was found" in printed and "import torch works" in printed
+    assert "The nearest known set is vLLM-Omni 0.30.0" in printed
