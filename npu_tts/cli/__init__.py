@@ -10,7 +10,7 @@ import click
 from npu_tts import __version__
 from npu_tts.errors import InputError, NpuTtsError
 
-_COMMANDS = ("speak", "config", "doctor", "profile", "bench", "dry-run", "make-checkpoint")
+_COMMANDS = ("serve", "speak", "config", "doctor", "verify", "profile", "bench", "dry-run", "make-checkpoint")
 
 
 class _Commands(click.Group):

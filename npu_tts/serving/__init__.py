@@ -35,6 +35,11 @@ def active_release() -> int | None:
             "npu-tts knows vLLM-Omni %s, not %s, so it changes nothing.", releases.spell(releases.KNOWN), version
         )
         return None
+    from npu_tts.serving import entries
+
+    if not entries.ways_in():
+        logger.warning("npu-tts does not recognise how this vLLM-Omni %s starts, so it changes nothing.", version)
+        return None
     return release
 
 
@@ -53,10 +58,10 @@ def register() -> None:
 
 @functools.cache
 def watch_configs() -> None:
-    if releases.installed("vllm-ascend") and (release := releases.minor_of(releases.installed("vllm-omni") or "")):
+    if releases.installed("vllm-ascend") and releases.installed("vllm-omni"):
         from npu_tts.serving import entries
 
-        entries.watch(release)
+        entries.watch()
 
 
 @functools.cache

@@ -1,38 +1,49 @@
 """The two ways into vLLM-Omni, `vllm serve` and Python's `Omni(...)`, each stopped once to have its config chosen."""
 
 import functools
+import re
 import sys
 from collections.abc import Callable
 from typing import Any
 
+from npu_tts.config import bundled
 from npu_tts.dryrun.hooks import after_import
 from npu_tts.errors import NpuTtsError
 from npu_tts.serving import active_release, logger
 
 _COMMAND = "vllm_omni.entrypoints.cli.serve", "OmniServeCommand", "cmd"
-_ENGINES = (  # by the first release that has it
-    (29, ("vllm_omni.engine.omni_engine_base", "OmniEngineBase", "__init__")),
-    (17, ("vllm_omni.engine.async_omni_engine", "AsyncOmniEngine", "__init__")),
-    (0, ("vllm_omni.entrypoints.omni", "OmniBase", "__init__")),
+_ENGINES = (  # from 0.30, from 0.18, and in 0.16
+    ("vllm_omni.engine.omni_engine_base", "OmniEngineBase", "__init__"),
+    ("vllm_omni.engine.async_omni_engine", "AsyncOmniEngine", "__init__"),
+    ("vllm_omni.entrypoints.omni", "OmniBase", "__init__"),
 )
 
 
-def watch(release: int) -> None:
+@functools.cache
+def ways_in() -> tuple[tuple[str, str, str], ...]:
+    """The command's place and the engine's, or none if either is missing. Found in the source, without an import."""
+    engine = next((place for place in _ENGINES if _defines(*place)), None)
+    return (_COMMAND, engine) if engine and _defines(*_COMMAND) else ()
+
+
+def _defines(module: str, owner: str, method: str) -> bool:
+    path = bundled.home().parent.joinpath(*module.split(".")).with_suffix(".py")
+    body = rf"^class {owner}\b.*\n(?:(?:[ )].*)?\n)*?    def {method}\("
+    return path.is_file() and bool(re.search(body, path.read_text(encoding="utf-8"), re.MULTILINE))
+
+
+def watch() -> None:
     """vLLM-Omni is half imported when this runs, so each way is wrapped once its module is whole."""
-    _wrap(*_COMMAND, _command)
-    _wrap(*next(place for first, place in _ENGINES if release >= first), _engine)
+    for place, wrapper in zip(ways_in(), (_command, _engine), strict=False):
+        _wrap(*place, wrapper)
 
 
 def _wrap(module_name: str, class_name: str, method: str, wrapper: Callable[[Any], Any]) -> None:
     @after_import(module_name)
     def wrap(module: Any) -> None:
-        if active_release() is None:
-            return
-        owner = getattr(module, class_name, None)
-        if method in getattr(owner, "__dict__", ()):
+        if active_release() is not None:
+            owner = getattr(module, class_name)
             setattr(owner, method, wrapper(getattr(owner, method)))
-        else:
-            logger.warning("This vLLM-Omni has no %s.%s, so npu-tts cannot check its config.", class_name, method)
 
 
 def _command(stock: Any) -> Any:

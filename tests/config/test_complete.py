@@ -1,6 +1,7 @@
 """What the server makes of a user's file. tests/serving/test_loaders.py runs the same on real releases."""
 
 import pytest
+import torch
 
 from npu_tts.config import document, models, omni
 from npu_tts.config.omni import Flags, Wishes
@@ -35,6 +36,21 @@ def test_a_thin_file_is_completed_for_the_pipeline_that_it_was_written_for(text,
 def test_the_users_sizes_decide_our_share():
     few, many = (served(f"stages: [{{stage_id: 0, max_num_seqs: {n}}}]").config["stages"][0] for n in (1, 64))
     assert (many["gpu_memory_utilization"] - few["gpu_memory_utilization"]) * 64 > 63 * 0.4375
+
+
+def test_the_servers_devices_yield_to_the_files():
+    def placement(text):
+        return [(s["devices"], s.get("num_replicas")) for s in served(text, devices=(2, 3)).config["stages"]]
+
+    assert placement(None) == placement("dtype: bfloat16") == [("2,3", 2)]
+    assert placement("stages: [{stage_id: 0, devices: '5'}]") == [("5", None)]
+    assert placement("stages: [{stage_id: 1, devices: '5'}]") == [("2,3", 2), ("5", None)]
+
+
+def test_the_arguments_that_are_judged():
+    settings = {"dtype": torch.float16, "port": 1, "max_num_seqs": None, "stage_1_seed": 3, "hf_overrides": print}
+    flags = Flags.among(settings | {"stage_overrides": '{"0": {"enforce_eager": true}}'})
+    assert flags == Flags({"dtype": "float16"}, {0: {"enforce_eager": True}, 1: {"seed": 3}})
 
 
 def test_no_choice_is_undone_by_one_of_ours():

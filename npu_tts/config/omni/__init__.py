@@ -4,7 +4,7 @@ from npu_tts.config.document import Section
 from npu_tts.config.findings import Finding
 from npu_tts.config.models import Model
 from npu_tts.config.omni import case
-from npu_tts.config.omni.deployment import Flags
+from npu_tts.config.omni.flags import Flags
 from npu_tts.config.omni.migration import migrate
 from npu_tts.config.omni.plan import Wishes
 from npu_tts.config.omni.resolver import resolve

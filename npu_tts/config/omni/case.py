@@ -8,7 +8,8 @@ from npu_tts.config import models
 from npu_tts.config.document import Section
 from npu_tts.config.models import Kind, Model
 from npu_tts.config.omni import deployment, schema
-from npu_tts.config.omni.deployment import Deployment, Flags
+from npu_tts.config.omni.deployment import Deployment
+from npu_tts.config.omni.flags import Flags
 from npu_tts.platform.hardware import Hardware
 
 _GRAPH_MODES = {0: "NONE", 1: "PIECEWISE", 2: "FULL"}

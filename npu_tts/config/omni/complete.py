@@ -9,7 +9,8 @@ from npu_tts.config.models import Model
 from npu_tts.config.omni import case as cases
 from npu_tts.config.omni import legacy, schema, stock
 from npu_tts.config.omni.case import Case
-from npu_tts.config.omni.deployment import Deployment, Flags, entries
+from npu_tts.config.omni.deployment import Deployment, entries
+from npu_tts.config.omni.flags import Flags
 from npu_tts.config.omni.plan import Wishes
 from npu_tts.config.omni.resolver import resolve
 from npu_tts.config.omni.rules import ignored, judge, our_pipeline
@@ -83,10 +84,11 @@ def _wishes(given: Case, wishes: Wishes, own_file: bool) -> Wishes:
         wishes = replace(wishes, stock=given.release not in WITH_OUR_PIPELINE, profile=profile)
     elif "pipeline" in given.top or (own_file and _for_stock(given)) or given.flags.by_stage.keys() - {0}:
         wishes = replace(wishes, stock=True)
-    device, present = (cases.devices_of(first) or [0])[0], len(given.hardware.free_gib)
+    if first.pick(("devices", "num_replicas")):  # if that device is not there, a rule will say so
+        device, present = (cases.devices_of(first) or [0])[0], len(given.hardware.free_gib)
+        wishes = replace(wishes, devices=(0 if present and device >= present else device,))
     return replace(
         wishes,
-        devices=(0 if present and device >= present else device,),
         slots=first.get("max_num_seqs"),
         length=first["max_model_len"] if first.get("max_model_len", -1) > 0 else wishes.length,
         dtype=cases.dtype_of(first) if cases.dtype_of(first) != "auto" else None,
@@ -95,6 +97,8 @@ def _wishes(given: Case, wishes: Wishes, own_file: bool) -> Wishes:
 
 def _offered(own: Section, defaults: Section) -> Section:
     """Our settings for a stage, less those that would undo a choice of the user's."""
+    if "devices" in own:
+        defaults = defaults.without("num_replicas")
     if own.get("enforce_eager") is True:
         return defaults.without("compilation_config")
     return defaults.without("enforce_eager") if "cudagraph_mode" in cases.compilation(own) else defaults

@@ -1,28 +1,17 @@
 """The config that vLLM-Omni would really run on an NPU: after `base_config`, the platform block and any flags."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from npu_tts.config import document
-from npu_tts.config.document import Place, Section
+from npu_tts.config.document import Section
 from npu_tts.config.omni import schema
+from npu_tts.config.omni.flags import Flags
 from npu_tts.errors import InputError
 
 MAX_BASES = 8
-COMMAND_LINE = Place("the command line")
-
-
-@dataclass(frozen=True)
-class Flags:
-    """Settings that were given beside the file."""
-
-    every_stage: dict[str, Any] = field(default_factory=dict)
-    by_stage: dict[int, dict[str, Any]] = field(default_factory=dict)
-
-    def of(self, stage_id: int) -> Section:
-        return Section.of(self.every_stage | self.by_stage.get(stage_id, {}), COMMAND_LINE)
 
 
 @dataclass(frozen=True)

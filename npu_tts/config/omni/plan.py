@@ -1,5 +1,6 @@
 """The sizes of a deployment: how many slots fit on which devices."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -7,9 +8,9 @@ from typing import Any
 from npu_tts.config.models import Model
 from npu_tts.config.omni import memory, schema
 from npu_tts.config.omni.memory import Need
-from npu_tts.config.resolution import Why
+from npu_tts.config.resolution import PROFILES, Why
 from npu_tts.errors import InputError
-from npu_tts.platform.hardware import Hardware
+from npu_tts.platform.hardware import Hardware, parse_devices
 
 LENGTH = 4096
 
@@ -24,6 +25,14 @@ class Wishes:
     length: int = LENGTH
     dtype: str | None = None
     stock: bool = False  # upstream's stages in any profile
+
+    @classmethod
+    def of_environment(cls) -> "Wishes":
+        """A server's, which has no flags of ours."""
+        profile = os.environ.get("NPU_TTS_PROFILE") or cls.profile
+        if profile not in PROFILES:
+            raise InputError(f"NPU_TTS_PROFILE is {profile}. Use one of: {', '.join(PROFILES)}.")
+        return cls(profile, parse_devices(os.environ.get("NPU_TTS_DEVICES") or "0"))
 
 
 @dataclass(frozen=True)
