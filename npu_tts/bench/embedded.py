@@ -1,0 +1,71 @@
+"""The embedded engine as a source."""
+
+import logging
+from typing import Any
+
+from npu_tts.bench import facts
+from npu_tts.bench.traces import Json, Load, Trace
+from npu_tts.bench.work import Work
+from npu_tts.dryrun import counting
+from npu_tts.engine import Job, Synthesizer
+from npu_tts.engine.synthesizer import prepare
+from npu_tts.errors import InputError
+from npu_tts.models import Prompt, Request
+from npu_tts.platform.host import in_dry_run
+
+logger = logging.getLogger(__name__)
+
+STEADY_FRAMES = (60, 160)  # a figure "per frame" is the difference between runs of these lengths
+_COUNTS = ("host_launches", "replays", "device_kernels", "syncs", "cpu_fallbacks")
+
+
+class Embedded:
+    """One thread steps the engine for all the streams. Threads would add their contest for its lock to the times."""
+
+    def __init__(self, synthesizer: Synthesizer, work: Work) -> None:
+        self._frontend, self._engine, self._work = synthesizer.frontend, synthesizer.engine, work
+
+    def facts(self) -> Json:
+        return facts.of_engine(self._engine)
+
+    def serve(self, load: Load) -> None:
+        running: dict[Job, Trace] = {}
+        try:
+            while not load.done:
+                # Clients send at the same moment, so each waits for the others' prompts too.
+                for trace in [load.send() for _ in range(load.streams - len(running))]:
+                    running[self._engine.submit(self._prompt(trace.index), first_chunk=1)] = trace
+                self._engine.step()
+                for job in running:
+                    while job.chunks:
+                        load.hear(running[job], job.chunks.popleft().size / self._engine.sample_rate)
+                for job in [job for job in running if job.finish]:
+                    load.end(running.pop(job), job.error)
+        finally:
+            for job in running:
+                self._engine.cancel(job)
+
+    def launches(self) -> Json | None:
+        """Only the dry run counts them."""
+        if not in_dry_run() or self._engine.target.device.type != "npu":
+            return None
+        runs = []
+        for frames in STEADY_FRAMES:
+            with counting() as counts:
+                job = self._engine.submit(self._prompt(0, max_frames=frames))
+                while not job.finish:
+                    self._engine.step()
+            if job.frames < frames:
+                logger.info("No launch counts: they need %d frames, and the speech has %d.", frames, job.frames)
+                return None
+            runs.append(counts)
+        return {key: (runs[1][key] - runs[0][key]) / (STEADY_FRAMES[1] - STEADY_FRAMES[0]) for key in _COUNTS}
+
+    def _prompt(self, index: int, **changes: Any) -> Prompt:
+        text, settings = self._work.request(index)
+        try:
+            prompt = prepare(self._frontend, Request.of(text, **settings | changes))
+            prompt.check_fits(self._engine.buckets.capacity)
+        except InputError as error:
+            raise InputError(f"Text {index % len(self._work.texts) + 1}: {error}") from None
+        return prompt

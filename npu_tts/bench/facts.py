@@ -1,0 +1,73 @@
+"""What a timing cannot be repeated without: the host, the versions, the device and how the engine was set up."""
+
+import os
+import platform
+import re
+import shutil
+import subprocess
+from contextlib import suppress
+from importlib import metadata
+from typing import TYPE_CHECKING
+
+from npu_tts import __version__
+from npu_tts.bench.traces import Json
+
+if TYPE_CHECKING:
+    from npu_tts.engine import Engine
+
+DRY_RUN, UNKNOWN = "dry run", "unknown"
+_EVIDENCE = {"npu": "Ascend card", "cuda": "CUDA", "cpu": "CPU"}
+_PACKAGES = ("torch", "torch-npu", "triton", "triton-ascend", "transformers", "vllm", "vllm-ascend", "vllm-omni")
+_VARIABLES = (
+    *("ASCEND_LAUNCH_BLOCKING", "ASCEND_RT_VISIBLE_DEVICES", "CPU_AFFINITY_CONF", "PYTORCH_NPU_ALLOC_CONF"),
+    *("TASK_QUEUE_ENABLE", "CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS"),
+)
+
+
+def _processor() -> str:
+    """By lscpu, because /proc/cpuinfo has no name for the Arm processors of most Ascend hosts."""
+    if shutil.which("lscpu"):
+        listing = subprocess.run(["lscpu"], capture_output=True, text=True, env=os.environ | {"LC_ALL": "C"}).stdout
+        if found := re.search(r"^\s*Model name:\s*(\w.*)$", listing, re.MULTILINE):
+            return found[1].strip()
+    return platform.processor() or platform.machine()
+
+
+def of_host() -> Json:
+    return {
+        "processor": _processor(),
+        "cores": os.cpu_count(),
+        "affinity": sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None,
+        "load": os.getloadavg()[0],
+        "system": platform.platform(),
+        "environment": {name: os.environ[name] for name in _VARIABLES if name in os.environ},
+    }
+
+
+def versions(*others: str) -> dict[str, str]:
+    """Of those that are installed."""
+    found = {"npu-tts": __version__, "python": platform.python_version()}
+    for name in (*_PACKAGES, *others):
+        with suppress(metadata.PackageNotFoundError):
+            found[name] = metadata.version(name)
+    return found
+
+
+def of_engine(engine: "Engine") -> Json:
+    import torch
+
+    config, host, installed = engine.facts(), of_host(), versions()
+    kind, dry = config["device"], config.pop("dry_run")
+    if kind == "npu" and not dry:
+        installed["cann"] = torch.get_device_module(kind).utils.get_cann_version()
+    if kind == "cuda":
+        installed["cuda"] = str(torch.version.cuda)
+    return {
+        "evidence": DRY_RUN if dry else _EVIDENCE[kind],
+        "model": config.pop("model"),
+        "chip": config.pop("chip") or host["processor"],
+        "host": host,
+        "versions": installed,
+        "fast_paths": {key: config.pop(key) for key in ("operators", "graphs")},
+        "config": config | {"max_length": engine.buckets.capacity, "threads": torch.get_num_threads()},
+    }

@@ -1,0 +1,81 @@
+"""Which loads are run, and how many real-time streams they show."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+
+from npu_tts.bench import facts
+from npu_tts.bench.traces import AUDIBLE_GAP, Json, Load
+from npu_tts.bench.work import Source
+from npu_tts.errors import SynthesisError
+
+MAX_STREAMS = 256
+
+# Given a title and a number of requests, it yields what to call as each ends.
+Progress = Callable[[str, int], AbstractContextManager[Callable[[], object]]]
+
+
+@dataclass(frozen=True)
+class Plan:
+    concurrency: tuple[int, ...] = ()  # none: search for the limit
+    max_streams: int = 32  # where that search stops
+    requests: int | None = None  # measured in each load
+    warmup: int = 1  # unmeasured requests per stream before each load
+    max_first_packet_s: float = 0.8
+    max_gap_s: float = AUDIBLE_GAP
+
+    def count(self, streams: int) -> int:
+        return max(self.requests, streams) if self.requests else max(16, 4 * streams)
+
+    def misses(self, level: Json) -> list[str]:
+        """The figures that keep a load from being real time. A queue shows as a late first packet."""
+        limits = {"rtf": 1, "first_packet_s": self.max_first_packet_s, "gap_s": self.max_gap_s}
+        late = [key for key, most in limits.items() if level[key] and level[key]["p95"] > most]
+        return ["failed"] * bool(level["failed"]) + late
+
+
+def bounds(levels: list[Json]) -> tuple[int, int | None]:
+    """The most streams that held with none fewer missing, and the fewest that missed."""
+    missed = min((level["streams"] for level in levels if level["misses"]), default=None)
+    held = (level["streams"] for level in levels if missed is None or level["streams"] < missed)
+    return max(held, default=0), missed
+
+
+def _search(levels: list[Json], most: int) -> Iterator[int]:
+    """Doubles until a load misses, then halves the difference. The caller adds each load to `levels`."""
+    while True:
+        held, missed = bounds(levels)
+        if held == most or missed == held + 1:
+            return
+        yield min(most, max(1, 2 * held)) if missed is None else (held + missed) // 2
+
+
+def _quiet(title: str, count: int) -> AbstractContextManager[Callable[[], object]]:
+    return nullcontext(lambda: None)
+
+
+def measure(source: Source, plan: Plan, progress: Progress = _quiet) -> Iterator[Json]:
+    """Yields the run as it stands after each load, so that an interrupt loses nothing finished."""
+
+    def serve(title: str, streams: int, count: int) -> Load:
+        with progress(title, count) as advance:
+            source.serve(load := Load(streams, count, advance))
+        return load
+
+    run, levels = source.facts(), list[Json]()
+    cold = serve("Cold request", 1, 1)
+    if cold.errors:
+        raise SynthesisError(f"The first request failed: {cold.errors[0]}")
+    run |= {"cold": cold.traces[0].figures(), "levels": [], "streams": None, "per_frame": None}
+    yield run
+    for streams in plan.concurrency or _search(levels, plan.max_streams):
+        # A server may compile or capture at its first sight of a batch size.
+        warming = serve(f"Warm-up at {streams}", streams, plan.warmup * streams).errors if plan.warmup else []
+        level = serve(f"Load of {streams}", streams, plan.count(streams)).figures()
+        level |= {"failed": level["failed"] + len(warming), "errors": list(dict.fromkeys(warming + level["errors"]))}
+        levels.append(level | {"misses": plan.misses(level)})
+        run |= {"levels": sorted(levels, key=lambda level: level["streams"])}
+        yield run
+    if run["evidence"] != facts.DRY_RUN:
+        run["streams"] = dict(zip(("held", "missed"), bounds(levels), strict=True))
+    yield run | {"per_frame": source.launches()}

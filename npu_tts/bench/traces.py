@@ -1,0 +1,108 @@
+"""What a listener would have heard of each request, and the figures of a load. All times are in seconds."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+Json = dict[str, Any]
+
+AUDIBLE_GAP = 0.1  # as vLLM-Omni's own benchmark has it, so that "continuity" means the same
+
+
+@dataclass(eq=False)
+class Trace:
+    index: int  # within its load. It picks the text and the seed
+    sent: float
+    packets: list[tuple[float, float]] = field(default_factory=list)  # when each arrived, and how long it plays
+    ended: float | None = None
+    error: str | None = None
+
+    def gaps(self) -> list[float]:
+        """The silences of a player that starts with the first packet and pauses whenever it runs dry."""
+        gaps, runs_dry = [], self.packets[0][0]
+        for arrived, length in self.packets:
+            if arrived > runs_dry:
+                gaps.append(arrived - runs_dry)
+            runs_dry = max(runs_dry, arrived) + length
+        return gaps
+
+    def figures(self) -> Json:
+        """Of a request that ended well."""
+        assert self.ended is not None
+        audio, gaps = sum(length for _, length in self.packets), self.gaps()
+        return {
+            "audio_s": audio,
+            "rtf": (self.ended - self.sent) / audio,
+            "first_packet_s": self.packets[0][0] - self.sent,
+            "gaps": len(gaps),
+            "gap_s": sum(gaps, 0.0),
+        }
+
+
+def _spread(values: Sequence[float]) -> Json | None:
+    """The p95 is a value that was seen, so of fewer than 20 it is the worst."""
+    if not values:
+        return None
+    p95 = np.percentile(values, 95, method="inverted_cdf")
+    return {"median": float(np.median(values)), "p95": float(p95), "max": max(values)}
+
+
+class Load:
+    """`streams` clients, each of which sends its next request as its last one ends.
+
+    The first `count` requests are measured. Clients go on sending until those have ended, or the last of them would
+    have the device to themselves.
+    """
+
+    def __init__(
+        self,
+        streams: int,
+        count: int,
+        advance: Callable[[], object] = lambda: None,
+        clock: Callable[[], float] = time.perf_counter,
+    ) -> None:
+        self.streams, self.count = streams, count
+        self.traces: list[Trace] = []
+        self._advance, self._clock, self._left = advance, clock, count
+
+    @property
+    def done(self) -> bool:
+        return not self._left
+
+    @property
+    def errors(self) -> list[str]:
+        return [trace.error for trace in self.traces if trace.error]
+
+    def send(self) -> Trace:
+        self.traces.append(Trace(len(self.traces), self._clock()))
+        return self.traces[-1]
+
+    def hear(self, trace: Trace, seconds: float) -> None:
+        if seconds:
+            trace.packets.append((self._clock(), seconds))
+
+    def end(self, trace: Trace, error: str | None = None) -> None:
+        trace.ended, trace.error = self._clock(), error or (None if trace.packets else "The reply held no audio.")
+        if trace.index < self.count:
+            self._left -= 1
+            self._advance()
+
+    def figures(self) -> Json:
+        """Failed requests add to `failed` and to nothing else."""
+        measured = self.traces[: self.count]
+        start, end = measured[0].sent, max(trace.ended or 0 for trace in measured)
+        audio = sum(length for t in self.traces if not t.error for arrived, length in t.packets if arrived <= end)
+        rows = [{"index": trace.index, **trace.figures()} for trace in measured if not trace.error]
+        return {
+            "streams": self.streams,
+            "failed": len(self.errors),
+            "errors": list(dict.fromkeys(self.errors)),
+            "wall_s": end - start,
+            "throughput": audio / (end - start),
+            **{key: _spread([row[key] for row in rows]) for key in ("rtf", "first_packet_s", "gap_s")},
+            "continuity": sum(row["gap_s"] <= AUDIBLE_GAP for row in rows) / len(rows) if rows else None,
+            "requests": rows,
+        }

@@ -1,0 +1,42 @@
+"""What is asked for, and what a thing that answers it provides."""
+
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from npu_tts.bench.traces import Json, Load
+
+# A reply of a voice agent each: three to eight seconds when spoken.
+TEXTS = (
+    "Thank you for calling. How can I help you this morning?",
+    "您好，您的快递已经到达小区门口，请在今天下午六点之前领取。",
+    "The train to the airport leaves from platform four in twelve minutes, and it stops only once on the way.",
+    "I have moved your appointment to Thursday at half past ten.",
+    "明天多云转小雨，最高气温十八度，出门请记得带伞，路上注意安全，祝您一天顺利。",
+    "Turn left after the bridge, then follow the river until you see the old market on your right.",
+    "Sorry, I did not catch that. Could you read me the last four digits again?",
+    "Your order has left our warehouse and should reach you by Friday. We will send a message when it is near.",
+)
+
+
+@dataclass(frozen=True)
+class Work:
+    """The n-th request of every load is the same, so loads and runs can be compared."""
+
+    texts: tuple[str, ...] = TEXTS
+    settings: Json = field(default_factory=dict)  # fields of a `Request`
+    seed: int | None = None  # of the first request; each later one takes the next
+
+    def request(self, index: int) -> tuple[str, Json]:
+        seeded = {} if self.seed is None else {"seed": self.seed + index}
+        return self.texts[index % len(self.texts)], self.settings | seeded
+
+
+class Source(Protocol):
+    def facts(self) -> Json:
+        """What is being measured: the keys of `facts.of_engine`, as far as they are known."""
+
+    def serve(self, load: Load) -> None:
+        """Return once the load is done, with nothing left running. Raises InputError if the work is refused."""
+
+    def launches(self) -> Json | None:
+        """Counts per frame, where they can be had."""

@@ -1,0 +1,189 @@
+"""`npu-tts bench`."""
+
+import gc
+import json
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import click
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from npu_tts.bench import plot, result, sweep, text
+from npu_tts.bench.traces import AUDIBLE_GAP, Json
+from npu_tts.bench.work import TEXTS, Work
+from npu_tts.errors import SynthesisError
+from npu_tts.platform.host import hide_unusable_torch_npu
+
+logger = logging.getLogger(__name__)
+
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_OUTPUT = click.Path(dir_okay=False, path_type=Path)
+_STREAMS: click.ParamType = click.IntRange(1, sweep.MAX_STREAMS)
+_REQUEST = ("voice", "language", "instruct", "ref_audio", "ref_text", "max_frames")
+_LOAD = ("device", "dtype", "batch_size", "max_length", "chunk_frames", "flow_steps")  # as `load` takes them
+_ENGINE = (*_LOAD, "eager", "no_fused", "baseline")
+_SERVER = ("api_key", "body", "timeout")
+
+Runs = Iterator[tuple[str, Json]]
+
+
+def _concurrency(ctx: click.Context, param: click.Parameter, value: str | None) -> tuple[int, ...]:
+    return () if value is None else tuple(sorted({_STREAMS.convert(n, param, ctx) for n in value.split(",")}))
+
+
+def _positive(ctx: click.Context, param: click.Parameter, value: float) -> float:
+    if not 0 < value <= 1e7:  # click's own range lets NaN through
+        raise click.BadParameter("It must be above 0 and at most 10,000,000.")
+    return value
+
+
+def _json_object(ctx: click.Context, param: click.Parameter, value: str | None) -> Json:
+    try:
+        body = json.loads(value or "{}")
+        json.dumps(body, allow_nan=False)
+    except (ValueError, RecursionError) as error:
+        raise click.BadParameter(f"It is not JSON: {error}.") from None
+    if not isinstance(body, dict):
+        raise click.BadParameter("""It must be a JSON object, such as '{"speed": 1.0}'.""")
+    return body
+
+
+@click.command(context_settings={"show_default": True})
+@click.argument("model", required=False)
+@click.option("--url", help="Measure this server. MODEL is then the name that it serves, and may be left out.")
+@click.option("-c", "--concurrency", callback=_concurrency, help="Streams, as in 1,4,16. [default: find the limit]")
+@click.option("--max-streams", type=_STREAMS, help=f"Where that search stops. [default: {sweep.Plan.max_streams}]")
+@click.option("--requests", type=click.IntRange(1), help="Measured per load. [default: 4 a stream, at least 16]")
+@click.option("--warmup", type=click.IntRange(0), default=1, help="Unmeasured requests a stream, before each load.")
+@click.option("--max-first-packet", default=800.0, callback=_positive, help="Real time: p95 of first packet, in ms.")
+@click.option("--max-gap", default=1000 * AUDIBLE_GAP, callback=_positive, help="Real time: p95 of gaps, in ms.")
+@click.option("--input-file", type=_FILE, help="One text a line. [default: eight sentences, English and Chinese]")
+@click.option("--encoding", help="Of --input-file. [default: by its byte order mark, or UTF-8]")
+@click.option("--voice", help="As for speak, like the next five.")
+@click.option("--language")
+@click.option("--instruct")
+@click.option("--ref-audio", type=_FILE)
+@click.option("--ref-text")
+@click.option("--max-frames", type=click.IntRange(1))
+@click.option("--seed", type=int, help="Of each load's first request. [default: 0; none is sent to a server]")
+@click.option("--baseline", is_flag=True, help="Then do the same work eagerly and unfused.")
+@click.option("--batch-size", type=int, help="The engine's slots. [default: the most streams]")
+@click.option("--max-length", default=1024, help="Positions in a slot.")
+@click.option("--chunk-frames", default=8, help="Frames between two waits for the device.")
+@click.option("--flow-steps", type=int, help="As for speak, like the next four.")
+@click.option("--dtype")
+@click.option("--device")
+@click.option("--eager", is_flag=True)
+@click.option("--no-fused", is_flag=True)
+@click.option("--api-key", envvar="NPU_TTS_API_KEY", show_envvar=True, help="For --url.")
+@click.option("--body", callback=_json_object, help="For --url: further fields of each request, as a JSON object.")
+@click.option("--timeout", default=120.0, callback=_positive, help="For --url: seconds to wait for any packet.")
+@click.option("--label", help="A note to keep with the result.")
+@click.option("-o", "--output", type=_OUTPUT, help="Write the result here as JSON, after each load.")
+@click.option("--json", "as_json", is_flag=True, help="Print that JSON in place of the table.")
+@click.option("--plot", "picture", type=_OUTPUT, help="Draw the result: a .png, .svg or .pdf file.")
+def bench(
+    model: str | None, url: str | None, output: Path | None, picture: Path | None, as_json: bool, **options: Any
+) -> None:
+    """Measure RTF, first packet, playback gaps and throughput, and find how many real-time streams are held.
+
+    MODEL is a hub id or a folder, for the embedded engine.
+    """
+    _check_usage(model, url, options)
+    for path in filter(None, (output, picture)):
+        result.check_writable(path)
+    if picture:
+        plot.check(picture)
+    hide_unusable_torch_npu()
+    work = _work(options, embedded=url is None)
+    plan = _plan(options)
+    found = result.begin(work, plan, options["label"])
+    runs = _embedded(str(model), work, plan, options) if url is None else _served(url, model, work, plan, options)
+    try:
+        for name, run in runs:
+            found["runs"][name] = run
+            if output:
+                result.write(found, output)
+        found["complete"] = True
+    finally:
+        if found["runs"]:
+            click.echo(result.dumps(found) if as_json else text.render(found))
+            if output:
+                result.write(found, output)
+            if picture:
+                plot.save(found, picture)
+    if errors := [error for run in found["runs"].values() for level in run["levels"] for error in level["errors"]]:
+        raise SynthesisError(f"Some requests failed, and the times leave them out. The first: {errors[0]}")
+
+
+def _check_usage(model: str | None, url: str | None, options: Json) -> None:
+    if model is None and url is None:
+        raise click.UsageError("Give a MODEL to load, or the --url of a server.")
+    if options["concurrency"] and options["max_streams"]:
+        raise click.UsageError("--max-streams bounds a search, and --concurrency replaces the search. Give one.")
+    source, typed = click.get_current_context().get_parameter_source, click.core.ParameterSource.COMMANDLINE
+    for name in _SERVER if url is None else _ENGINE:
+        if source(name) is typed:
+            reason = "needs --url" if url is None else "is for the embedded engine. A server is set up as it starts"
+            raise click.UsageError(f"--{name.replace('_', '-')} {reason}.")
+
+
+def _plan(options: Json) -> sweep.Plan:
+    most = max(options["concurrency"], default=options["max_streams"] or sweep.Plan.max_streams)
+    limits = options["max_first_packet"] / 1000, options["max_gap"] / 1000
+    return sweep.Plan(options["concurrency"], most, options["requests"], options["warmup"], *limits)
+
+
+def _work(options: Json, embedded: bool) -> Work:
+    """A seed costs stock vLLM-Omni its batched sampling, so a server gets one only on request."""
+    texts: tuple[str, ...] = TEXTS
+    if options["input_file"]:
+        from npu_tts.engine.textfile import read_lines
+
+        texts = tuple(line for _, line in read_lines(options["input_file"], options["encoding"]))
+    settings = {name: options[name] for name in _REQUEST if options[name] is not None}
+    return Work(texts, settings, 0 if embedded and options["seed"] is None else options["seed"])
+
+
+@contextmanager
+def _progress(title: str, count: int) -> Iterator[Callable[[], object]]:
+    """It is redrawn only as a request ends, since a timer's thread would take the host from the engine."""
+    console, started = Console(stderr=True), time.perf_counter()
+    columns = *Progress.get_default_columns(), MofNCompleteColumn()
+    with Progress(
+        *columns, console=console, auto_refresh=False, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task(title, total=count)
+        yield lambda: bar.update(task, advance=1, refresh=True)
+    logger.info("%s: %d request%s in %.1f s", title, count, "s" * (count > 1), time.perf_counter() - started)
+
+
+def _served(url: str, model: str | None, work: Work, plan: sweep.Plan, options: Json) -> Runs:
+    from npu_tts.bench.server import Server
+
+    source = Server(
+        url, work, model=model, extra=options["body"], timeout=options["timeout"], api_key=options["api_key"]
+    )
+    for run in sweep.measure(source, plan, _progress):
+        yield "server", run | {"body": options["body"]}
+
+
+def _embedded(model: str, work: Work, plan: sweep.Plan, options: Json) -> Runs:
+    from npu_tts.bench.embedded import Embedded
+    from npu_tts.engine import load
+    from npu_tts.models import Request
+
+    setup: Json = {"batch_size": plan.max_streams, "trial": Request.of("Trial", **work.settings)}
+    setup |= {name: options[name] for name in _LOAD if options[name] is not None}
+    setups: dict[str, Json] = {"engine": setup | {"graphs": not options["eager"], "fused": not options["no_fused"]}}
+    if options["baseline"]:
+        setups["baseline"] = setup | {"graphs": False, "fused": False}
+    for name, chosen in setups.items():
+        for run in sweep.measure(Embedded(load(model, **chosen), work), plan, _progress):
+            yield name, run | {"model": model}
+        gc.collect()  # an engine and its graphs refer to each other, and the next needs their memory
