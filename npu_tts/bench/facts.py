@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from npu_tts.engine import Engine
 
 DRY_RUN, UNKNOWN = "dry run", "unknown"
+STATUS_PATH = "/v1/npu-tts/status"  # where a server gives `of_engine`. Under /v1, vLLM's --api-key guards it
 _EVIDENCE = {"npu": "Ascend card", "cuda": "CUDA", "cpu": "CPU"}
 _PACKAGES = ("torch", "torch-npu", "triton", "triton-ascend", "transformers", "vllm", "vllm-ascend", "vllm-omni")
 _VARIABLES = (

@@ -17,7 +17,6 @@ from npu_tts.bench.traces import Json, Load, Trace
 from npu_tts.bench.work import Work
 from npu_tts.errors import InputError, NpuTtsError, SynthesisError
 
-STATUS_PATH = "/npu-tts/status"  # the plugin answers with `facts.of_engine`
 MAX_CLIP_BYTES = 32 << 20
 _SPEECH_PATH = "/v1/audio/speech"
 _FIELDS = {"instruct": "instructions", "max_frames": "max_new_tokens"}  # where the API has another name
@@ -120,7 +119,9 @@ class Server:
     def facts(self) -> Json:
         """Only the plugin says what it runs on. Of another server, the client's own host would be a wrong answer."""
         with httpx.Client(**self._options) as client:
-            status, version, models = (self._ask(client, path) for path in (STATUS_PATH, "/version", "/v1/models"))
+            status, version, models = (
+                self._ask(client, path) for path in (facts.STATUS_PATH, "/version", "/v1/models")
+            )
         listed = [model.get("id") for model in models.get("data") or () if isinstance(model, dict)]
         unknown = {
             "evidence": facts.UNKNOWN,

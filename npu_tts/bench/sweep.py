@@ -63,6 +63,7 @@ def measure(source: Source, plan: Plan, progress: Progress = _quiet) -> Iterator
         return load
 
     run, levels = source.facts(), list[Json]()
+    judged = run["evidence"] != facts.DRY_RUN  # its clock is no card's
     cold = serve("Cold request", 1, 1)
     if cold.errors:
         raise SynthesisError(f"The first request failed: {cold.errors[0]}")
@@ -74,8 +75,9 @@ def measure(source: Source, plan: Plan, progress: Progress = _quiet) -> Iterator
         level = serve(f"Load of {streams}", streams, plan.count(streams)).figures()
         level |= {"failed": level["failed"] + len(warming), "errors": list(dict.fromkeys(warming + level["errors"]))}
         levels.append(level | {"misses": plan.misses(level)})
-        run |= {"levels": sorted(levels, key=lambda level: level["streams"])}
+        shown = levels if judged else [level | {"misses": None} for level in levels]
+        run |= {"levels": sorted(shown, key=lambda level: level["streams"])}
         yield run
-    if run["evidence"] != facts.DRY_RUN:
+    if judged:
         run["streams"] = dict(zip(("held", "missed"), bounds(levels), strict=True))
     yield run | {"per_frame": source.launches()}

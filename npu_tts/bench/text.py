@@ -38,7 +38,7 @@ def answer(run: Json) -> str:
     return f"Real-time streams: {number}. At {missed}: {_named(misses)}."
 
 
-def _row(level: Json, judged: bool) -> tuple[str, ...]:
+def _row(level: Json) -> tuple[str, ...]:
     def cell(key: str, statistic: str) -> str:
         if level[key] is None:
             return "-"
@@ -51,7 +51,7 @@ def _row(level: Json, judged: bool) -> tuple[str, ...]:
         cell("gap_s", "p95"),
         "-" if level["continuity"] is None else f"{level['continuity']:.0%}",
         f"{level['throughput']:.2f}",
-        verdict if judged else "-",
+        "-" if level["misses"] is None else verdict,
     )
 
 
@@ -77,7 +77,7 @@ def _section(name: str, run: Json) -> list[str]:
     loading = "" if "url" in run else f"loaded in {sum(run['config']['cold_start'].values()):.1f} s, then "
     lines = [f"{name.capitalize()}: {subject(run)}", *_setup(run), *[DRY_RUN_WARNING] * dry]
     lines += [f"Cold: {loading}first packet after {1000 * cold['first_packet_s']:,.0f} ms, RTF {cold['rtf']:.3f}", ""]
-    lines += [*_table([*_HEADINGS, *(_row(level, not dry) for level in run["levels"])]), ""]
+    lines += [*_table([*_HEADINGS, *map(_row, run["levels"])]), ""]
     for level in run["levels"]:
         lines += [f"At {level['streams']}, {level['failed']} failed: {error}" for error in level["errors"][:1]]
     if run["per_frame"]:

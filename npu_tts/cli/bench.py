@@ -16,7 +16,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from npu_tts.bench import plot, result, sweep, text
 from npu_tts.bench.traces import AUDIBLE_GAP, Json
 from npu_tts.bench.work import TEXTS, Work
-from npu_tts.errors import SynthesisError
+from npu_tts.errors import InputError, SynthesisError
 from npu_tts.platform.host import hide_unusable_torch_npu
 
 logger = logging.getLogger(__name__)
@@ -95,10 +95,7 @@ def bench(
     MODEL is a hub id or a folder, for the embedded engine.
     """
     _check_usage(model, url, options)
-    for path in filter(None, (output, picture)):
-        result.check_writable(path)
-    if picture:
-        plot.check(picture)
+    _check_outputs(output, picture, inputs=(options["input_file"], options["ref_audio"]))
     hide_unusable_torch_npu()
     work = _work(options, embedded=url is None)
     plan = _plan(options)
@@ -131,6 +128,16 @@ def _check_usage(model: str | None, url: str | None, options: Json) -> None:
         if source(name) is typed:
             reason = "needs --url" if url is None else "is for the embedded engine. A server is set up as it starts"
             raise click.UsageError(f"--{name.replace('_', '-')} {reason}.")
+
+
+def _check_outputs(output: Path | None, picture: Path | None, inputs: tuple[Path | None, ...]) -> None:
+    named = [path.resolve() for path in (output, picture, *inputs) if path]
+    if len(set(named)) < len(named):
+        raise InputError("Two options name the same file, which would be overwritten.")
+    for path in filter(None, (output, picture)):
+        result.check_writable(path)
+    if picture:
+        plot.check(picture)
 
 
 def _plan(options: Json) -> sweep.Plan:

@@ -1,0 +1,79 @@
+"""The figures, from arrivals at known times."""
+
+import numpy as np
+import pytest
+
+from npu_tts.bench.traces import Load, Trace
+
+
+class Script:
+    """A load whose clock moves only when told to."""
+
+    def __init__(self, streams, count):
+        self.now = 0.0
+        self.load = Load(streams, count, clock=lambda: self.now)
+
+    def at(self, now):
+        self.now = now
+        return self.load
+
+
+def test_a_good_rtf_and_first_packet_can_hide_a_second_of_silence():
+    """One frame, then 25 at a time, as stock vLLM-Omni sends them."""
+    figures = Trace(0, 10.0, [(10.2, 0.08), (11.3, 2.0), (12.3, 2.0)], ended=12.04 + 0.408).figures()
+    assert figures == pytest.approx({"audio_s": 4.08, "rtf": 0.6, "first_packet_s": 0.2, "gaps": 1, "gap_s": 1.02})
+
+
+def test_audio_in_hand_covers_a_late_packet_and_a_pause_is_counted_once():
+    assert Trace(0, 0, [(1, 1), (1.1, 1), (2.9, 1)]).gaps() == []
+    assert Trace(0, 0, [(1, 1), (3, 1), (3.9, 1), (5.5, 1)]).gaps() == pytest.approx([1, 0.5])
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_gaps_add_up_to_the_delay_that_would_have_hidden_them(seed):
+    """That delay is vLLM-Omni's "maximum underrun"."""
+    random = np.random.default_rng(seed)
+    arrivals, lengths = random.exponential(0.3, 30).cumsum(), random.exponential(0.3, 30)
+    lateness = arrivals - arrivals[0] - (lengths.cumsum() - lengths)
+    assert sum(Trace(0, 0, list(zip(arrivals, lengths, strict=True))).gaps()) == pytest.approx(lateness.max())
+
+
+def test_median_p95_and_continuity():
+    script = Script(1, 40)
+    for number in range(1, 41):
+        trace = script.at(100 * number).send()
+        script.at(100 * number + number).hear(trace, 1)
+        script.at(100 * number + number + (1.2 if number > 30 else 1.05)).hear(trace, 1)
+        script.load.end(trace)
+    figures = script.load.figures()
+    assert figures["first_packet_s"] == {"median": 20.5, "p95": 38, "max": 40}
+    assert figures["continuity"] == 0.75
+
+
+def test_later_requests_keep_the_load_on_and_count_only_as_throughput():
+    script = Script(2, 2)
+    quick, slow = script.load.send(), script.load.send()
+    script.at(1).hear(quick, 2)
+    script.load.end(quick)
+    later = script.load.send()
+    script.at(3).hear(later, 6)
+    assert not script.load.done
+    script.at(4).hear(slow, 4)
+    script.load.end(slow)
+    script.at(5).hear(later, 100)
+    figures = script.load.figures()
+    assert script.load.done
+    assert [(row["index"], row["rtf"]) for row in figures["requests"]] == [(0, 0.5), (1, 1)]
+    assert (figures["wall_s"], figures["throughput"]) == (4, 3)
+
+
+def test_a_failed_or_empty_reply_adds_no_audio_and_no_time():
+    script = Script(2, 2)
+    broken, empty = script.load.send(), script.load.send()
+    script.at(1).hear(broken, 5)
+    script.load.hear(empty, 0)
+    script.load.end(broken, "NaN")
+    script.load.end(empty)
+    figures = script.load.figures()
+    assert (figures["failed"], figures["errors"]) == (2, ["NaN", "The reply held no audio."])
+    assert (figures["throughput"], figures["rtf"], figures["continuity"]) == (0, None, None)
