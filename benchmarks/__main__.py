@@ -1,0 +1,160 @@
+"""npu-tts beside its peers: `python -m benchmarks`, in the repository's root. docs/benchmarks.md has the method."""
+
+import importlib.machinery
+import logging
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from datetime import datetime, timezone
+from pathlib import Path
+
+import click
+
+from benchmarks import tables
+from benchmarks.contenders import SERVED
+from benchmarks.entrant import ROOT, Entrant, Setting
+from benchmarks.heat import Heat
+from benchmarks.plan import MODELS, PARTS, TITLES, Part
+from npu_tts.bench import facts
+from npu_tts.bench.result import check_writable, write
+from npu_tts.bench.traces import Json
+from npu_tts.errors import InputError, NpuTtsError
+from npu_tts.platform.host import has_card, hide_unusable_torch_npu
+
+logger = logging.getLogger("benchmarks")
+
+FORMAT_VERSION = 1
+GPU_MINUTES, OTHER_MINUTES = 9.5, 30.0  # the first leaves time to shut down within ten
+
+_FOLDER = click.Path(file_okay=False, path_type=Path)
+Field = dict[str, list[str]]  # by model, its contenders
+
+
+def _has_gpu() -> bool:
+    hide_unusable_torch_npu()
+    import torch
+
+    return torch.cuda.is_available()
+
+
+def _check(part: Part, field: Field, setting: Setting) -> None:
+    """Refuse now what would otherwise fail after minutes."""
+    if part.device == "cuda" and not _has_gpu():
+        raise InputError("The GPU part needs a CUDA GPU and a CUDA build of torch, and this process sees none.")
+    if part.device == "npu" and has_card():
+        raise InputError("The host part is a dry run, which a host with a card refuses. Use --part cpu.")
+    for model, name in ((model, name) for model, names in field.items() for name in names):
+        package = "faster_qwen3_tts" if name == "faster" else "qwen_tts" if model == "qwen" else "voxcpm"
+        if name in SERVED and not (setting.serving_env / "bin" / "vllm").exists():
+            raise InputError(f"{setting.serving_env} has no vllm. Run `make serving-env`, or --skip {name}.")
+        search = [str(setting.faster_packages), *sys.path] if name == "faster" else sys.path
+        if not name.startswith("ours") and not importlib.machinery.PathFinder.find_spec(package, search):
+            raise InputError(f"{package} is not installed: see docs/benchmarks.md, or --skip {name}.")
+
+
+def _checkpoints(part: Part, models: Iterable[str], setting: Setting, deadline: float) -> dict[str, Path]:
+    """Random weights whose speech never ends by itself, made side by side."""
+
+    def make(model: str) -> Path:
+        folder = setting.scratch / f"{model}-{part.size}"
+        flags = "make-checkpoint", MODELS[model].release, str(folder), "--size", part.size, "--frames", "0"
+        if not folder.exists():
+            command, left = [sys.executable, "-m", "npu_tts", *flags], deadline - time.monotonic()
+            try:
+                subprocess.run(command, cwd=ROOT, stdout=subprocess.DEVNULL, check=True, timeout=left)
+            except subprocess.SubprocessError as error:
+                raise NpuTtsError(f"The checkpoint of {model} was not made: {error}") from None
+        return folder
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return dict(zip(models, pool.map(make, models), strict=True))
+
+
+def compare(part: Part, field: Field, setting: Setting, rounds: int, deadline: float) -> Iterator[Json]:
+    """Yields records by model and contender. For the GPU all models start at once, so that they compile at once."""
+    folders = _checkpoints(part, field, setting, deadline)
+    for models in [list(field)] if part.name == "gpu" else [[model] for model in field]:
+        logger.info("%s: %s", part.name, "; ".join(f"{model} with {', '.join(field[model])}" for model in models))
+        with ExitStack() as stack:
+            entrants = [
+                stack.enter_context(closing(Entrant(name, model, part, folders[model], setting)))
+                for model in models
+                for name in field[model]
+            ]
+            heat = Heat(part, entrants, deadline)
+            heat.run(rounds)
+        yield {model: {e.name: record for e, record in heat.records.items() if e.model == model} for model in models}
+
+
+@click.command(context_settings={"show_default": True, "help_option_names": ["-h", "--help"]})
+@click.option("--part", "parts", type=click.Choice(list(PARTS)), multiple=True, help="[default: gpu, or the others]")
+@click.option("--model", "models", type=click.Choice(list(MODELS)), multiple=True, help="[default: all]")
+@click.option("--skip", type=click.Choice([name for name in TITLES if name != "ours"]), multiple=True)
+@click.option("--rounds", type=click.IntRange(1), default=5)
+@click.option("--threads", type=click.IntRange(1), default=1, help="For each contender.")
+@click.option(
+    "--minutes",
+    type=click.IntRange(1, 1440),
+    help=f"Stop by then. [default: {GPU_MINUTES} for gpu, else {OTHER_MINUTES:g}]",
+)
+@click.option("--serving-env", type=_FOLDER, envvar="SERVING_ENV", default=ROOT / ".venv-serving", show_default=False)
+@click.option("--faster-packages", type=_FOLDER, default=ROOT / ".venv-faster", show_default=False)
+@click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="Keep every run here, as JSON.")
+def main(
+    parts: tuple[str, ...],
+    models: tuple[str, ...],
+    skip: tuple[str, ...],
+    rounds: int,
+    threads: int,
+    minutes: int | None,
+    serving_env: Path,
+    faster_packages: Path,
+    output: Path | None,
+) -> None:
+    """Compare npu-tts with the makers' code, stock vLLM-Omni and faster-qwen3-tts, and print Markdown tables.
+
+    With a CUDA GPU it runs the gpu part. With none it runs host (launch counts and host time) and cpu.
+    """
+    started = time.monotonic()
+    parts = parts or (("gpu",) if _has_gpu() else ("host", "cpu"))
+    deadline = started + 60 * (minutes or (GPU_MINUTES if parts == ("gpu",) else OTHER_MINUTES))
+    fields = {
+        part: {model: [n for n in part.contenders(MODELS[model]) if n not in skip] for model in models or MODELS}
+        for part in map(PARTS.__getitem__, parts)
+    }
+    now = datetime.now(timezone.utc).isoformat(timespec="seconds")
+    result: Json = {"version": FORMAT_VERSION, "started": now, "host": facts.of_host(), "threads": threads, "parts": {}}
+    with tempfile.TemporaryDirectory(prefix="npu-tts-") as scratch:
+        setting = Setting(Path(scratch), serving_env.absolute(), faster_packages.absolute(), threads)
+        for part, field in fields.items():
+            _check(part, field, setting)
+        if output:
+            check_writable(output)
+        try:
+            for part, field in fields.items():
+                for records in compare(part, field, setting, rounds, deadline):
+                    result["parts"].setdefault(part.name, {}).update(records)
+                    if output:
+                        write(result, output)
+        finally:
+            click.echo(tables.render(result))
+    logger.info("Done in %.0f s.%s", time.monotonic() - started, "" if "gpu" in parts else " The gpu part was not run.")
+    if any(r["error"] for part in result["parts"].values() for records in part.values() for r in records.values()):
+        raise NpuTtsError("Some contenders failed. Their causes are above.")
+
+
+if __name__ == "__main__":
+    logging.basicConfig(format="%(message)s")
+    logger.setLevel(logging.INFO)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # the contenders have sessions of their own to be ended
+    try:
+        main(prog_name="python -m benchmarks")
+    except NpuTtsError as error:
+        click.echo(f"Error: {error}", err=True)
+        sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,0 +1,78 @@
+"""Times contenders in turns, so that whatever else the machine is doing falls on all of them alike."""
+
+import logging
+import os
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from benchmarks.entrant import Entrant
+from benchmarks.plan import Part
+from npu_tts.bench.traces import Json
+from npu_tts.errors import NpuTtsError
+
+logger = logging.getLogger(__name__)
+
+_SHARE_FOR_STARTING = 0.7  # of the time left, so that one slow compilation does not cost the others their rounds
+_PROFILE_ROWS = 8
+
+
+class Heat:
+    """`records` holds each entrant's `rounds`, or the `error` that took it out. The others go on."""
+
+    def __init__(self, part: Part, entrants: Sequence[Entrant], deadline: float) -> None:
+        self._part, self._deadline = part, deadline
+        self._between = part.frames[1] - part.frames[0]
+        self.records: dict[Entrant, Json] = {entrant: {"rounds": [], "error": None} for entrant in entrants}
+
+    def run(self, rounds: int) -> None:
+        """Fewer rounds are run if another would not end in time."""
+        ready_by = time.monotonic() + _SHARE_FOR_STARTING * (self._deadline - time.monotonic())
+        pool = ThreadPoolExecutor(len(self.records))
+        try:
+            list(pool.map(lambda entrant: self._try(entrant, lambda e: self._warm_up(e, ready_by)), self.records))
+        finally:
+            pool.shutdown(wait=False)  # after an interrupt its threads end as the caller closes the entrants
+        for number in range(rounds):
+            logger.info("  round %d of %d", number + 1, rounds)
+            started = time.monotonic()
+            for entrant in list(self.records)[:: -1 if number % 2 else 1]:
+                self._try(entrant, self._round)
+            if 2 * time.monotonic() - started > self._deadline and number + 1 < rounds:
+                logger.warning("  no time is left for another round")
+                return
+        for entrant in self.records:
+            if entrant.name == "ours" and self._part.device != "npu":
+                self._try(entrant, self._profile, "profile_error")
+
+    def _try(self, entrant: Entrant, step: Callable[[Entrant], None], key: str = "error") -> None:
+        if self.records[entrant]["error"]:
+            return
+        try:
+            step(entrant)
+        except NpuTtsError as error:
+            logger.error("  %s on %s: %s", entrant.name, entrant.model, error)
+            self.records[entrant][key] = str(error)
+            entrant.close()
+
+    def _warm_up(self, entrant: Entrant, deadline: float) -> None:
+        """Both lengths, since a peer may compile or tune for each."""
+        self.records[entrant] |= entrant.reply(deadline)
+        for frames in self._part.frames:
+            entrant.run(frames, deadline)
+
+    def _round(self, entrant: Entrant) -> None:
+        short, long = (entrant.run(frames, self._deadline) for frames in self._part.frames)
+        per_frame = {key: (long[key] - short[key]) / self._between for key in long.keys() - {"samples"}}
+        self.records[entrant]["rounds"].append(
+            {"per_frame": per_frame, "short": short, "long": long, "load": os.getloadavg()[0]}
+        )
+
+    def _profile(self, entrant: Entrant) -> None:
+        short, long = (entrant.ask("profile", frames, self._deadline) for frames in self._part.frames)
+        rows: list[list[Any]] = [
+            [name, *((more - less) / self._between for more, less in zip(cost, short.get(name, (0, 0)), strict=True))]
+            for name, cost in long.items()
+        ]
+        self.records[entrant]["profile"] = sorted(rows, key=lambda row: -row[1])[:_PROFILE_ROWS]

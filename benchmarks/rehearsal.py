@@ -1,0 +1,85 @@
+"""Keeps a program on its path with values off, when that path depends on what it reads from the device.
+
+The same call runs once on the CPU, and what each line reads from a tensor is noted. On the stand-in each read still
+happens, for its cost, and is then answered from those notes.
+"""
+
+import functools
+import sys
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+from benchmarks.contenders import Speak
+from npu_tts.dryrun import runtime
+
+_READS = ("item", "tolist", "__bool__", "__float__", "__index__", "__int__")
+
+Line = tuple[str, int]
+
+
+def _answering(answer: Callable[[Line, Tensor, Any], Any]) -> AbstractContextManager[Any]:
+    def wrap(real: Any) -> Any:
+        def read(tensor: Tensor) -> Any:
+            caller = sys._getframe(1)
+            return answer((caller.f_code.co_filename, caller.f_lineno), tensor, real(tensor))
+
+        return read
+
+    return mock.patch.multiple(Tensor, **{name: wrap(getattr(Tensor, name)) for name in _READS})
+
+
+@contextmanager
+def without_data_sizes() -> Iterator[None]:
+    """torch-npu asks CANN for the size of a masked selection, or of `isin`'s distinct values. The stand-in cannot say.
+
+    So a masked write is one launch, and `isin` does not look for duplicates. Both make the program cheaper.
+    """
+    real = Tensor.__setitem__
+
+    def write(tensor: Tensor, index: Any, value: Any) -> None:
+        if isinstance(index, Tensor) and index.dtype == torch.bool and not tensor.is_cpu:
+            runtime.count_launch()
+        else:
+            real(tensor, index, value)
+
+    isin = functools.partial(torch.isin, assume_unique=True)
+    with mock.patch.object(Tensor, "__setitem__", write), mock.patch.object(torch, "isin", isin):
+        yield
+
+
+class Rehearsal:
+    def __init__(self, on_cpu: Speak) -> None:
+        self._on_cpu = on_cpu
+        self._notes = functools.cache(self._rehearse)
+
+    def _rehearse(self, frames: int) -> dict[Line, list[Any]]:
+        notes = defaultdict(list)
+
+        def note(line: Line, tensor: Tensor, value: Any) -> Any:
+            notes[line].append(value)
+            return value
+
+        with _answering(note):
+            self._on_cpu(frames)
+        return notes
+
+    @contextmanager
+    def prompting(self, frames: int) -> Iterator[None]:
+        """For one call with this many frames. The rehearsal, if it is still due, comes before the block."""
+        left = defaultdict(deque, {line: deque(values) for line, values in self._notes(frames).items()})
+
+        def answer(line: Line, tensor: Tensor, value: Any) -> Any:
+            if left[line]:
+                return left[line].popleft()
+            if tensor.is_cpu:
+                return value
+            raise RuntimeError(f"{line[0]}:{line[1]} reads from the device where the run on the CPU did not.")
+
+        with _answering(answer), without_data_sizes():
+            yield
