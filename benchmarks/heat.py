@@ -15,7 +15,7 @@ from npu_tts.errors import NpuTtsError
 logger = logging.getLogger(__name__)
 
 _SHARE_FOR_STARTING = 0.7  # of the time left, so that one slow compilation does not cost the others their rounds
-_PROFILE_ROWS = 8
+_PROFILE_FRAMES, _PROFILE_ROWS = (1, 9), 8  # one chunk apart: reading a longer recording takes minutes
 
 
 class Heat:
@@ -23,7 +23,6 @@ class Heat:
 
     def __init__(self, part: Part, entrants: Sequence[Entrant], deadline: float) -> None:
         self._part, self._deadline = part, deadline
-        self._between = part.frames[1] - part.frames[0]
         self.records: dict[Entrant, Json] = {entrant: {"rounds": [], "error": None} for entrant in entrants}
 
     def run(self, rounds: int) -> None:
@@ -57,22 +56,24 @@ class Heat:
             entrant.close()
 
     def _warm_up(self, entrant: Entrant, deadline: float) -> None:
-        """Both lengths, since a peer may compile or tune for each."""
+        """On a GPU at both lengths, since a peer may compile or tune for each."""
         self.records[entrant] |= entrant.reply(deadline)
-        for frames in self._part.frames:
+        for frames in self._part.frames[: 1 + (self._part.device == "cuda")]:
             entrant.run(frames, deadline)
 
     def _round(self, entrant: Entrant) -> None:
         short, long = (entrant.run(frames, self._deadline) for frames in self._part.frames)
-        per_frame = {key: (long[key] - short[key]) / self._between for key in long.keys() - {"samples"}}
+        between = self._part.frames[1] - self._part.frames[0]
+        per_frame = {key: (long[key] - short[key]) / between for key in long.keys() - {"samples"}}
         self.records[entrant]["rounds"].append(
             {"per_frame": per_frame, "short": short, "long": long, "load": os.getloadavg()[0]}
         )
 
     def _profile(self, entrant: Entrant) -> None:
-        short, long = (entrant.ask("profile", frames, self._deadline) for frames in self._part.frames)
+        short, long = (entrant.ask("profile", frames, self._deadline) for frames in _PROFILE_FRAMES)
+        between = _PROFILE_FRAMES[1] - _PROFILE_FRAMES[0]
         rows: list[list[Any]] = [
-            [name, *((more - less) / self._between for more, less in zip(cost, short.get(name, (0, 0)), strict=True))]
+            [name, *((more - less) / between for more, less in zip(cost, short.get(name, (0, 0)), strict=True))]
             for name, cost in long.items()
         ]
         self.records[entrant]["profile"] = sorted(rows, key=lambda row: -row[1])[:_PROFILE_ROWS]

@@ -87,7 +87,11 @@ def _conditions(models: Json, result: Json, part: str) -> list[str]:
     runs = [turn["long"] for name, record in records if name not in SERVED for turn in record["rounds"]]
     share = sum(run["cpu_seconds"] for run in runs) / sum(run["seconds"] for run in runs) if runs else 1
     if part != "gpu" and share < _LEAST_SHARE:
-        text += f" **The machine was busy**: the contenders got {share:.0%} of a core."
+        gains = (ratio(by_name, "makers", "cpu_seconds") for by_name in models.values())
+        text += (
+            f" **The machine was busy**: the contenders got {share:.0%} of a core. By their own CPU time, the makers' "
+            f"code takes {', '.join(_figure(times) if times else '?' for times in gains)} times as long."
+        )
     return [text, ""]
 
 

@@ -3,6 +3,7 @@
 It says what it runs on, then answers each line of JSON, `["time" or "profile", frames]`, with one.
 """
 
+import gc
 import json
 import os
 import sys
@@ -58,6 +59,7 @@ def main(name: str, checkpoint: str, device: str, dtype: str) -> None:
         around = Rehearsal(load(folder, "cpu", "float32")).prompting
     if device == "cuda":
         about["gpu"] = sys.modules["torch"].cuda.get_device_name()
+    gc.freeze()  # a collection that walked all of torch and transformers would outlast a whole run of ours
     replies.write(json.dumps(about) + "\n")
     for line in sys.stdin:
         task, frames = json.loads(line)

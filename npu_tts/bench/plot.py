@@ -10,6 +10,7 @@ from npu_tts.errors import InputError
 
 _FORMATS = (".png", ".svg", ".pdf")
 _COLOURS = ("#0072b2", "#d55e00")  # distinct to colour-blind readers too
+_CHINESE_FONTS = ("CJK", "Source Han", "WenQuanYi", "Hei")  # for a label, where the host has one
 _PANELS = {  # by figure: its title, and its unit in the result's
     "throughput": ("Audio seconds per second", 1),
     "rtf": ("RTF: wall time over audio time", 1),
@@ -58,6 +59,7 @@ def _panel(axes: Any, key: str, result: Json, judged: bool) -> None:
 
 def save(result: Json, path: Path) -> None:
     from matplotlib.figure import Figure  # not pyplot, which would look for a display
+    from matplotlib.font_manager import get_font_names
 
     first = next(iter(result["runs"].values()))
     judged = first["evidence"] != facts.DRY_RUN
@@ -66,6 +68,7 @@ def save(result: Json, path: Path) -> None:
     for axes, key in zip(panels, _PANELS, strict=True):
         _panel(axes, key, result, judged)
     lines = result["label"], text.subject(first), text.answer(first) if judged else text.DRY_RUN_WARNING
-    figure.suptitle("\n".join(filter(None, lines)), parse_math=False, wrap=False)
+    fonts = ["sans-serif", *(name for name in get_font_names() if any(mark in name for mark in _CHINESE_FONTS))]
+    figure.suptitle("\n".join(filter(None, lines)), parse_math=False, family=fonts)
     figure.legend(*panels[1].get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False)
     figure.savefig(path, dpi=120, bbox_inches="tight")

@@ -112,7 +112,7 @@ def bench(
             click.echo(result.dumps(found) if as_json else text.render(found))
             if output:
                 result.write(found, output)
-            if picture:
+            if picture and any(run["levels"] for run in found["runs"].values()):
                 plot.save(found, picture)
     if errors := [error for run in found["runs"].values() for level in run["levels"] for error in level["errors"]]:
         raise SynthesisError(f"Some requests failed, and the times leave them out. The first: {errors[0]}")

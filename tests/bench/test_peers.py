@@ -22,13 +22,13 @@ no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="of a machine with
 
 
 class Clockwork:
-    """An entrant that takes five seconds to start a request, and then `paces` a frame: one for each pair of runs."""
+    """An entrant that takes five seconds to start a request, and then `paces` a frame: to warm up, then by round."""
 
     model = "qwen"
 
     def __init__(self, name, paces, turns, share=1.0):
         self.name, self._turns, self._share = name, turns, share
-        self._paces = iter([pace for pace in paces for _ in range(2)])
+        self._paces = iter([pace for pace in paces for _ in range(2)][1:])
         self.closed, self.spent = False, 0
 
     def reply(self, deadline):
@@ -57,7 +57,7 @@ def race(ours, makers, deadline=float("inf"), share=1.0, monkeypatch=None):
     contest.run(len(ours) - 1)
     records = {entrant.name: record for entrant, record in contest.records.items()}
     result = {"host": {"processor": "Some CPU", "cores": 2}, "threads": 1, "parts": {"cpu": {"qwen": records}}}
-    return tables.render(result), turns[4::2]
+    return tables.render(result), turns[2::2]
 
 
 def test_they_take_turns_and_neither_a_cold_run_nor_one_bad_round_moves_the_figure():
@@ -72,7 +72,7 @@ def test_a_miss_comes_with_its_profile_and_a_busy_machine_is_named():
     shown, _ = race([1, 0.02], [1, 0.049], share=0.5)
     assert "2.5x: **missed**" in shown
     assert "a frame: `aten::mm` 4.00 (7), `aten::once` 0.00 (0)." in shown
-    assert "got 50% of a core" in shown
+    assert "got 50% of a core" in shown and "takes 2.45 times as long" in shown
 
 
 def test_a_failure_or_a_negative_difference_gives_no_ratio():
@@ -83,8 +83,8 @@ def test_a_failure_or_a_negative_difference_gives_no_ratio():
 
 
 def test_no_round_is_begun_that_would_end_too_late(monkeypatch):
-    """The warm-up and each round take 20 s."""
-    shown, _ = race([0] * 9, [0] * 9, deadline=75, monkeypatch=monkeypatch)
+    """The warm-up takes 10 s, and each round 20."""
+    shown, _ = race([0] * 9, [0] * 9, deadline=65, monkeypatch=monkeypatch)
     assert "of 2 rounds" in shown
 
 
