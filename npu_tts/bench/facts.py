@@ -5,12 +5,11 @@ import platform
 import re
 import shutil
 import subprocess
-from contextlib import suppress
-from importlib import metadata
 from typing import TYPE_CHECKING
 
 from npu_tts import __version__
 from npu_tts.bench.traces import Json
+from npu_tts.platform.releases import installed
 
 if TYPE_CHECKING:
     from npu_tts.engine import Engine
@@ -47,28 +46,25 @@ def of_host() -> Json:
 
 def versions(*others: str) -> dict[str, str]:
     """Of those that are installed."""
-    found = {"npu-tts": __version__, "python": platform.python_version()}
-    for name in (*_PACKAGES, *others):
-        with suppress(metadata.PackageNotFoundError):
-            found[name] = metadata.version(name)
-    return found
+    found = {name: version for name in (*_PACKAGES, *others) if (version := installed(name))}
+    return {"npu-tts": __version__, "python": platform.python_version(), **found}
 
 
 def of_engine(engine: "Engine") -> Json:
     import torch
 
-    config, host, installed = engine.facts(), of_host(), versions()
+    config, host, packages = engine.facts(), of_host(), versions()
     kind, dry = config["device"], config.pop("dry_run")
     if kind == "npu" and not dry:
-        installed["cann"] = torch.get_device_module(kind).utils.get_cann_version()
+        packages["cann"] = torch.get_device_module(kind).utils.get_cann_version()
     if kind == "cuda":
-        installed["cuda"] = str(torch.version.cuda)
+        packages["cuda"] = str(torch.version.cuda)
     return {
         "evidence": DRY_RUN if dry else _EVIDENCE[kind],
         "model": config.pop("model"),
         "chip": config.pop("chip") or host["processor"],
         "host": host,
-        "versions": installed,
+        "versions": packages,
         "fast_paths": {key: config.pop(key) for key in ("operators", "graphs")},
         "config": config | {"max_length": engine.buckets.capacity, "threads": torch.get_num_threads()},
     }
