@@ -94,6 +94,8 @@ class Entrant:
         return timed
 
     def close(self) -> None:
+        if self._process.returncode is not None:  # closed before, and its id may be another's by now
+            return
         for number in (signal.SIGTERM, signal.SIGKILL):
             with suppress(ProcessLookupError):
                 os.killpg(self._process.pid, number)
