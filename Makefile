@@ -13,7 +13,7 @@ PYTEST := scripts/loopback-only.sh $(BIN)/python -m pytest
 PYTEST_2 := OMP_NUM_THREADS=1 $(PYTEST) -n 2 --dist loadfile
 CARD := $(wildcard /dev/davinci*)
 
-.PHONY: demo serve test test-quick test-all test-slow lint serving-env release-envs
+.PHONY: demo serve bench test test-quick test-all test-slow lint serving-env release-envs
 
 ifeq ($(CARD),)
 demo: $(VENV)/.installed
@@ -33,6 +33,9 @@ serve:
 	vllm serve "$(MODEL)" --omni $(ARGS)
 endif
 
+bench: $(VENV)/.tools serving-env
+	scripts/loopback-only.sh $(BIN)/python -m benchmarks $(ARGS)
+
 test: lint release-envs
 	$(PYTEST_2) -m "not slow"
 
@@ -42,7 +45,7 @@ test-quick: lint
 test-all: test test-slow
 
 # Real sizes run one at a time, for their memory.
-test-slow: $(VENV)/.tools release-envs
+test-slow: $(VENV)/.tools release-envs .venv-faster/.installed
 	$(PYTEST_2) -m slow -k "not test_real_size"
 	$(PYTEST) -m slow -k test_real_size
 
@@ -82,4 +85,8 @@ $(RELEASES_ENV)/0.%/.installed: constraints/vllm-omni-0.%.txt scripts/release-en
 
 $(RELEASES_ENV)/sglang/.installed: | serving-env
 	$(SERVING_ENV)/bin/python -m pip install --quiet --no-deps --no-compile --target $(@D) sglang-omni==0.1.9 sglang==0.5.22
+	touch $@
+
+.venv-faster/.installed: benchmarks/faster-qwen3-tts.txt $(VENV)/.installed
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(@D) --requirement $<
 	touch $@
