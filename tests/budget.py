@@ -4,11 +4,18 @@ FRAMES = (60, 160)
 KEYS = ("host_launches", "syncs", "device_kernels", "cpu_fallbacks")
 # By model: the budget of device kernels, then the count at a batch of 1 and of 8. docs/performance.md quotes these.
 KERNELS = {
-    "customvoice": (1800, 1446.4, 1544.4),
-    "customvoice-1b7": (1800, 1447.4, 1545.4),
-    "voxcpm-0.5b": (1150, 899.16, 929.28),
-    "voxcpm-1.5": (1750, 1325.28, 1357.4),
-    "voxcpm2": (2350, 1756.12, 1792.24),
+    "customvoice": (1100, 969.8, 969.8),
+    "customvoice-1b7": (1100, 970.8, 970.8),
+    "voxcpm-0.5b": (800, 697.72, 697.84),
+    "voxcpm-1.5": (1200, 1039.32, 1101.12),
+    "voxcpm2": (1600, 1391.64, 1467.12),
+}
+WITHOUT_TRITON = {
+    "customvoice": 1444.4,
+    "customvoice-1b7": 1445.4,
+    "voxcpm-0.5b": 890.16,
+    "voxcpm-1.5": 1316.28,
+    "voxcpm2": 1747.12,
 }
 
 

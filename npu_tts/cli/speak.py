@@ -44,6 +44,9 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 @click.option("--device", help="npu, cuda or cpu, with an index if needed. [default: the first of these found]")
 @click.option("--eager", is_flag=True, help="Capture no graphs.")
 @click.option("--no-fused", is_flag=True, help="Use each operator's plain PyTorch reference.")
+@click.option("--no-triton", is_flag=True, help="Use the vendor's operators in place of our Triton kernels.")
+@click.option("--int8", is_flag=True, help="Quantise the weights that a frame reads many times. The audio changes.")
+@click.option("--nz/--no-nz", default=None, help="Ascend's tiled weight layout. [default: on 310P only]")
 @click.option("--timings", is_flag=True, help="Print the time of each stage. Each then gets a graph of its own.")
 def speak(
     model: str,
@@ -59,6 +62,9 @@ def speak(
     device: str | None,
     eager: bool,
     no_fused: bool,
+    no_triton: bool,
+    int8: bool,
+    nz: bool | None,
     timings: bool,
     **settings: Any,
 ) -> None:
@@ -84,6 +90,9 @@ def speak(
         device=device,
         dtype=dtype,
         fused=not no_fused,
+        triton=not no_triton,
+        int8=int8,
+        nz=nz,
         batch_size=min(8, len(lines)) if batch_size is None else batch_size,
         max_length=max_length,
         graphs=not eager,

@@ -14,7 +14,7 @@ from npu_tts.errors import InputError, NpuTtsError
 from npu_tts.platform.host import cache_folder
 
 KERNEL_LIST = "kernels.txt"  # the name of each counter after the totals
-OTHER_KERNELS = ("legacy_kernel", "layout_copy", "stand_in")
+OTHER_KERNELS = ("legacy_kernel", "layout_copy", "stand_in", "triton")
 
 _RUNTIME = Path(__file__).with_name("runtime.c")
 _EMPTY_LIBRARIES = (

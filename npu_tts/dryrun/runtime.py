@@ -46,6 +46,6 @@ def count_layout_copy() -> None:
     library.standin_device_work(_COUNTERS["layout_copy"])
 
 
-def count_launch() -> None:
+def count_launch(kind: str = "stand_in") -> None:
     """A kernel that did not go through torch-npu here."""
-    library.standin_launch(_COUNTERS["stand_in"])
+    library.standin_launch(_COUNTERS[kind])

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from npu_tts.dryrun import capture, runtime, values, vendor
 from npu_tts.dryrun.hooks import follow
 from npu_tts.dryrun.values import leaves, on_device, on_host
+from npu_tts.dryrun.vendor.registry import TRAINING_CHIPS
 
 aten = torch.ops.aten
 Key = torch._C.DispatchKey
@@ -133,11 +134,23 @@ class Shadow(TorchDispatchMode):
         return (_on_cpu_alone if _sized_by_data(op, args, kwargs) else _with_values)(op, args, kwargs)
 
 
-def launch(kernel: Callable[..., object], *args: Any, **kwargs: Any) -> None:
+def _launch(kind: str, kernel: Callable[..., object], *args: Any, **kwargs: Any) -> None:
     """Stand in for a device kernel from outside torch-npu. `kernel` writes its results into its arguments."""
-    runtime.count_launch()
+    runtime.count_launch(kind)
     with _disable_current_modes():
         capture.issue(functools.partial(kernel, *on_host(args), **kwargs))
+
+
+launch = functools.partial(_launch, "stand_in")
+
+
+def launch_triton(kernel: Callable[..., object], *args: Any) -> None:
+    """The same for one of our own. It would take a host tensor's address for a device's."""
+    if runtime.chip_family not in TRAINING_CHIPS or any(isinstance(arg, Tensor) and arg.is_cpu for arg in args):
+        message = f"a Triton kernel needs one of the chips {', '.join(TRAINING_CHIPS)}, and every tensor on it"
+        runtime.note("contract_violation", message)
+        raise vendor.ContractError(f"dry run: {message}")
+    _launch("triton", kernel, *args)
 
 
 @functools.cache

@@ -1,15 +1,19 @@
 """Picks the device and dtype, and sets torch-npu up for graphs."""
 
 import importlib.util
+import os
 
 import torch
 
 from npu_tts.errors import InputError
 from npu_tts.ops import Target
-from npu_tts.ops.contract import dtype_name
+from npu_tts.ops.contract import TRITON, dtype_name
+from npu_tts.ops.triton.runners import StandIn, Triton, installed
 from npu_tts.platform.chips import family_of
-from npu_tts.platform.host import has_card
+from npu_tts.platform.host import has_card, in_dry_run
 
+TRITON_VARIABLE = "NPU_TTS_TRITON"
+TARGET_OPTIONS = ("fused", "triton", "int8", "nz")
 _DTYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "half": "float16", "float": "float32"}
 _DTYPES = {"cpu": ("float32", "bfloat16", "float16"), "cuda": ("bfloat16", "float16", "float32")}  # the default first
 
@@ -41,9 +45,37 @@ def _device(name: str | torch.device | None) -> torch.device:
     return torch.device(kind, int(index) if index else torch.get_device_module(kind).current_device())
 
 
-def open_target(device: str | torch.device | None, dtype: str | torch.dtype | None, fused: bool) -> Target:
+def _triton(place: torch.device, hardware: str, wanted: bool) -> Triton | StandIn | str:
+    """What runs our Triton kernels, or why nothing does."""
+    setting = os.environ.get(TRITON_VARIABLE, "").strip() or "1"
+    if setting not in ("0", "1"):
+        raise InputError(f"{TRITON_VARIABLE} must be 0 or 1, not {setting!r}.")
+    if not wanted or setting == "0":
+        return "Triton is switched off" + f" by {TRITON_VARIABLE}=0" * wanted
+    if hardware not in TRITON:
+        return f"no Triton on {hardware}"
+    if place.type == "npu" and in_dry_run():
+        from npu_tts.dryrun.shadow import launch_triton
+
+        return StandIn(launch_triton)
+    return installed(place)
+
+
+def open_target(
+    device: str | torch.device | None,
+    dtype: str | torch.dtype | None,
+    fused: bool = True,
+    triton: bool = True,
+    int8: bool = False,
+    nz: bool | None = None,
+) -> Target:
     """With no device, the first of npu, cuda and cpu that is there. With no dtype, the usual one for it."""
+    for option, value in zip(TARGET_OPTIONS, (fused, triton, int8, False if nz is None else nz), strict=True):
+        if value not in (True, False):
+            raise InputError(f"{option} must be true or false, not {value!r}.")
     place = _device(device)
+    if nz and place.type != "npu":
+        raise InputError(f"NZ is a weight layout of Ascend, and the device is {place.type}. Leave that option out.")
     if place.type == "npu":
         npu = torch.get_device_module("npu")
         npu.set_device(place)
@@ -59,4 +91,6 @@ def open_target(device: str | torch.device | None, dtype: str | torch.dtype | No
     name = dtypes[0] if name == "auto" else _DTYPE_ALIASES.get(name, name)
     if name not in dtypes:
         raise InputError(f"{hardware} cannot run the dtype {name}. Use one of: {', '.join(dtypes)}.")
-    return Target(place, getattr(torch, name), hardware, fused)
+    return Target(
+        place, getattr(torch, name), hardware, fused, [], _triton(place, hardware, triton and fused), int8, nz
+    )

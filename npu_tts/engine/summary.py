@@ -20,7 +20,8 @@ def describe(title: str, target: Target, pool: GraphPool, buckets: Buckets) -> s
 
     lines = [
         f"{title} on {target.device} ({target.hardware}), {dtype_name(target.dtype)}, "
-        f"{buckets.slots} x {buckets.capacity} positions"
+        f"{buckets.slots} x {buckets.capacity} positions",
+        f"  {'Triton':<18}{target.triton}",
     ]
     for (operator, form, reason), where in sorted(sites.items()):
         scope = f" in {', '.join(where)}" if operators.count(operator) > 1 else ""
@@ -43,6 +44,8 @@ def setup(target: Target, pool: GraphPool, buckets: Buckets) -> dict[str, Any]:
         "slots": buckets.slots,
         "chunk_frames": buckets.chunks[-1],
         "fused": target.fused,
+        "triton": str(target.triton),
+        "int8": target.int8,
         "stage_graphs": pool.stage_graphs,
         "operators": [dict(zip(("operator", "form", "reason"), form, strict=True)) for form in forms],
         "graphs": [asdict(grant) for grant in pool.grants],

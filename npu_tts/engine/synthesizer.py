@@ -172,6 +172,9 @@ def load(
     chunk_frames: int = 8,
     graphs: bool = True,
     fused: bool = True,
+    triton: bool = True,
+    int8: bool = False,
+    nz: bool | None = None,
     stage_graphs: bool = False,
     trial: Request | None = None,
     **options: Any,
@@ -179,13 +182,15 @@ def load(
     """Load a hub id or a folder, and capture all its graphs.
 
     `batch_size` requests run at once, each with room for `max_length` positions of prompt and speech. `chunk_frames`
-    are made between two waits for the device. `graphs=False` and `fused=False` give the plain path.
+    are made between two waits for the device. `graphs=False` and `fused=False` give the plain path, and
+    `triton=False` leaves out only our own kernels. `int8` quantises the weights that a frame reads many times. `nz`
+    lays weights out in Ascend's tiles, which by default only 310P does.
     `stage_graphs` cuts a frame's graph into one per stage, for a profiler to tell apart. A `trial` request is checked
     first, so that a mistyped voice does not wait for the captures. `options` are the model's own start-up settings,
     such as VoxCPM's `flow_steps`.
     """
     started = time.perf_counter()
-    target = open_target(device, dtype, fused)
+    target = open_target(device, dtype, fused, triton, int8, nz)
     folder = locate(model)
     frontend = family_of(folder).frontend(folder)
     if trial:

@@ -2,11 +2,11 @@
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from npu_tts.layers.transformer import StackShape
-from npu_tts.ops import CacheView, Target
-
-PAGE = 128  # the one page size that Ascend's attention takes for both prefill and decode
+from npu_tts.ops import PAGE, CacheView, Target
+from npu_tts.ops.short_attention import scratch_view
 
 
 class _Cache:
@@ -32,11 +32,15 @@ class PagedCache(_Cache):
 
     def view(self, slots: Tensor, positions: Tensor, length: int) -> CacheView:
         """slots (batch,), positions (batch, tokens), all below `length`."""
+        cells, spans = torch.add(positions, slots[:, None], alpha=self._capacity).flatten(), None
+        if cells.is_cpu and positions.shape[1] == 1:
+            spans = [slice(cell - cell % self._capacity, cell + 1) for cell in cells.tolist()]
         return CacheView(
-            cells=torch.add(positions, slots[:, None], alpha=self._capacity).flatten(),
+            cells=cells,
             length=length,
             hidden=self._columns[:length] > positions[:, None, :, None],
             pages=self._pages[:, : length // PAGE].index_select(0, slots),
+            spans=spans,
         )
 
     def wipe(self, slot: int) -> None:
@@ -83,8 +87,4 @@ class ScratchCache(_Cache):
 
     def view(self, rows: int, start: int, tokens: int) -> CacheView:
         """A constant, to build before capture. Its length is exact, so leftovers of earlier steps are never read."""
-        positions = torch.arange(start, start + tokens).expand(rows, -1)
-        cells = positions + self._capacity * torch.arange(rows)[:, None]
-        hidden = torch.arange(self._capacity) > positions[:, None, :, None]
-        put = self._target.put
-        return CacheView(put(cells.flatten()), start + tokens, put(hidden) if tokens > 1 else None, None)
+        return tree_map_only(Tensor, self._target.put, scratch_view(rows, self._capacity, start, tokens))

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -40,7 +41,7 @@ class Sampling:
 
 
 def pack(settings: Sequence[Sampling]) -> Tensor:
-    """(5, batch) on the host, for `Rows`."""
+    """(5, batch) on the host, for `Sampler.rows`."""
     rows = [
         (1.0, 1, 1.0, s.repetition_penalty, 0.0)
         if s.greedy
@@ -50,33 +51,28 @@ def pack(settings: Sequence[Sampling]) -> Tensor:
     return torch.tensor(rows, dtype=torch.float32).T.contiguous()
 
 
-class Rows:
-    """A batch's settings and noise on the device. `uniform` is (batch, ...) fp32 in [0, 1)."""
+class Rows(NamedTuple):
+    """A batch's settings and noise on the device."""
 
-    def __init__(self, packed: Tensor, uniform: Tensor) -> None:
-        coldness, top_k, self.top_p, penalty, noisy = packed
-        self.coldness, self.penalty = coldness[:, None], penalty[:, None]
-        self.top_k, self.has_top_k = top_k.clamp(min=1).int(), top_k > 0
-        # Gumbel noise, or none for a greedy row, which so takes the first of tied tokens as argmax does.
-        self.noise = uniform.clamp(min=1e-20).log_().neg_().log_().mul_(-noisy[:, None])
+    settings: ops.Settings
+    penalty: Tensor  # (batch, 1)
+    noise: tuple[Tensor, ...]  # (batch, vocabulary) for each draw
 
 
 class Sampler:
-    """With `optional_top_k`, a row may switch top-k off. That costs a second filter for the whole batch."""
+    """Makes `draws` draws a frame. A `guarded` one takes penalties and bans, and its rows may switch top-k off."""
 
-    def __init__(self, target: ops.Target, site: str, optional_top_k: bool = False) -> None:
-        self._draw = target.choose(ops.SAMPLING, site, torch.float32)
-        self._optional_top_k = optional_top_k
+    def __init__(self, target: ops.Target, site: str, vocabulary: int, draws: int = 1, guarded: bool = False) -> None:
+        self._vocabulary = vocabulary
+        self._gumbel = target.choose(ops.GUMBEL, site, torch.float32, width=draws * vocabulary)
+        self._next = target.choose(ops.NEXT_TOKEN, site, vocabulary=vocabulary, guarded=guarded)
 
-    def __call__(self, logits: Tensor, rows: Rows, noise: Tensor) -> Tensor:
-        """logits and noise (batch, vocabulary) to (batch,) ids."""
-        logits = logits * rows.coldness  # fp32 from here on
-        ids = self._draw(logits, rows.top_k, rows.top_p, noise)
-        if self._optional_top_k:
-            ids = torch.where(rows.has_top_k, ids, self._draw(logits, None, rows.top_p, noise))
-        return ids
+    def rows(self, packed: Tensor, uniform: Tensor) -> Rows:
+        """`uniform` is (batch, draws * vocabulary) fp32 in [0, 1)."""
+        coldness, top_k, top_p, penalty, noisy = packed
+        noise = self._gumbel(uniform, noisy).split(self._vocabulary, 1)
+        return Rows(ops.Settings(coldness, top_k.int(), top_p), penalty[:, None], noise)
 
-
-def penalise(logits: Tensor, factors: Tensor) -> Tensor:
-    """The repetition penalty of transformers. `factors` holds the penalty for a token seen before, else 1."""
-    return torch.where(logits > 0, logits / factors, logits * factors)
+    def __call__(self, logits: Tensor, rows: Rows, draw: int = 0, guards: ops.Guards | None = None) -> Tensor:
+        """logits (batch, vocabulary) to (batch,) ids."""
+        return self._next(logits, rows.settings, rows.noise[draw], guards)

@@ -1,13 +1,18 @@
 """A pre-norm decoder stack (Llama, Qwen, MiniCPM) on merged weights and fused operators."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from npu_tts import ops
+from npu_tts.layers.linear import Linear
+from npu_tts.ops import short_attention
+from npu_tts.ops.contract import Call
 
 Shapes = dict[str, tuple[int, ...]]
 Rotation = tuple[Tensor, Tensor]  # cos and sin, each (batch, tokens, 1, dim)
@@ -64,27 +69,38 @@ class StackShape:
 class _Layer:
     """One layer's weights, with QKV and gate-up merged and each branch's scale folded into its last linear."""
 
-    def __init__(self, target: ops.Target, shape: StackShape, read: Callable[[str], Tensor], prefix: str) -> None:
-        def merged(*names: str) -> Tensor:
-            return target.put(torch.cat([read(f"{prefix}{name}.weight") for name in names]))
+    def __init__(
+        self, target: ops.Target, shape: StackShape, read: Callable[[str], Tensor], linear: Callable[[Tensor], Linear]
+    ) -> None:
+        def merged(*names: str) -> Linear:
+            return linear(torch.cat([read(f"{name}_proj.weight") for name in names]))
 
-        def scaled(name: str, branch: str) -> Tensor:
-            scale = read(f"{prefix}{branch}_layer_scale.scale")[:, None] if shape.layer_scale else 1.0
-            return target.put(read(f"{prefix}{name}.weight").float() * (scale * shape.branch_gain))
+        def scaled(name: str, branch: str) -> Linear:
+            weight = read(f"{branch}.{name}_proj.weight")
+            if not shape.layer_scale and shape.branch_gain == 1:
+                return linear(weight)
+            scale = read(f"{branch}_layer_scale.scale")[:, None] if shape.layer_scale else 1.0
+            return linear(weight.float() * (scale * shape.branch_gain))
 
-        self.attention_gain = merged("input_layernorm")
-        self.qkv = merged("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
-        self.qk_gains = (merged("self_attn.q_norm"), merged("self_attn.k_norm")) if shape.qk_norm else None
-        self.out = scaled("self_attn.o_proj", "self_attn")
-        self.mlp_gain = merged("post_attention_layernorm")
-        self.gate_up = merged("mlp.gate_proj", "mlp.up_proj")
-        self.down = scaled("mlp.down_proj", "mlp")
+        gains = None
+        if shape.qk_norm:
+            counts = {"q": shape.heads, "k": shape.kv_heads}
+            rows = [read(f"self_attn.{x}_norm.weight").expand(count, -1) for x, count in counts.items()]
+            gains = target.put(torch.cat(rows))
+        self.heads = ops.Heads(shape.heads, shape.kv_heads, shape.head_dim, shape.eps, gains)
+        self.attention_gain = target.put(read("input_layernorm.weight"))
+        self.qkv = merged("self_attn.q", "self_attn.k", "self_attn.v")
+        self.out = scaled("o", "self_attn")
+        self.mlp_gain = target.put(read("post_attention_layernorm.weight"))
+        self.gate_up = merged("mlp.gate", "mlp.up")
+        self.down = scaled("down", "mlp")
 
 
 class Stack:
     """`read` gives a checkpoint's tensor by its name, and `site` names this stack in reports.
 
-    A `cached` stack is causal. Any other attends both ways, within each call.
+    A `cached` stack is causal. Any other attends both ways, within each call. A stack that never attends to more than
+    a few `positions` says so, and takes a `ScratchCache` if any. One that is `reread` runs many times a frame.
     """
 
     def __init__(
@@ -95,22 +111,28 @@ class Stack:
         prefix: str,
         site: str,
         cached: bool = True,
+        positions: int | None = None,
+        reread: bool = False,
     ) -> None:
-        self.shape = shape
-        self._target = target
-        self._layers = [_Layer(target, shape, read, f"{prefix}layers.{i}.") for i in range(shape.layers)]
-        self._final_gain = target.put(read(f"{prefix}norm.weight"))
-        self._head_orders: dict[int, Tensor] = {}
+        def layer(name: str) -> _Layer:
+            return _Layer(target, shape, lambda part: read(name + part), linear)
 
-        heads = {"heads": shape.heads, "kv_heads": shape.kv_heads, "head_dim": shape.head_dim}
-        self._norm = target.choose(ops.RMS_NORM, site, width=min(shape.width, shape.head_dim))
-        self._add_norm = target.choose(ops.ADD_RMS_NORM, site)
-        self._rope = target.choose(ops.ROPE, site, head_dim=shape.head_dim)
-        self._swiglu = target.choose(ops.SWIGLU, site, width=2 * shape.ffn)
-        self._attend_many = target.choose(ops.ATTENTION, f"{site} (several tokens)", None, tokens=2, **heads)
-        if cached:
-            self._attend_one = target.choose(ops.ATTENTION, site, None, tokens=1, **heads)
-            self._write = target.choose(ops.KV_WRITE, site)
+        self.shape, linear = shape, partial(Linear, target, site, reread=reread, several=not cached)
+        matrices = sum(math.prod(size) for size in shape.tensors("").values() if len(size) == 2)
+        target.reserve(matrices * (1 if target.int8 and reread else target.dtype.itemsize))
+        self._layers = [layer(f"{prefix}layers.{i}.") for i in range(shape.layers)]
+        self._final_gain = target.put(read(f"{prefix}norm.weight"))
+
+        choose = target.chooser(site)
+        self._norm = choose(ops.RMS_NORM, width=shape.width)
+        self._add_norm = choose(ops.ADD_RMS_NORM, width=shape.width)
+        self._swiglu = choose(ops.SWIGLU, width=2 * shape.ffn)
+        sizes = {"heads": shape.heads, "kv_heads": shape.kv_heads, "head_dim": shape.head_dim}
+        sizes |= {"normed": shape.qk_norm, "cached": cached}
+        if positions:
+            self._attend = choose(ops.SHORT_ATTENTION, positions=positions, **sizes)
+        else:
+            self._attend = short_attention.parts(choose, Call(**sizes), paged=cached)
 
     def __call__(
         self,
@@ -121,7 +143,6 @@ class Stack:
     ) -> Tensor:
         """(batch, tokens, width) in and out, after the final norm. `cache` holds each layer's keys and values."""
         eps = self.shape.eps
-        attend = self._attend_one if x.shape[1] == 1 else self._attend_many
         view = view or ops.CacheView(None, x.shape[1], None, None)
         residual = None
         for index, layer in enumerate(self._layers):
@@ -129,38 +150,15 @@ class Stack:
                 x, residual = self._norm(x, layer.attention_gain, eps), x
             else:
                 x, residual = self._add_norm(x, residual, layer.attention_gain, eps)
-            q, k, v = self._split(F.linear(x, layer.qkv))
-            if layer.qk_gains:
-                q, k = self._norm(q, layer.qk_gains[0], eps), self._norm(k, layer.qk_gains[1], eps)
-            if rotation:
-                q, k = self._rope(q, k, *rotation)
-            if cache:
-                self._write(k.flatten(0, 1), v.flatten(0, 1), *cache[index], view.cells)
-                k, v = cache[index]
-            x, residual = self._add_norm(F.linear(attend(q, k, v, view), layer.out), residual, layer.mlp_gain, eps)
-            x = F.linear(self._swiglu(F.linear(x, layer.gate_up)), layer.down)
+            x = self._attend(layer.qkv(x), layer.heads, rotation, cache[index] if cache else None, view)
+            x, residual = self._add_norm(layer.out(x), residual, layer.mlp_gain, eps)
+            x = layer.down(self._swiglu(layer.gate_up(x)))
         return self._add_norm(x, residual, self._final_gain, eps)[0]
 
     @property
     def nbytes(self) -> int:
         """Of the matrices that one call reads."""
         return sum(w.nbytes for layer in self._layers for w in (layer.qkv, layer.out, layer.gate_up, layer.down))
-
-    def _split(self, qkv: Tensor) -> list[Tensor]:
-        """Contiguous q, k and v, each (batch, tokens, heads, dim).
-
-        With several tokens their slices are strided, and each fused kernel would copy its own. One gather that puts
-        all q heads before all k and v heads replaces those three copies.
-        """
-        shape, count = self.shape, qkv.shape[0] * qkv.shape[1]
-        sizes = [shape.heads, shape.kv_heads, shape.kv_heads]
-        heads = qkv.view(-1, shape.head_dim)
-        if count > 1:
-            if count not in self._head_orders:
-                parts = torch.arange(len(heads)).view(count, -1).split(sizes, 1)
-                self._head_orders[count] = self._target.put(torch.cat([part.flatten() for part in parts]))
-            heads = heads.index_select(0, self._head_orders[count])
-        return [part.view(*qkv.shape[:2], -1, shape.head_dim) for part in heads.split([count * n for n in sizes])]
 
 
 class Rotary:

@@ -1,9 +1,12 @@
 """Finding a checkpoint and reading its files, with every tensor accounted for."""
 
+import ctypes
 import json
 import logging
+import math
 import os
 import pickle
+import sys
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -20,6 +23,7 @@ from npu_tts.layers.transformer import Shapes
 logger = logging.getLogger(__name__)
 
 _MAX_JSON_BYTES = 32 << 20
+_MAPPED_BYTES = 32 << 20
 
 
 def locate(model: str | os.PathLike[str], revision: str | None = None) -> Path:
@@ -93,25 +97,22 @@ def _unpickle(path: Path) -> dict[str, Tensor]:
     return {name: tensor.detach() for name, tensor in tensors.items() if isinstance(tensor, Tensor)}
 
 
+def _trim_heap() -> None:
+    """glibc keeps what temporaries leave free between the weights, a tenth of their size, until it is told not to."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
 class Weights:
     """A safetensors file or a pickle that holds the tensors of `expected`. Call it with a name to read one.
 
-    Any other tensor is an error if `exact`, and otherwise a warning.
+    Any other tensor is an error if `exact`, and otherwise a warning. What has been read of a mapped file stays in the
+    process's memory, as a second copy of the weights, so the file is mapped anew every so often.
     """
 
     def __init__(self, path: Path, expected: Shapes, exact: bool = True) -> None:
-        self._read: Callable[[str], Tensor]
-        if require(path).suffix == ".safetensors":
-            try:
-                file = safe_open(path, "pt")
-            except SafetensorError as error:
-                raise InputError(f"{path} is cut short or damaged ({error}). Download it again.") from None
-            self._read = file.get_tensor
-            found = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
-        else:
-            tensors = _unpickle(path)
-            self._read = tensors.__getitem__
-            found = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+        self._path = require(path)
+        found = self._open()
         unknown = found.keys() - expected.keys()
         faults = {
             "lacks": expected.keys() - found.keys(),
@@ -123,8 +124,30 @@ class Weights:
         if unknown:
             logger.warning("%s has tensors that are not used: %s.", path, _some(unknown))
 
+    def _open(self) -> Shapes:
+        self._read: Callable[[str], Tensor]
+        self._allowance: float = _MAPPED_BYTES
+        if self._path.suffix != ".safetensors":
+            tensors = _unpickle(self._path)
+            self._read = tensors.__getitem__
+            if not zipfile.is_zipfile(self._path):  # torch's older format cannot be mapped
+                self._allowance = math.inf
+            return {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+        try:
+            file = safe_open(self._path, "pt")
+        except SafetensorError as error:
+            raise InputError(f"{self._path} is cut short or damaged ({error}). Download it again.") from None
+        self._read = file.get_tensor
+        return {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+
     def __call__(self, name: str) -> Tensor:
-        return self._read(name)
+        tensor = self._read(name)
+        if tensor.nbytes > self._allowance:  # so a large tensor shares its mapping with none that might outlive it
+            self._open()
+            _trim_heap()
+            tensor = self._read(name)
+        self._allowance -= tensor.nbytes
+        return tensor
 
     def pair(self, name: str) -> list[Tensor]:
         """The weight and bias of the layer `name`."""

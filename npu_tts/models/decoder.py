@@ -17,6 +17,8 @@ from npu_tts.models.recent import Recent
 from npu_tts.profiler import stage
 
 _CONTEXTS_KEPT = 32
+# A vocoder's last layers hold tens of channels for each sample. A batch goes through in turns, to bound that memory.
+_SAMPLES_AT_ONCE = 1 << 17
 
 
 class FrameModel(Protocol):
@@ -35,6 +37,7 @@ class FrameModel(Protocol):
 class Vocoder(Protocol):
     state: StreamState
     sample_rate: int
+    frame_samples: int
 
     def __call__(self, slots: Tensor, positions: Tensor, frames: Tensor, /) -> Tensor:
         """slots (batch,), positions (batch, n), frames (batch, n, ...) to (batch, n, samples) in fp32."""
@@ -124,7 +127,10 @@ class Decoder(ABC):
     def _vocoder_step(self, slots: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         batch, count = positions.shape
         frames = self._frames[batch][:count]
-        return self._vocoder(slots, positions, frames.transpose(0, 1)), frames, self._status[batch][:count]
+        rows = max(1, _SAMPLES_AT_ONCE // (count * self._vocoder.frame_samples))
+        turns = zip(slots.split(rows), positions.split(rows), frames.transpose(0, 1).split(rows), strict=True)
+        audio = [self._vocoder(*turn) for turn in turns]
+        return audio[0] if len(audio) == 1 else torch.cat(audio), frames, self._status[batch][:count]
 
     # For the engine
 

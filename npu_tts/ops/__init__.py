@@ -1,26 +1,44 @@
 """Operators: each is a PyTorch reference, its fast forms and their contracts. `kernels/README.md` lists them."""
 
 from npu_tts.ops.add_rms_norm import ADD_RMS_NORM
-from npu_tts.ops.attention import ATTENTION, CacheView
+from npu_tts.ops.attention import ATTENTION, PAGE, CacheView
+from npu_tts.ops.embedding_sum import EMBEDDING_SUM
+from npu_tts.ops.flow_step import FLOW_STEP
+from npu_tts.ops.gumbel import GUMBEL
+from npu_tts.ops.int8_linear import INT8_LINEAR
 from npu_tts.ops.kv_write import KV_WRITE
+from npu_tts.ops.next_token import NEXT_TOKEN, Guards, Settings
 from npu_tts.ops.rms_norm import RMS_NORM
 from npu_tts.ops.rope import ROPE
 from npu_tts.ops.sampling import MAX_TOP_K, SAMPLING
+from npu_tts.ops.short_attention import SHORT_ATTENTION
 from npu_tts.ops.snake import SNAKE
+from npu_tts.ops.split_qkv import SPLIT_QKV, Heads
 from npu_tts.ops.swiglu import SWIGLU
 from npu_tts.ops.target import Choice, Target
 
 __all__ = [
     "ADD_RMS_NORM",
     "ATTENTION",
+    "EMBEDDING_SUM",
+    "FLOW_STEP",
+    "GUMBEL",
+    "INT8_LINEAR",
     "KV_WRITE",
     "MAX_TOP_K",
+    "NEXT_TOKEN",
+    "PAGE",
     "RMS_NORM",
     "ROPE",
     "SAMPLING",
+    "SHORT_ATTENTION",
     "SNAKE",
+    "SPLIT_QKV",
     "SWIGLU",
     "CacheView",
     "Choice",
+    "Guards",
+    "Heads",
+    "Settings",
     "Target",
 ]

@@ -1,20 +1,23 @@
-"""Grouped-query attention over a KV cache. Sizes: `tokens` (queries per row), `heads`, `kv_heads`, `head_dim`.
+"""Grouped-query attention over a KV cache. Sizes: `tokens` (queries per row), `heads`, `kv_heads`, `head_dim`,
+`paged`.
 
 q is (batch, tokens, heads, dim), keys and values are (pages, page size, kv heads, dim), and the result is
 (batch, tokens, heads * dim).
 """
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from npu_tts.ops.contract import HALF, NOT_ASCEND, Form, Operator
+from npu_tts.ops.contract import CUDA, HALF, NOT_ASCEND, Call, Draw, Form, Launch, Operator
+
+PAGE = 128  # the one page size that Ascend's attention takes for both prefill and decode
 
 
-@dataclass(frozen=True)
-class CacheView:
+class CacheView(NamedTuple):
     """Where one call writes in a KV cache and what it reads.
 
     A capture freezes `length`. What changes between replays is therefore in the tensors.
@@ -24,18 +27,20 @@ class CacheView:
     length: int  # positions read per row
     hidden: Tensor | None  # (batch, 1, tokens, whole pages); True hides a position, the reverse of SDPA
     pages: Tensor | None  # (batch, length / page size) int32; None if row i is page i
+    spans: list[slice] | None = None  # on the CPU, which captures nothing: the cells that each row's one query sees
 
 
 def _rows(cache: Tensor, view: CacheView, batch: int) -> Tensor:
     """(batch, kv heads, length, dim). PyTorch has no paged attention, so pages are gathered here."""
-    rows = cache[:batch] if view.pages is None else cache.index_select(0, view.pages.flatten())
-    return rows.view(batch, -1, *cache.shape[2:])[:, : view.length].transpose(1, 2)
+    if view.pages is None:
+        return cache[:batch, : view.length].transpose(1, 2)
+    return cache.index_select(0, view.pages.flatten()).view(batch, view.length, *cache.shape[2:]).transpose(1, 2)
 
 
 def reference(q: Tensor, keys: Tensor, values: Tensor, view: CacheView) -> Tensor:
     """Spelled out, because torch-npu turns SDPA into a training kernel that is not meant for graphs."""
     batch, tokens, _, dim = q.shape
-    k, v = _rows(keys, view, batch), _rows(values, view, batch)
+    k, v = _rows(keys, view, batch).to(q.dtype), _rows(values, view, batch).to(q.dtype)
     grouped = q.transpose(1, 2).reshape(batch, k.shape[1], -1, dim)
     scores = ((grouped * dim**-0.5) @ k.transpose(2, 3)).view(batch, -1, tokens, view.length).float()
     if view.hidden is not None:
@@ -44,8 +49,21 @@ def reference(q: Tensor, keys: Tensor, values: Tensor, view: CacheView) -> Tenso
     return (weights @ v).view(batch, -1, tokens, dim).transpose(1, 2).flatten(2)
 
 
+def _unmasked(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """For one query per row. A group's heads pass as the queries of one head, so its keys are read once."""
+    batch, groups, _, dim = k.shape
+    return F.scaled_dot_product_attention(q.view(batch, groups, -1, dim), k, v).reshape(batch, 1, -1)
+
+
 def native(q: Tensor, keys: Tensor, values: Tensor, view: CacheView) -> Tensor:
-    k, v = _rows(keys, view, len(q)), _rows(values, view, len(q))
+    if view.spans:
+        k, v = (cache.view(1, -1, *cache.shape[2:]).transpose(1, 2) for cache in (keys, values))
+        rows = [_unmasked(q[row], k[:, :, span], v[:, :, span]) for row, span in enumerate(view.spans)]
+        return rows[0] if len(rows) == 1 else torch.cat(rows)
+    batch, tokens, _, _ = q.shape
+    k, v = _rows(keys, view, batch), _rows(values, view, batch)
+    if view.hidden is None and tokens == 1:
+        return _unmasked(q, k, v)
     visible = None if view.hidden is None else ~view.hidden[..., : view.length]
     return F.scaled_dot_product_attention(q.transpose(1, 2), k, v, visible, enable_gqa=True).transpose(1, 2).flatten(2)
 
@@ -88,6 +106,25 @@ def incremental(q: Tensor, keys: Tensor, values: Tensor, view: CacheView) -> Ten
     return torch.stack(results, 2).view(batch, 1, -1)
 
 
+def plan(q: Tensor, keys: Tensor, values: Tensor, view: CacheView) -> Launch:
+    batch, _, heads, dim = q.shape
+    assert view.pages is not None and view.hidden is not None
+    out = q.new_empty(batch, 1, heads * dim)
+    args = q.contiguous(), keys, values, view.pages.contiguous(), view.hidden.contiguous(), out, view.length, dim**-0.5
+    sizes = {"HEADS": heads, "KV_HEADS": keys.shape[2], "DIM": dim, "PAGE": keys.shape[1]}
+    return Launch("cuda.paged_attention", batch * heads, args, sizes, out)
+
+
+def examples(c: Call, draw: Draw) -> Iterator[tuple[Any, ...]]:
+    """One row sees into its second page, and the other nothing of its first."""
+    places = torch.arange(2 * PAGE)
+    hidden = torch.stack([places > PAGE + 4, places < PAGE + 9])[:, None, None]
+    view = CacheView(None, 2 * PAGE, hidden, torch.tensor([[3, 0], [1, 2]], dtype=torch.int32))
+    yield draw(2, 1, c.heads, c.head_dim), *(draw(4, PAGE, c.kv_heads, c.head_dim) for _ in "kv"), view
+
+
+COMMON_HEADS = {"heads of 64 or 128": lambda c: c.head_dim in (64, 128)}
+_ONE_QUERY = {"one query per row": lambda c: c.tokens == 1}
 _HEAD_LIMITS = {
     "heads of at most 512, in steps of 16": lambda c: c.head_dim <= 512 and c.head_dim % 16 == 0,
     "at most 256 heads, 64 to a KV head": lambda c: c.heads <= min(256, 64 * c.kv_heads),
@@ -97,12 +134,9 @@ ATTENTION = Operator(
     reference,
     (
         Form("npu_fused_infer_attention_score", fused_infer, {"910B": HALF, "A3": HALF}, _HEAD_LIMITS),
-        Form(
-            "npu_incre_flash_attention",
-            incremental,
-            {"310P": (torch.float16,)},
-            {"one query per row": lambda c: c.tokens == 1, **_HEAD_LIMITS},
-        ),
+        Form("npu_incre_flash_attention", incremental, {"310P": (torch.float16,)}, _ONE_QUERY | _HEAD_LIMITS),
+        Form("triton", plan, CUDA, {**_ONE_QUERY, **COMMON_HEADS, "a paged cache": lambda c: c.paged}),
         Form("torch", native, NOT_ASCEND),
     ),
+    examples=examples,
 )

@@ -11,6 +11,8 @@ from npu_tts.ops.contract import FLOATS, NO_BF16, Form, Operator
 
 
 def reference(k: Tensor, v: Tensor, keys: Tensor, values: Tensor, cells: Tensor) -> None:
+    if k.dtype != keys.dtype:  # a check in float64
+        k, v = k.to(keys.dtype), v.to(keys.dtype)
     keys.flatten(0, 1).index_copy_(0, cells, k)
     values.flatten(0, 1).index_copy_(0, cells, v)
 

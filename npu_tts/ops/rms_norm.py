@@ -1,5 +1,7 @@
 """RMSNorm over the last dimension. Sizes: `width`."""
 
+import functools
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -16,9 +18,23 @@ def ascend(x: Tensor, gain: Tensor, eps: float) -> Tensor:
     return torch.ops.npu.npu_rms_norm(x, gain, eps)[0]
 
 
+@functools.cache
+def _constants(width: int, eps: float) -> tuple[Tensor, ...]:
+    return torch.tensor([(width * eps) ** 0.5, 0], dtype=torch.float32, device="cpu").unbind()
+
+
+def _by_length(x: Tensor, gain: Tensor, eps: float) -> Tensor:
+    """Four calls and no Python scalar to wrap. On the CPU, PyTorch's own makes twice as many."""
+    width = x.shape[-1]
+    floor, zero = _constants(width, eps)
+    return torch.addcmul(zero, x / torch.linalg.vector_norm(x, 2, -1, True).hypot_(floor), gain, value=width**0.5)
+
+
 def native(x: Tensor, gain: Tensor, eps: float) -> Tensor:
-    """Not for Ascend, where torch-npu splits this call into eight kernels."""
-    return F.rms_norm(x, gain.shape, gain, eps)
+    """Not for Ascend, where torch-npu splits `rms_norm` into eight kernels."""
+    if x.dtype is torch.float32 and x.is_cpu:
+        return _by_length(x, gain, eps)
+    return F.rms_norm(x, gain.shape, gain, eps) if gain.dim() == 1 else F.rms_norm(x, x.shape[-1:], None, eps) * gain
 
 
 RMS_NORM = Operator(

@@ -7,6 +7,7 @@ real batch size: the Ascend kernel does not broadcast them.
 import torch
 from torch import Tensor
 
+from npu_tts.ops.attention import COMMON_HEADS
 from npu_tts.ops.contract import EVERY_ASCEND, Form, Operator
 
 
@@ -23,15 +24,4 @@ def ascend(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tens
     return torch.ops.npu.npu_apply_rotary_pos_emb(q, k, cos, sin, "BSND", "half")
 
 
-ROPE = Operator(
-    "rope",
-    reference,
-    (
-        Form(
-            "npu_apply_rotary_pos_emb",
-            ascend,
-            EVERY_ASCEND,
-            {"heads of 64 or 128": lambda c: c.head_dim in (64, 128)},
-        ),
-    ),
-)
+ROPE = Operator("rope", reference, (Form("npu_apply_rotary_pos_emb", ascend, EVERY_ASCEND, COMMON_HEADS),))

@@ -29,4 +29,18 @@ def ascend(logits: Tensor, top_k: Tensor | None, top_p: Tensor, noise: Tensor) -
     return (torch.ops.npu.npu_top_k_top_p(logits, top_p, top_k) + noise).argmax(-1)
 
 
-SAMPLING = Operator("sampling", reference, (Form("npu_top_k_top_p", ascend, {"910B": FLOATS, "A3": FLOATS}),))
+def on_host(logits: Tensor, top_k: Tensor | None, top_p: Tensor, noise: Tensor) -> Tensor:
+    """The CPU may read the settings, so it sorts only if some row has a top-p."""
+    if min(top_p.tolist()) < 1:
+        return reference(logits, top_k, top_p, noise)
+    if top_k is None:
+        return (logits + noise).argmax(-1)
+    lowest = logits.topk(max(top_k.tolist())).values.gather(1, top_k.long()[:, None] - 1)
+    return (logits + noise).masked_fill_(logits < lowest, -torch.inf).argmax(-1)
+
+
+SAMPLING = Operator(
+    "sampling",
+    reference,
+    (Form("npu_top_k_top_p", ascend, {"910B": FLOATS, "A3": FLOATS}), Form("topk", on_host, {"cpu": FLOATS})),
+)

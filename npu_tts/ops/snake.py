@@ -3,10 +3,16 @@
 x is (batch, channels, time). frequency and gain are (channels, 1), worked out once at load.
 """
 
+from collections.abc import Iterator
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from npu_tts.ops.contract import EVERY_ASCEND, NOT_ASCEND, Form, Operator
+from npu_tts.ops.contract import EVERY_ASCEND, NOT_ASCEND, TRITON, Call, Draw, Form, Launch, Operator, pieces
+
+_TILE = 2048
+_COLUMNS = (32, 256, _TILE)  # a vocoder goes from many short channels to a few long ones; each shape is a compilation
 
 
 def reference(x: Tensor, frequency: Tensor, gain: Tensor) -> Tensor:
@@ -19,4 +25,25 @@ def addcmul(x: Tensor, frequency: Tensor, gain: Tensor) -> Tensor:
     return torch.addcmul(x, wave.mul_(wave), gain)
 
 
-SNAKE = Operator("snake", reference, (Form("addcmul", addcmul, EVERY_ASCEND | NOT_ASCEND),))
+def plan(x: Tensor, frequency: Tensor, gain: Tensor) -> Launch:
+    batch, channels, time = x.shape
+    columns = next((columns for columns in _COLUMNS if time <= 2 * columns), _TILE)
+    rows, out = _TILE // columns, x.new_empty(x.shape)
+    work = batch * pieces(channels, rows) * pieces(time, columns)
+    args = x.contiguous(), frequency, gain, out, channels, time
+    return Launch("elementwise.snake", work, args, {"ROWS": rows, "COLUMNS": columns}, out)
+
+
+def examples(c: Call, draw: Draw) -> Iterator[tuple[Any, ...]]:
+    """For each shape of tile, a signal that ends within one, both ways."""
+    for columns in _COLUMNS:
+        channels = _TILE // columns + 1
+        yield 2 * draw(2, channels, columns + 3), 2 * draw(channels, 1), draw(channels, 1)
+
+
+SNAKE = Operator(
+    "snake",
+    reference,
+    (Form("triton", plan, TRITON), Form("addcmul", addcmul, EVERY_ASCEND | NOT_ASCEND)),
+    examples=examples,
+)

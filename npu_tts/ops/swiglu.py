@@ -1,10 +1,15 @@
 """SwiGLU over a merged projection, gate first. Sizes: `width`, of both halves together."""
 
+from collections.abc import Iterator
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from npu_tts.ops.contract import EVERY_ASCEND, Form, Operator
+from npu_tts.ops.contract import CUDA, EVERY_ASCEND, Call, Draw, Form, Launch, Operator, pieces
+
+_TILE = 1024
 
 
 def reference(gate_up: Tensor) -> Tensor:
@@ -14,6 +19,17 @@ def reference(gate_up: Tensor) -> Tensor:
 
 def ascend(gate_up: Tensor) -> Tensor:
     return torch.ops.npu.npu_swiglu(gate_up, -1)
+
+
+def plan(gate_up: Tensor) -> Launch:
+    width = gate_up.shape[-1] // 2
+    out = gate_up.new_empty(*gate_up.shape[:-1], width)
+    work = out.numel() // width * pieces(width, _TILE)
+    return Launch("elementwise.swiglu", work, (gate_up.contiguous(), out), {"WIDTH": width, "TILE": _TILE}, out)
+
+
+def examples(c: Call, draw: Draw) -> Iterator[tuple[Any, ...]]:
+    yield (3 * draw(2, 2, c.width),)
 
 
 # Huawei documents it for 910B alone. The other chips and the 310P limit follow vllm-ascend's use of it.
@@ -27,5 +43,7 @@ SWIGLU = Operator(
             EVERY_ASCEND,
             {"a width that 32 divides on 310P": lambda c: c.hardware != "310P" or c.width % 32 == 0},
         ),
+        Form("triton", plan, CUDA),
     ),
+    examples=examples,
 )

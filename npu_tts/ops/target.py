@@ -1,14 +1,15 @@
 """The device and dtype that a model is built for, and the operator forms chosen on the way."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from types import SimpleNamespace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from npu_tts.ops.contract import Kernel, Operator
+from npu_tts.ops.contract import Call, Form, Kernel, Operator
+from npu_tts.ops.triton.runners import StandIn, Triton
 
 
 @dataclass(frozen=True)
@@ -26,27 +27,60 @@ class Target:
     hardware: str  # a chip family, "cuda" or "cpu"
     fused: bool = True
     choices: list[Choice] = field(default_factory=list)
+    triton: Triton | StandIn | str = "Triton is switched off"  # what runs our kernels, or why nothing does
+    int8: bool = False  # for the weights that a frame reads many times
+    nz: bool | None = None  # Ascend's tiled weight layout; None leaves it to the chip
 
     def choose(self, operator: Operator, site: str, dtype: torch.dtype | None = None, **sizes: int) -> Kernel:
         """The best form of `operator` whose contract holds here. The choice is noted in `choices`."""
-        call = SimpleNamespace(hardware=self.hardware, dtype=dtype or self.dtype, **sizes)
-        forms = [form for form in operator.forms if self.hardware in form.dtypes] if self.fused else []
+        if not self.fused:
+            self.note(operator.name, site, "reference", "fused operators are switched off")
+            return operator.reference
+        call = Call(hardware=self.hardware, dtype=dtype or self.dtype, **sizes)
         objections: list[str] = []
-        for form in forms:
-            objection = form.objection(call)
-            if objection is None:
-                self.choices.append(Choice(operator.name, site, form.name, "; ".join(objections)))
-                return form.kernel
-            objections.append(objection)
-        absent = f"no fast form on {self.hardware}" if self.fused else "fused operators are switched off"
-        self.choices.append(Choice(operator.name, site, "reference", "; ".join(objections) or absent))
+        for form in (form for form in operator.forms if self.hardware in form.dtypes):
+            kernel = form.objection(call) or self._runnable(operator, form, call)
+            if not isinstance(kernel, str):
+                self.note(operator.name, site, form.name, "; ".join(objections))
+                return kernel
+            objections.append(kernel)
+        if operator.parts:
+            self.note(operator.name, site, "in parts", "; ".join(objections) or f"no one kernel on {self.hardware}")
+            return operator.parts(self.chooser(site), call)
+        self.note(operator.name, site, "reference", "; ".join(objections) or f"no fast form on {self.hardware}")
         return operator.reference
 
+    def chooser(self, site: str) -> Callable[..., Kernel]:
+        """`choose` for the operators of one site. `detail` tells two uses of an operator apart."""
+        return lambda operator, dtype=None, detail="", **sizes: self.choose(operator, site + detail, dtype, **sizes)
+
+    def _runnable(self, operator: Operator, form: Form, call: Call) -> Kernel | str:
+        """The form as a function, or why it cannot be one."""
+        if form.name != "triton":
+            return form.kernel
+        if isinstance(self.triton, str):
+            return self.triton
+        return self.triton.fault(operator, form, call) or self.triton.bind(operator, form)
+
+    def note(self, operator: str, site: str, form: str, reason: str = "") -> None:
+        if (choice := Choice(operator, site, form, reason)) not in self.choices:
+            self.choices.append(choice)
+
     def put(self, tensor: Tensor) -> Tensor:
-        """A host tensor on the device; if it holds floats, in the model's dtype."""
-        if tensor.is_floating_point():
-            tensor = tensor.to(self.dtype)
-        return tensor.contiguous().to(self.device)
+        """A host tensor on the device; if it holds floats, in the model's dtype.
+
+        The CPU gets a copy too. A view of a mapped file would keep its neighbours in memory, beside their copies.
+        """
+        dtype = self.dtype if tensor.is_floating_point() else tensor.dtype
+        return tensor.to(dtype, copy=self.device.type == "cpu").contiguous().to(self.device)
+
+    def reserve(self, size: int) -> None:
+        """Have the device's allocator take one block for the next `size` bytes of weights.
+
+        Left to itself it takes 20 MiB at a time, and matrices of 8 MiB with Ascend's padding waste a fifth of each.
+        """
+        if self.device.type != "cpu":
+            torch.empty(size + (1 << 20), dtype=torch.uint8, device=self.device)
 
     def zeros(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         dtype = dtype or self.dtype

@@ -11,7 +11,7 @@ from vllm_omni.engine.serialization import deserialize_additional_information
 from vllm_omni.outputs import OmniModelRunnerOutput
 
 from npu_tts.engine import Engine, Job
-from npu_tts.engine.device import open_target
+from npu_tts.engine.device import TARGET_OPTIONS, open_target
 from npu_tts.errors import InputError
 from npu_tts.models import family_of
 from npu_tts.models.checkpoint import locate
@@ -49,14 +49,16 @@ class Runner:
     def load_model(self) -> None:
         model = self._config.model_config
         folder = locate(model.model, model.revision)
-        # These are given as hf_overrides, like `fused`.
-        names = ("chunk_frames", "graphs", "stage_graphs", *family_of(folder).decoder_options)
+
+        def overrides(*names: str) -> dict[str, Any]:
+            return {name: getattr(model.hf_config, name) for name in names if hasattr(model.hf_config, name)}
+
         self._engine = Engine(
             folder,
-            open_target(self._device, model.dtype, fused=getattr(model.hf_config, "fused", True)),
+            open_target(self._device, model.dtype, **overrides(*TARGET_OPTIONS)),
             slots=self._config.scheduler_config.max_num_seqs,
             max_length=model.max_model_len,
-            **{name: getattr(model.hf_config, name) for name in names if hasattr(model.hf_config, name)},
+            **overrides("chunk_frames", "graphs", "stage_graphs", *family_of(folder).decoder_options),
         )
         self._sample_rate = torch.tensor(self._engine.sample_rate)
 

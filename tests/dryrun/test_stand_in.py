@@ -83,6 +83,28 @@ def test_values_on_other_threads_from_seeds_and_sized_by_data(target):
     assert draws[0] == draws[1] != draws[2]
 
 
+def test_int8_weights_are_scaled_by_output_and_may_be_transposed(target):
+    x, weight, scale = on([[1, 2]]), on([[1, 1], [3, -2], [0, 127]], torch.int8), on([1, 2, 0.5])
+    with counting() as counts:
+        y = npu.npu_weight_quant_batchmatmul(x, weight.T, scale)
+    assert (y.tolist(), counts["device_kernels"]) == ([[3, -2, 127]], 1)
+    with pytest.raises(RuntimeError, match="needs a dtype among"):
+        npu.npu_weight_quant_batchmatmul(x.float(), weight.T, scale.float())
+
+
+def test_a_triton_kernel_is_replayed_but_only_on_its_chips(target):
+    from npu_tts.dryrun.shadow import launch_triton
+
+    x = on([1, 2])
+    with pytest.raises(RuntimeError, match="every tensor on it"):
+        launch_triton(torch.Tensor.add_, x, x if target.hardware == "310P" else torch.ones(2))
+    if target.hardware != "310P":
+        graph, _ = capture(lambda: launch_triton(torch.Tensor.mul_, x, 3))
+        with counting() as counts:
+            graph.replay()
+        assert (x.tolist(), counts["triton"], totals(counts)) == ([3, 6], 1, (1, 1, 1, 0, 0))
+
+
 def test_attention_hides_true_and_does_not_scale(target):
     """Scores of 0, ln 3 and 9 give the first two values a quarter and three quarters, once the third is hidden."""
     q, k, v = ones(1, 1, 16), on(torch.tensor([0, 1.0986, 9])[None, :, None].expand(1, 3, 16) / 16), ones(1, 3, 16)

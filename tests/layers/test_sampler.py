@@ -6,7 +6,9 @@ from scipy.stats import chisquare
 from transformers import RepetitionPenaltyLogitsProcessor, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from npu_tts import InputError
-from npu_tts.layers.sampler import Rows, Sampler, Sampling, pack, penalise
+from npu_tts.layers.sampler import Sampler, Sampling, pack
+from npu_tts.ops import Guards
+from npu_tts.ops.next_token import penalise
 
 DRAWS = 6000
 SETTINGS = [Sampling(0.9, 50, 1.0), Sampling(1.7, 10, 0.8), Sampling(0.6, 0, 0.95), Sampling(3.0, -1, 1.0)]
@@ -14,9 +16,10 @@ SETTINGS = [Sampling(0.9, 50, 1.0), Sampling(1.7, 10, 0.8), Sampling(0.6, 0, 0.9
 
 def sample(target, logits, settings):
     uniform = torch.rand(len(settings), len(logits), generator=torch.Generator().manual_seed(1))
-    rows = Rows(pack(settings).to(target.device), uniform.to(target.device))
-    sampler = Sampler(target, "test", optional_top_k=True)
-    return sampler(logits.to(target.device).expand(len(settings), -1), rows, rows.noise).cpu()
+    sampler = Sampler(target, "test", len(logits), guarded=True)
+    rows = sampler.rows(pack(settings).to(target.device), uniform.to(target.device))
+    logits = logits.to(target.device).expand(len(settings), -1)
+    return sampler(logits, rows, 0, Guards(torch.ones_like(rows.noise[0]), torch.zeros_like(rows.noise[0]))).cpu()
 
 
 @pytest.mark.device

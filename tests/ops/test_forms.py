@@ -5,9 +5,13 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 
 from npu_tts import ops
 from npu_tts.dryrun import counting
+from npu_tts.ops.contract import Call
+from npu_tts.ops.int8_linear import quantise
+from npu_tts.ops.triton.runners import deviation
 from npu_tts.platform.host import in_dry_run
 
 # Relative RMS error. The half-precision references round after every step, and a fused form only once.
@@ -22,6 +26,7 @@ ON_910B = {
     "attention": ("npu_fused_infer_attention_score", "aclnnFusedInferAttentionScore"),
     "sampling": ("npu_top_k_top_p", "aclnnApplyTopKTopP"),
     "snake": ("addcmul", "aclnnAddcmul"),
+    "int8_linear": ("npu_weight_quant_batchmatmul", "aclnnWeightQuantBatchMatmul"),
 }
 EXPECTED = {
     "910B": ON_910B,
@@ -33,15 +38,23 @@ EXPECTED = {
         "sampling": ("reference", "aclnnSort"),
     },
 }
+FUSIONS = [
+    *((ops.SPLIT_QKV, {"normed": flag, "cached": flag, **HEADS}) for flag in (True, False)),
+    *((ops.SHORT_ATTENTION, {"normed": flag, "cached": flag, "positions": 16, **HEADS}) for flag in (True, False)),
+    *((ops.NEXT_TOKEN, {"vocabulary": 2048, "guarded": flag}) for flag in (True, False)),
+    (ops.GUMBEL, {"width": 3000}),
+    (ops.EMBEDDING_SUM, {"groups": 16, "width": 96}),
+    (ops.FLOW_STEP, {"size": 128}),
+    (ops.SNAKE, {}),
+]
 
 
 def copy_to(value, device):
-    if isinstance(value, ops.CacheView):
-        return ops.CacheView(*(copy_to(field, device) for field in vars(value).values()))
-    return value.to(device, copy=True) if isinstance(value, torch.Tensor) else value
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device, copy=True), value)
 
 
 def compare(target, operator, *args, written=(), dtype=None, expected=None, **sizes):
+    target = replace(target, choices=[], triton="off" if target.hardware in EXPECTED else target.triton)
     kernel = target.choose(operator, "test", dtype, **sizes)
     there, here = [copy_to(arg, target.device) for arg in args], [copy_to(arg, "cpu") for arg in args]
     with counting() if in_dry_run() else nullcontext() as ran:
@@ -72,9 +85,8 @@ class TestOnThisDevice:
         compare(target, ops.RMS_NORM, 0.01 * draw(batch, tokens, 4, 128), draw(128), 1e-4, width=128)
 
     def test_add_rms_norm(self, target, draw, batch, tokens):
-        compare(
-            target, ops.ADD_RMS_NORM, 0.01 * draw(batch, tokens, 96), 0.01 * draw(batch, tokens, 96), draw(96), 1e-4
-        )
+        x, residual = 0.01 * draw(2, batch, tokens, 96)
+        compare(target, ops.ADD_RMS_NORM, x, residual, draw(96), 1e-4, width=96)
 
     def test_swiglu(self, target, draw, batch, tokens):
         compare(target, ops.SWIGLU, draw(batch, tokens, 192), width=192)
@@ -100,20 +112,41 @@ class TestOnThisDevice:
         view = ops.CacheView(torch.zeros(0), length, hidden if paged or tokens > 1 else None, pages)
         expected = ("reference", "aclnnSoftmax") if target.hardware == "310P" and tokens > 1 else None
         cache = [draw(8, page, 2, 128) for _ in "kv"]
-        compare(
-            target, ops.ATTENTION, draw(batch, tokens, 4, 128), *cache, view, expected=expected, tokens=tokens, **HEADS
-        )
+        sizes = {"tokens": tokens, "paged": paged, **HEADS}
+        compare(target, ops.ATTENTION, draw(batch, tokens, 4, 128), *cache, view, expected=expected, **sizes)
 
-    @pytest.mark.parametrize("has_top_k", [True, False])
-    def test_sampling(self, target, draw, batch, tokens, has_top_k):
+    @pytest.mark.parametrize(("has_top_k", "has_top_p"), [(True, True), (False, True), (True, False), (False, False)])
+    def test_sampling(self, target, draw, batch, tokens, has_top_k, has_top_p):
         rows = 16 * batch * tokens
         top_k = torch.tensor([1, 3, 50, 1024], dtype=torch.int32).repeat(rows // 4) if has_top_k else None
-        top_p = torch.tensor([1.0, 0.9, 0.5, 0.01]).repeat_interleave(rows // 4)
+        top_p = torch.tensor([1.0, 0.9, 0.5, 0.01] if has_top_p else [1.0] * 4).repeat_interleave(rows // 4)
         logits = 3 * torch.randn(rows, 2048, generator=torch.Generator().manual_seed(rows))
         compare(target, ops.SAMPLING, logits, top_k, top_p, 5 * draw(rows, 2048).float(), dtype=torch.float32)
 
     def test_snake(self, target, draw, batch, tokens):
         compare(target, ops.SNAKE, draw(batch, 24, 9 * tokens), draw(24, 1), draw(24, 1))
+
+    def test_int8_linear(self, target, draw, batch, tokens):
+        weight = quantise(draw(40, 96), target.dtype)
+        compare(target, ops.INT8_LINEAR, draw(batch, tokens, 96), *weight, inputs=96, outputs=40)
+
+
+@pytest.mark.device
+@pytest.mark.parametrize("triton", [True, False])
+@pytest.mark.parametrize(("operator", "sizes"), FUSIONS, ids=lambda value: getattr(value, "name", ""))
+def test_a_fusion_is_one_launch_where_it_compiles_and_the_same_without(target, operator, sizes, triton):
+    target = replace(target, triton=target.triton if triton else "off", choices=[])
+    dtype = torch.float32 if operator is ops.GUMBEL else target.dtype
+    kernel = target.choose(operator, "test", dtype, **sizes)
+    ours = triton and target.hardware in ("910B", "A3")
+    for args in operator.calls(Call(dtype=dtype, **sizes)):
+        # Without Triton, each step rounds.
+        assert deviation(operator, kernel, args, target.device) <= (1 if ours else 2)
+        if in_dry_run():
+            there = copy_to(args, target.device)
+            with counting() as ran:
+                kernel(*there)
+            assert ran["triton"] == (ran["device_kernels"] if ours else 0) == ours
 
 
 @pytest.mark.parametrize(
@@ -128,6 +161,10 @@ class TestOnThisDevice:
         ("310P", torch.float16, ops.RMS_NORM, {"width": 8}, "32 bytes"),
         ("310P", torch.float16, ops.SWIGLU, {"width": 48}, "32 divides"),
         ("310P", torch.float32, ops.SAMPLING, {}, "no fast form on 310P"),
+        ("910B", torch.float32, ops.INT8_LINEAR, {"inputs": 64, "outputs": 64}, "has no float32 on 910B"),
+        ("910B", torch.bfloat16, ops.FLOW_STEP, {"size": 4096}, "triton needs rows of at most 2048"),
+        ("910B", torch.bfloat16, ops.FLOW_STEP, {"size": 128}, "Triton is switched off"),
+        ("310P", torch.float16, ops.FLOW_STEP, {"size": 128}, "no fast form on 310P"),
         ("unknown", torch.float16, ops.SNAKE, {}, "no fast form on unknown"),
     ],
 )

@@ -133,3 +133,15 @@ def test_retries_flow_steps_and_precomputed_voices(checkpoint, on_cpu, clip, tmp
         assert_same_audio(server.audio(input="Hey", seed=3), embedded["retried"])
         assert server.log.count("is made again") == 2
         assert_same_audio(server.audio(**SAY, voice="both"), embedded["both"])
+
+
+@pytest.mark.slow
+def test_int8_nz_and_no_triton(checkpoint, tmp_path):
+    model, options = checkpoint("voxcpm2"), {"int8": True, "nz": True, "triton": False}
+    embedded = embedded_audio(model, tmp_path, {"plain": SAID}, **options)
+    with serve(model, tmp_path, f"--max-model-len 256 --hf-overrides '{json.dumps(options)}'") as server:
+        assert_same_audio(server.audio(**SAY), embedded["plain"])
+        assert "Triton is switched off" in server.log
+        kernels = server.totals()["kernels"]
+    assert "triton" not in kernels
+    assert all(any(part in kernel for kernel in kernels) for part in ("WeightQuant", "WeightNz"))

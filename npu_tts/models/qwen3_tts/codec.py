@@ -1,5 +1,6 @@
 """The codec's decoder, as a stream: codes in, samples out, with every layer's context kept by slot."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -18,12 +19,13 @@ from npu_tts.models.qwen3_tts.tensors import RESIDUAL_DILATIONS
 class Codec:
     def __init__(self, target: ops.Target, shape: CodecShape, read: Callable[[str], Tensor], buckets: Buckets) -> None:
         self._target, self._shape, self._read = target, shape, lambda name: read(f"decoder.{name}").float()
-        self.sample_rate = shape.sample_rate
+        self.sample_rate, self.frame_samples = shape.sample_rate, math.prod((*shape.upsamplers, *shape.strides))
         self.state = StreamState(target, buckets.slots)
         self._snake_kernel = target.choose(ops.SNAKE, "codec")
 
         self._table = target.put(self._codebooks())
         self._offsets = target.put(torch.arange(shape.codebooks) * shape.codebook_size)
+        self._embed = target.choose(ops.EMBEDDING_SUM, "codec", groups=shape.codebooks, width=shape.codebook_dim)
         self._pre_conv = self._conv("pre_conv")
         self._enter, self._exit = (self._pair(f"pre_transformer.{x}_proj") for x in ("input", "output"))
         self._stack = Stack(target, shape.stack, self._read, "pre_transformer.", "codec")
@@ -49,7 +51,7 @@ class Codec:
         The result is fp32 and not yet clamped, so that an overflow can be seen.
         """
         codes = codes.clamp(max=self._shape.codebook_size - 1)  # the end of speech is an id beyond the codebook
-        x = self._pre_conv(F.embedding(codes + self._offsets, self._table).sum(2).transpose(1, 2), slots)
+        x = self._pre_conv(self._embed(codes, self._table, self._offsets, None).transpose(1, 2), slots)
         x = F.linear(x.transpose(1, 2).contiguous(), *self._enter)  # a strided input would add its bias separately
         x = self._stack(x, self._rotary(positions), self._cache.layers, self._cache.view(slots, positions))
         return self._sound(F.linear(x, *self._exit).transpose(1, 2), slots).float().view(*positions.shape, -1)

@@ -1,5 +1,6 @@
 """What each slot feeds the talker: its prompt, its sampling settings and its noise."""
 
+import functools
 from pathlib import Path
 
 import numpy as np
@@ -22,13 +23,21 @@ from npu_tts.ops import Target
 _IDLE = Sampling(temperature=0.0)
 
 
+@functools.lru_cache(1)
+def _packed(settings: tuple[tuple[Sampling, Sampling], ...]) -> Tensor:
+    """It changes only when a request comes or goes."""
+    return torch.stack([sampler.pack(column) for column in zip(*settings, strict=True)])
+
+
 class Qwen3Decoder(Decoder):
     def __init__(self, folder: Path, target: Target, pool: GraphPool, buckets: Buckets) -> None:
         self._config = config = read_config(folder)
         model, codec = tensors.open_model(folder, config), tensors.open_codec(folder, config)
+        vocoder = Codec(target, config.codec, codec, buckets)  # first, for its large temporaries
         self._talker = Talker(target, config, model, buckets)
         self._sampling: dict[int, tuple[Sampling, Sampling]] = {}  # by slot: for the first code, and for the rest
-        super().__init__(self._talker, Codec(target, config.codec, codec, buckets), pool, buckets)
+        del model, codec  # unmaps the files before the warm-up needs the room
+        super().__init__(self._talker, vocoder, pool, buckets)
 
     def _capture_prefill(self, pool: GraphPool) -> None:
         examples = [self._prefill_inputs(0, stretch, [], [], None) for stretch in self._buckets.every_stretch()]
@@ -67,8 +76,7 @@ class Qwen3Decoder(Decoder):
             settings.append(self._sampling[slot] if stream else (_IDLE, _IDLE))
             if stream and stream.noise:
                 stream.noise.random(out=noise, dtype=np.float32)
-        packed = torch.stack([sampler.pack(column) for column in zip(*settings, strict=True)])
-        return torch.tensor(control).T, packed, torch.from_numpy(uniform)
+        return torch.tensor(control).T, _packed(tuple(settings)), torch.from_numpy(uniform)
 
     def _spoken(self, stream: Stream, frames: np.ndarray, status: np.ndarray) -> int | None:
         ends = np.flatnonzero(frames[:, 0] == self._config.tokens.eos)

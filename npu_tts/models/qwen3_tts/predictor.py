@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from npu_tts.layers.kv_cache import ScratchCache
+from npu_tts.layers.linear import Linear
 from npu_tts.layers.transformer import Rotary, Stack
 from npu_tts.models.checkpoint import Weights
 from npu_tts.models.qwen3_tts.config import Config
@@ -21,8 +22,8 @@ class Predictor:
 
     def __init__(self, target: Target, config: Config, read: Weights, table: Tensor, batches: tuple[int, ...]) -> None:
         shape, steps = config.predictor, config.groups - 1
-        self._stack = Stack(target, shape, read, f"{_PREFIX}model.", "predictor")
-        self._heads = [target.put(read(f"{_PREFIX}lm_head.{i}.weight")) for i in range(steps)]
+        self._stack = Stack(target, shape, read, f"{_PREFIX}model.", "predictor", positions=config.groups, reread=True)
+        self._heads = [Linear(target, "predictor heads", read(f"{_PREFIX}lm_head.{i}.weight")) for i in range(steps)]
         self.weight_bytes = sum(self._stack.nbytes + head.nbytes for head in self._heads)
         self._narrow = None
         if shape.width != config.talker.width:
@@ -54,5 +55,5 @@ class Predictor:
             if step == 0:
                 x = torch.cat([state[:, None], x], 1)
             x = self._stack(x, rotation, self._cache.layers, view)
-            codes.append(pick(step + 1, F.linear(x[:, -1], self._heads[step])))
+            codes.append(pick(step + 1, self._heads[step](x[:, -1])))
         return torch.stack(codes, 1)

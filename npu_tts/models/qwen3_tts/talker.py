@@ -6,12 +6,13 @@ from torch import Tensor
 
 from npu_tts.graph import Buckets
 from npu_tts.layers.kv_cache import PagedCache
-from npu_tts.layers.sampler import Rows, Sampler, penalise
+from npu_tts.layers.linear import Linear
+from npu_tts.layers.sampler import Sampler
 from npu_tts.layers.transformer import Rotary, Stack
 from npu_tts.models.checkpoint import Weights
 from npu_tts.models.qwen3_tts.config import Config
 from npu_tts.models.qwen3_tts.predictor import Predictor
-from npu_tts.ops import Target
+from npu_tts.ops import EMBEDDING_SUM, Guards, Target
 from npu_tts.profiler import stage
 
 MIN_FRAMES = 2  # the makers forbid an earlier end
@@ -27,14 +28,15 @@ class Talker:
         spare = books[0].new_zeros(2, shape.width)
         self._table = target.put(torch.cat([read("talker.model.codec_embedding.weight"), *books, spare]))
         self._offsets = target.put(torch.tensor(config.code_offsets))
+        self._embed = target.choose(EMBEDDING_SUM, "talker", groups=config.groups, width=shape.width)
         self._text_table = target.put(read("talker.model.text_embedding.weight"))
         self._text_mlp = [[*map(target.put, read.pair(f"talker.text_projection.linear_fc{i}"))] for i in (1, 2)]
         self._stack = Stack(target, shape, read, "talker.model.", "talker")
-        self._head = target.put(read("talker.codec_head.weight"))
+        self._head = Linear(target, "talker", read("talker.codec_head.weight"))
         self._rotary = Rotary(target, shape, buckets.capacity)
-        self._sample_first = Sampler(target, "talker", optional_top_k=True)
+        self._sample_first = Sampler(target, "talker", config.first_vocab, guarded=True)
         self._predictor = Predictor(target, config, read, self._table, buckets.batches)
-        self._sample_rest = Sampler(target, "predictor")
+        self._sample_rest = Sampler(target, "predictor", config.code_vocab, draws=config.groups - 1)
 
         bans = torch.zeros(2, config.first_vocab)  # while the speech may not end, and once it may
         bans[:, config.code_vocab :] = -torch.inf
@@ -58,7 +60,7 @@ class Talker:
     ) -> None:
         """Read one stretch of a prompt, at its placement: text (1, size), rows (1, size, groups), speaker (width,)."""
         self._table[-1].copy_(speaker)
-        states = self._advance(slot, positions, text, rows, length)
+        states = self._advance(slot, positions, text, rows, None, length)
         self._states.index_copy_(0, slot, states[0].index_select(0, last))
         self._penalties.index_copy_(0, slot, torch.ones_like(self._penalties[:1]))
 
@@ -72,29 +74,29 @@ class Talker:
         slots, positions, text, may_end = control
         config = self._config
         with stage("talker"):
-            first = Rows(settings[0], uniform[:, : config.first_vocab])
-            rest = Rows(settings[1], uniform[:, config.first_vocab :])
-            rest_noise = rest.noise.split(config.code_vocab, 1)
+            first = self._sample_first.rows(settings[0], uniform[:, : config.first_vocab])
+            rest = self._sample_rest.rows(settings[1], uniform[:, config.first_vocab :])
 
             state = self._states.index_select(0, slots)
-            logits = [F.linear(state, self._head)]
+            logits = [self._head(state)]
             penalties = self._penalties.index_select(0, slots)
-            scores = penalise(logits[0].float(), penalties) + self._bans.index_select(0, may_end)
-            code = self._sample_first(scores, first, first.noise)
+            code = self._sample_first(logits[0], first, 0, Guards(penalties, self._bans.index_select(0, may_end)))
             self._penalties.index_copy_(0, slots, penalties.scatter_(1, code[:, None], first.penalty))
 
         def pick(group: int, scores: Tensor) -> Tensor:
             logits.append(scores)
-            return self._sample_rest(scores, rest, rest_noise[group - 1])
+            return self._sample_rest(scores, rest, group - 1)
 
         codes = self._predictor(state, code, pick)
         with stage("talker"):
-            states = self._advance(slots, positions[:, None], text[:, None], (codes + self._offsets)[:, None], length)
+            states = self._advance(slots, positions[:, None], text[:, None], codes[:, None], self._offsets, length)
             self._states.index_copy_(0, slots, states[:, 0])
             return codes, torch.cat([*logits, states[:, 0]], 1).sum(1, keepdim=True, dtype=torch.float32)
 
-    def _advance(self, slots: Tensor, positions: Tensor, text: Tensor, rows: Tensor, length: int) -> Tensor:
+    def _advance(
+        self, slots: Tensor, positions: Tensor, text: Tensor, rows: Tensor, offsets: Tensor | None, length: int
+    ) -> Tensor:
         words = F.linear(F.silu(F.linear(F.embedding(text, self._text_table), *self._text_mlp[0])), *self._text_mlp[1])
-        x = F.embedding(rows, self._table).sum(2) + words
+        x = self._embed(rows, self._table, offsets, words)
         (cache,) = self.caches
         return self._stack(x, self._rotary(positions), cache.layers, cache.view(slots, positions, length))

@@ -28,8 +28,10 @@ class VoxDecoder(Decoder):
             raise InputError(f"flow_steps must be a whole number from 2 to {MAX_FLOW_STEPS}, not {flow_steps!r}.")
         self._config = config = read_config(folder)
         model, vae = tensors.open_model(folder, config), tensors.open_vae(folder, config)
+        vocoder = VaeDecoder(target, config.vae, vae, buckets.slots, config.patch)  # first, for its large temporaries
         self._vox = VoxModel(target, config, model, buckets, flow_steps)
-        super().__init__(self._vox, VaeDecoder(target, config.vae, vae, buckets.slots), pool, buckets)
+        del model, vae  # unmaps the files before the warm-up needs the room
+        super().__init__(self._vox, vocoder, pool, buckets)
 
     def _capture_prefill(self, pool: GraphPool) -> None:
         blank = self._vox.blank_frame

@@ -10,7 +10,7 @@ from npu_tts.layers.transformer import Rotary, Stack
 from npu_tts.models.checkpoint import Weights
 from npu_tts.models.voxcpm.config import Config
 from npu_tts.models.voxcpm.tensors import DIT
-from npu_tts.ops import Target
+from npu_tts.ops import FLOW_STEP, Target
 
 
 def _schedule(steps: int, dtype: torch.dtype) -> tuple[Tensor, list[float]]:
@@ -43,7 +43,9 @@ class Flow:
     def __init__(self, target: Target, config: Config, read: Weights, batches: tuple[int, ...], steps: int) -> None:
         shape = config.dit
         self._separate = config.version == 2  # the two states and the time are tokens of their own, not one sum
-        self._stack = Stack(target, shape, read, f"{DIT}decoder.", "DiT", cached=False)
+        tokens = 2 * config.patch + (3 if self._separate else 1)
+        self._stack = Stack(target, shape, read, f"{DIT}decoder.", "DiT", cached=False, positions=tokens, reread=True)
+        self._step = target.choose(FLOW_STEP, "DiT", size=config.patch * config.vae.latent)
         names = ("lm_to_dit_proj", "res_to_dit_proj", f"{DIT}cond_proj", f"{DIT}in_proj", f"{DIT}out_proj")
         self._from_base, self._from_residual, self._cond, self._enter, self._exit = (
             [*map(target.put, read.pair(name))] for name in names
@@ -52,7 +54,6 @@ class Flow:
         self.weight_bytes = len(self._sizes) * self._stack.nbytes
         features = _time_features(read, "time", times, shape.width)
         self._times = target.put(features + _time_features(read, "delta_time", times.new_zeros(1), shape.width))
-        tokens = 2 * config.patch + (3 if self._separate else 1)
         rotary = Rotary(target, shape, tokens)
         self._rotations = {batch: rotary.constant(2 * batch, 0, tokens) for batch in batches}
         self._unsteered = target.zeros(max(batches), 2 if self._separate else 1, shape.width)
@@ -65,14 +66,11 @@ class Flow:
         mu = torch.cat([steered, self._unsteered[:batch]]).unflatten(0, (2, batch))
         condition = F.linear(previous, *self._cond).expand(2, -1, -1, -1)
 
-        x = noise
+        x, rounded = noise.flatten(1), noise.to(previous.dtype)
         for time, size in zip(self._times, self._sizes, strict=True):
             head = [mu, time.expand(2, batch, 1, -1)] if self._separate else [mu + time]
-            noisy = F.linear(x.to(previous.dtype), *self._enter).expand(2, -1, -1, -1)
+            noisy = F.linear(rounded.view_as(previous), *self._enter).expand(2, -1, -1, -1)
             y = self._stack(torch.cat([*head, condition, noisy], 2).flatten(0, 1), self._rotations[batch])
-            velocity = F.linear(y[:, -patch:].contiguous(), *self._exit).float().view(2, batch, -1)
-            # The unsteered velocity is first rescaled to the steered one's projection onto it.
-            dots = (velocity * velocity[1]).sum(2, keepdim=True)
-            guided = torch.lerp(velocity[1] * (dots[0] / (dots[1] + 1e-8)), velocity[0], guidance[:, None])
-            x = torch.add(x, guided.view_as(x), alpha=-size)
-        return x.to(previous.dtype)
+            velocity = F.linear(y, *self._exit)[:, -patch:]  # of every token: picking some out first costs a copy
+            x, rounded = self._step(velocity.flatten(1), x, guidance, size)
+        return rounded.view_as(previous)

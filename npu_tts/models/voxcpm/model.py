@@ -31,7 +31,7 @@ class VoxModel:
 
         self._config = config
         width, slots, patch = config.base.width, buckets.slots, (config.patch, config.vae.latent)
-        self._words = target.put(read("base_lm.embed_tokens.weight")).mul(config.embedding_gain)
+        self._words = target.put(read("base_lm.embed_tokens.weight")).mul_(config.embedding_gain)
         self._base = Stack(target, config.base, read, "base_lm.", "base LM")
         self._residual = Stack(target, config.residual, read, "residual_lm.", "residual LM")
         self._rotary = Rotary(target, config.base, buckets.capacity)
@@ -42,7 +42,9 @@ class VoxModel:
         self._stop, self._stop_head = linear("stop_proj"), target.put(read("stop_head.weight"))
         self._flow = Flow(target, config, read, buckets.batches, flow_steps)
 
-        self._encoder = Stack(target, config.encoder, read, "feat_encoder.encoder.", "local encoder", cached=False)
+        self._encoder = Stack(
+            target, config.encoder, read, "feat_encoder.encoder.", "local encoder", False, positions=config.patch + 1
+        )
         self._encoder_in, self._encoder_out = linear("feat_encoder.in_proj"), linear("enc_to_lm_proj")
         self._summary = target.put(read("feat_encoder.special_token")[0])
         rotary = Rotary(target, config.encoder, config.patch + 1)

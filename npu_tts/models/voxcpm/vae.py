@@ -1,5 +1,6 @@
 """The VAE's decoder, as a stream. It runs in fp32 whatever the model's dtype, as the makers' does."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,9 +15,11 @@ from npu_tts.models.voxcpm.tensors import DILATIONS, folded
 
 
 class VaeDecoder:
-    def __init__(self, target: ops.Target, shape: VaeShape, read: Callable[[str], Tensor], slots: int) -> None:
+    def __init__(
+        self, target: ops.Target, shape: VaeShape, read: Callable[[str], Tensor], slots: int, patch: int = 1
+    ) -> None:
         target = replace(target, dtype=torch.float32)
-        self.sample_rate = shape.out_rate
+        self.sample_rate, self.frame_samples = shape.out_rate, patch * math.prod(shape.decoder_strides)
         self.state = state = StreamState(target, slots)
         kernel = target.choose(ops.SNAKE, "VAE")
 

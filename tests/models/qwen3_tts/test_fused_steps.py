@@ -13,16 +13,24 @@ pytestmark = [pytest.mark.device, pytest.mark.skipif(not in_dry_run(), reason="n
 
 FRAMES, TEXTS = 4, ["Hello there", "A second, longer text", "三"]
 STEP_ERROR = {torch.bfloat16: 0.04, torch.float16: 0.005}  # relative RMS: ten units of the dtype's rounding
-SHARED = {"aclnnRmsNorm", "aclnnAddRmsNorm", "aclnnSwiGlu", "aclnnApplyRotaryPosEmbV2", "aclnnAddcmul"}
-ON_910B = SHARED | {"aclnnScatterPaKvCache", "aclnnFusedInferAttentionScoreV3"}
-KERNELS = {"910B": ON_910B, "A3": ON_910B, "310P": SHARED | {"aclnnScatterNdUpdate", "aclnnIncreFlashAttentionV4"}}
+SHARED = {"aclnnRmsNorm", "aclnnAddRmsNorm", "aclnnSwiGlu"}
+VENDORS = SHARED | {"aclnnApplyRotaryPosEmbV2", "aclnnAddcmul"}
+
+
+def kernels(target, triton):
+    """Some that a fused model must run."""
+    if target.hardware == "310P":
+        return VENDORS | {"aclnnScatterNdUpdate", "aclnnIncreFlashAttentionV4"}
+    return {"aclnnFusedInferAttentionScoreV3"} | (
+        SHARED | {"triton"} if triton else VENDORS | {"aclnnScatterPaKvCache"}
+    )
 
 
 def forced_run(model, monkeypatch):
     """Every row's logits at every pick, its audio, and the kernels that ran, with the codes dictated."""
     logits, dictation = [], torch.Generator().manual_seed(0)
 
-    def dictate(self, scores, rows, noise):
+    def dictate(self, scores, *rest):
         logits.append(scores[: len(TEXTS), :2048].float().cpu())
         return torch.randint(2048, (len(scores),), generator=dictation).to(scores.device)
 
@@ -32,12 +40,14 @@ def forced_run(model, monkeypatch):
     return torch.cat(logits), np.stack([speech.audio for speech in speeches]), set(ran)
 
 
-def test_fused_forms_follow_the_references(checkpoint, target, monkeypatch):
-    options = {"batch_size": 4, "max_length": 256, "graphs": False}
+@pytest.mark.parametrize("triton", [True, False])
+def test_fused_forms_follow_the_references(checkpoint, target, monkeypatch, triton):
+    options = {"batch_size": 4, "max_length": 256, "graphs": False, "triton": triton}
     models = [npu_tts.load(checkpoint("customvoice-1b7"), fused=fused, **options) for fused in (True, False)]
     (logits, audio, ran), (plain_logits, plain_audio, plain_ran) = (forced_run(model, monkeypatch) for model in models)
-    assert KERNELS[target.hardware] <= ran
-    assert not KERNELS[target.hardware] & plain_ran
+    assert kernels(target, triton) <= ran
+    assert ("triton" in ran) == (triton and target.hardware != "310P")
+    assert not kernels(target, triton) & plain_ran
     assert len(logits) == FRAMES * 16 * len(TEXTS)
     errors = (logits - plain_logits).norm(dim=1) / plain_logits.norm(dim=1)
     assert 0 < errors.max() < STEP_ERROR[target.dtype]
@@ -60,7 +70,8 @@ def test_what_stays_plain_or_eager(checkpoint, target):
     eager = {grant.name for grant in engine.pool.grants if not grant.graphs}
     if target.hardware == "310P":
         several = {("attention", f"{site} (several tokens)") for site in ("talker", "predictor", "codec")}
-        assert plain == several | {("sampling", "talker"), ("sampling", "predictor")}
+        samplers = {(operator, site) for operator in ("gumbel", "sampling") for site in ("talker", "predictor")}
+        assert plain == several | samplers | {("embedding_sum", "talker"), ("embedding_sum", "codec")}
         assert eager == {"vocoder", "prefill", "vocoder alone"}
         assert "one query per row" in engine.describe()
     else:

@@ -135,7 +135,7 @@ def test_bfloat16_on_teacher_forced_steps(makers, on_cpu, monkeypatch, name):
     codes, wanted = their_steps(theirs, frames=4)
     model, forced, got = on_cpu(name, dtype="bfloat16"), iter(codes.flatten()), []
 
-    def force(self, logits, rows, noise):
+    def force(self, logits, *rest):
         got.append(logits[:, :2048].float())
         return next(forced)[None]
 

@@ -8,7 +8,7 @@ import npu_tts
 from npu_tts.dryrun import counting
 from npu_tts.models.voxcpm.flow import Flow
 from npu_tts.platform.host import in_dry_run
-from tests.models.qwen3_tts.test_fused_steps import KERNELS, STEP_ERROR, TEXTS
+from tests.models.qwen3_tts.test_fused_steps import STEP_ERROR, TEXTS, kernels
 
 pytestmark = [pytest.mark.device, pytest.mark.skipif(not in_dry_run(), reason="needs the dry run's kernel counts")]
 
@@ -38,14 +38,14 @@ def forced_run(model, monkeypatch):
     return [row for step in seen for row in step], set(ran)
 
 
-@pytest.mark.parametrize("name", ["voxcpm-1.5", "voxcpm2"])
-def test_fused_forms_follow_the_references(checkpoint, target, monkeypatch, name):
-    options = {"batch_size": 4, "max_length": 256, "graphs": False}
+@pytest.mark.parametrize(("name", "triton"), [("voxcpm-1.5", True), ("voxcpm2", True), ("voxcpm2", False)])
+def test_fused_forms_follow_the_references(checkpoint, target, monkeypatch, name, triton):
+    options = {"batch_size": 4, "max_length": 256, "graphs": False, "triton": triton}
     folder = checkpoint(name, frames=0)  # where its clock strikes, a checkpoint amplifies rounding on purpose
     models = [npu_tts.load(folder, fused=fused, **options) for fused in (True, False)]
     (rows, ran), (plain, plain_ran) = (forced_run(model, monkeypatch) for model in models)
-    assert KERNELS[target.hardware] <= ran
-    assert KERNELS[target.hardware] & plain_ran <= {"aclnnAddcmul"}, "version 2's VAE has one of its own"
+    assert kernels(target, triton) <= ran
+    assert kernels(target, triton) & plain_ran <= {"aclnnAddcmul"}, "version 2's VAE has one of its own"
     errors = [(row - want).norm() / want.norm() for row, want in zip(rows, plain, strict=True)]
     assert len(errors) == (1 + 2 * 4) * len(TEXTS)
     assert 0 < max(errors) < STEP_ERROR[target.dtype]

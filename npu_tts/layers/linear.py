@@ -1,0 +1,69 @@
+"""The large matrices of a model, each kept in the form that is cheapest to read."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from npu_tts import ops
+from npu_tts.ops.contract import HALF, Kernel
+from npu_tts.ops.int8_linear import quantise
+
+_FRACTAL_NZ = 29
+_WORTH_PACKING = 1 << 19  # elements from which oneDNN wins even on one row, despite its fixed cost
+
+
+class Linear:
+    """A linear layer with no bias.
+
+    `reread` says that a frame reads it many times, which is where int8 pays, and `several` that even one request
+    gives it several tokens at a time.
+    """
+
+    def __init__(
+        self, target: ops.Target, site: str, weight: Tensor, reread: bool = False, several: bool = False
+    ) -> None:
+        self._kernel: Kernel = F.linear
+        self._arguments: Sequence[object]
+        self.nbytes = weight.numel() * target.dtype.itemsize
+        if target.int8 and reread:
+            outputs, inputs = weight.shape
+            self._kernel = target.choose(ops.INT8_LINEAR, site, inputs=inputs, outputs=outputs)
+            self._arguments = [target.put(tensor) for tensor in quantise(weight, target.dtype)]
+            self.nbytes = outputs * (inputs + target.dtype.itemsize)
+            target.note("weights", site, "int8")
+        elif target.device.type == "npu":
+            self._arguments = [_for_ascend(target, site, target.put(weight))]
+        elif target.device.type != "cpu" or target.dtype != torch.float32 or not target.fused:
+            self._arguments = [target.put(weight)]
+        elif (several or weight.numel() >= _WORTH_PACKING) and torch.backends.mkldnn.is_available():
+            self._kernel = torch.ops.mkldnn._linear_pointwise.default
+            self._arguments = [torch.ops.mkldnn._reorder_linear_weight(weight.float(), 16), None, "none", [], ""]
+            target.note("weights", site, "packed for oneDNN")
+        else:
+            self._kernel, self._arguments = torch.matmul, [target.put(weight.T)]
+            target.note("weights", site, "transposed")
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._kernel(x, *self._arguments)
+
+
+def _for_ascend(target: ops.Target, site: str, weight: Tensor) -> Tensor:
+    """In the cube unit's own tiles, NZ, if wanted. As in vllm-ascend, only 310P wants that unasked."""
+    if not (target.fused and target.hardware == "310P" if target.nz is None else target.nz):
+        asked = "NZ is switched off" if target.nz is False or not target.fused else f"NZ is opt-in on {target.hardware}"
+        target.note("weights", site, "ND", asked)
+        return weight
+    if weight.dtype not in HALF:
+        target.note("weights", site, "ND", "NZ has no float32")
+        return weight
+    config = torch.get_device_module("npu").config
+    config.allow_internal_format = True  # only for the cast: with it on, no convolution can be captured
+    try:
+        weight = torch.ops.npu.npu_format_cast(weight, _FRACTAL_NZ)
+    finally:
+        config.allow_internal_format = False
+    tiled = torch.ops.npu.get_npu_format(weight) == _FRACTAL_NZ
+    target.note("weights", site, *(("NZ", "") if tiled else ("ND", "torch-npu declined the cast to NZ")))
+    return weight

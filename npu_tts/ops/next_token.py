@@ -1,0 +1,73 @@
+"""From logits to ids: repetition penalty, bans, temperature, then `sampling`. Sizes: `vocabulary`, `guarded`.
+
+logits is (batch, vocabulary) in the model's dtype. noise, factors and bans are fp32 of that shape, and the rows of
+noise may have gaps between them. Only a `guarded` call has factors and bans, and only its rows may switch top-k off.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from npu_tts.ops import sampling
+from npu_tts.ops.contract import TRITON, Call, Draw, Form, Kernel, Launch, Operator, tile
+
+
+class Settings(NamedTuple):
+    """Each is (batch,)."""
+
+    coldness: Tensor  # 1 / temperature
+    top_k: Tensor  # int32; below 1 is off
+    top_p: Tensor
+
+
+class Guards(NamedTuple):
+    factors: Tensor  # the penalty for a token seen before, else 1
+    bans: Tensor  # minus infinity for a token that may not come, else 0
+
+
+def penalise(logits: Tensor, factors: Tensor) -> Tensor:
+    """The repetition penalty of transformers."""
+    return torch.where(logits > 0, logits / factors, logits * factors)
+
+
+def _in_steps(draw: Kernel, logits: Tensor, settings: Settings, noise: Tensor, guards: Guards | None) -> Tensor:
+    coldness, top_k, top_p = settings
+    if guards is None:
+        return draw(logits * coldness[:, None], top_k, top_p, noise)  # fp32 from here on
+    scores = (penalise(logits.float(), guards.factors) + guards.bans) * coldness[:, None]
+    # The vendor's filter has no "off" for a row, so the whole batch is filtered both ways.
+    return torch.where(top_k > 0, draw(scores, top_k.clamp(min=1), top_p, noise), draw(scores, None, top_p, noise))
+
+
+def parts(choose: Callable[..., Kernel], c: Call) -> Kernel:
+    return functools.partial(_in_steps, choose(sampling.SAMPLING, torch.float32))
+
+
+def plan(logits: Tensor, settings: Settings, noise: Tensor, guards: Guards | None) -> Launch:
+    assert noise.stride(1) == 1
+    batch, vocabulary = logits.shape
+    ids = logits.new_empty(batch, dtype=torch.long)
+    guarding = [guard.contiguous() for guard in guards] if guards else (None, None)
+    args = logits.contiguous(), *(setting.contiguous() for setting in settings), noise, *guarding, ids, noise.stride(0)
+    return Launch("sampling.next_token", batch, args, {"VOCABULARY": vocabulary, "TILE": tile(vocabulary)}, ids)
+
+
+def examples(c: Call, draw: Draw) -> Iterator[tuple[Any, ...]]:
+    """The noise is so loud that a cut in the wrong place would change the draw."""
+    shape = 4, c.vocabulary
+    top_k = torch.tensor([1, 3, 5, 0 if c.guarded else 50], dtype=torch.int32)
+    settings = Settings(torch.tensor([1.0, 1.1, 2.0, 1.5]).float(), top_k, torch.tensor([1.0, 1.0, 0.7, 0.3]).float())
+    guards = Guards(1 + (draw(*shape) > 0).float(), torch.where(draw(*shape) > 1, -torch.inf, 0.0).float())
+    yield 2 * draw(*shape), settings, 100 * draw(*shape).float(), guards if c.guarded else None
+
+
+NEXT_TOKEN = Operator(
+    "next_token",
+    functools.partial(_in_steps, sampling.reference),
+    (Form("triton", plan, TRITON, {"a vocabulary of at most 4096": lambda c: c.vocabulary <= 4096}),),
+    parts,
+    examples,
+)

@@ -1,0 +1,72 @@
+"""`split_qkv` and attention as one, over so few positions that a head's keys fit on the chip.
+
+Sizes: those of `split_qkv`, and `positions`, the most that are ever attended to.
+
+With a cache it is causal, row i is page i, and the new tokens are the last of the view's length. With none, each
+token sees all of its row. Returns (batch, tokens, heads * dim).
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from npu_tts.ops import attention, split_qkv
+from npu_tts.ops.attention import CacheView
+from npu_tts.ops.contract import TRITON, Call, Draw, Form, Kernel, Launch, Operator, tile
+from npu_tts.ops.split_qkv import Heads, Pair
+
+MAX_POSITIONS = 16
+
+
+def _joined(split: Kernel, attend_one: Kernel, attend_many: Kernel) -> Kernel:
+    def attend(qkv: Tensor, heads: Heads, rotation: Pair | None, cache: Pair | None, view: CacheView) -> Tensor:
+        q, keys, values = split(qkv, heads, rotation, cache, view.cells)
+        return (attend_one if qkv.shape[1] == 1 else attend_many)(q, keys, values, view)
+
+    return attend
+
+
+def parts(choose: Callable[..., Kernel], c: Call, paged: bool = False) -> Kernel:
+    """The same call in two steps, which also serves any length and a `paged` cache."""
+    heads = {"heads": c.heads, "kv_heads": c.kv_heads, "head_dim": c.head_dim}
+    split = choose(split_qkv.SPLIT_QKV, normed=c.normed, cached=c.cached, **heads)
+    many = choose(attention.ATTENTION, detail=" (several tokens)", tokens=2, paged=paged, **heads)
+    return _joined(split, choose(attention.ATTENTION, tokens=1, paged=paged, **heads) if c.cached else many, many)
+
+
+def plan(qkv: Tensor, heads: Heads, rotation: Pair | None, cache: Pair | None, view: CacheView) -> Launch:
+    batch, tokens, _ = qkv.shape
+    start, capacity = view.length - tokens, cache[0].shape[1] if cache else 0
+    out = qkv.new_empty(batch, tokens, heads.q * heads.dim)
+    args, sizes = split_qkv.head_arguments(qkv, heads, rotation)
+    sizes |= {"TOKENS": tokens, "CAPACITY": capacity, "NEW_TILE": tile(tokens), "PAST_TILE": start and tile(capacity)}
+    rest = *(cache or (None, None)), out, start, heads.eps, heads.dim**-0.5
+    return Launch("heads.short_attention", batch * heads.q, (*args, *rest), sizes, out)
+
+
+def scratch_view(rows: int, capacity: int, start: int, tokens: int) -> CacheView:
+    """On the host: `tokens` new positions from `start` on, in a cache of one page for each row."""
+    positions = torch.arange(start, start + tokens).expand(rows, -1)
+    cells = positions + capacity * torch.arange(rows)[:, None]
+    hidden = torch.arange(capacity) > positions[:, None, :, None]
+    return CacheView(cells.flatten(), start + tokens, hidden if tokens > 1 else None, None)
+
+
+def examples(c: Call, draw: Draw) -> Iterator[tuple[Any, ...]]:
+    for start, tokens in ((0, 2), (c.positions - 2, 1)) if c.cached else ((0, c.positions),):
+        cache = tuple(draw(2, c.positions, c.kv_heads, c.head_dim) for _ in "kv") if c.cached else None
+        view = scratch_view(2, c.positions, start, tokens) if c.cached else CacheView(None, tokens, None, None)
+        for head in split_qkv.head_examples(c, draw, 2, tokens):
+            yield *head, cache, view
+
+
+_LIMITS = {**split_qkv.HEAD_LIMITS, f"at most {MAX_POSITIONS} positions": lambda c: c.positions <= MAX_POSITIONS}
+SHORT_ATTENTION = Operator(
+    "short_attention",
+    _joined(split_qkv.reference, attention.reference, attention.reference),
+    (Form("triton", plan, TRITON, _LIMITS),),
+    parts,
+    examples,
+)
