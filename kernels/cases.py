@@ -1,0 +1,72 @@
+"""The sizes at which each Triton kernel is checked and timed."""
+
+from collections.abc import Iterator
+
+from npu_tts.platform.host import hide_unusable_torch_npu
+
+hide_unusable_torch_npu()
+
+from npu_tts import ops  # noqa: E402
+from npu_tts.ops.contract import Call, Form, Operator  # noqa: E402
+
+Sizes = dict[str, int]
+
+
+def _heads(heads: int, kv_heads: int, head_dim: int, **rest: int) -> Sizes:
+    return {"heads": heads, "kv_heads": kv_heads, "head_dim": head_dim, **rest}
+
+
+# Those of the released models, then "largest": the most on-chip memory that the kernel's contract lets it ask for.
+CASES: dict[str, dict[str, Sizes]] = {
+    "split_qkv": {
+        "Qwen talker": _heads(16, 8, 128, normed=True, cached=True),
+        "Qwen codec": _heads(16, 16, 64, normed=False, cached=True),
+        "VoxCPM 1.x": _heads(16, 2, 64, normed=False, cached=True),
+        "VoxCPM2": _heads(16, 2, 128, normed=False, cached=True),
+        "largest": _heads(32, 32, 128, normed=True, cached=False),
+    },
+    "short_attention": {
+        "Qwen predictor": _heads(16, 8, 128, normed=True, cached=True, positions=16),
+        "VoxCPM 0.5B encoder": _heads(16, 2, 64, normed=False, cached=False, positions=3),
+        "VoxCPM 0.5B DiT, 1.5 encoder": _heads(16, 2, 64, normed=False, cached=False, positions=5),
+        "VoxCPM1.5 DiT": _heads(16, 2, 64, normed=False, cached=False, positions=9),
+        "VoxCPM2 encoder": _heads(16, 2, 128, normed=False, cached=False, positions=5),
+        "VoxCPM2 DiT": _heads(16, 2, 128, normed=False, cached=False, positions=11),
+        "largest": _heads(32, 32, 128, normed=True, cached=False, positions=16),
+    },
+    "next_token": {
+        "Qwen talker": {"vocabulary": 3072, "guarded": True},
+        "Qwen predictor": {"vocabulary": 2048, "guarded": False},
+        "largest": {"vocabulary": 4096, "guarded": True},
+    },
+    "gumbel": {"Qwen talker": {"width": 3072}, "Qwen predictor": {"width": 30720}},
+    "embedding_sum": {
+        "Qwen 0.6B": {"groups": 16, "width": 1024},
+        "Qwen 1.7B": {"groups": 16, "width": 2048},
+        "Qwen codec": {"groups": 16, "width": 512},
+    },
+    "flow_step": {"VoxCPM 0.5B": {"size": 128}, "VoxCPM 1.5 and 2": {"size": 256}, "largest": {"size": 2048}},
+    "snake": {"all": {}},
+    "add_rms_norm": {"Qwen 0.6B": {"width": 1024}, "VoxCPM2": {"width": 2048}, "largest": {"width": 8192}},
+    "swiglu": {"Qwen 0.6B": {"width": 6144}, "VoxCPM2": {"width": 12288}},
+    "attention": {
+        "Qwen talker": _heads(16, 8, 128, tokens=1, paged=True),
+        "VoxCPM 1.x": _heads(16, 2, 64, tokens=1, paged=True),
+    },
+    "int8_linear": {"gate and up": {"inputs": 1024, "outputs": 6144}, "down": {"inputs": 4096, "outputs": 1024}},
+}
+
+
+def triton_forms() -> Iterator[tuple[Operator, Form]]:
+    for operator in (getattr(ops, name) for name in ops.__all__):
+        if isinstance(operator, Operator):
+            yield from ((operator, form) for form in operator.forms if form.name == "triton")
+
+
+def cases(hardware: str, dtypes: list[str] | None = None) -> Iterator[tuple[Operator, Form, str, Call]]:
+    """Each Triton form that lists `hardware`, at each of its sizes and dtypes. A form with no sizes is an error."""
+    for operator, form in triton_forms():
+        for dtype in form.dtypes.get(hardware, ()):
+            if dtypes is None or str(dtype).removeprefix("torch.") in dtypes:
+                for name, sizes in CASES[operator.name].items():
+                    yield operator, form, name, Call(hardware=hardware, dtype=dtype, **sizes)

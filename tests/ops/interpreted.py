@@ -1,0 +1,153 @@
+"""The Triton kernels themselves, in Triton's interpreter. `test_triton.py` runs this file in the Triton environment."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from npu_tts import ops
+from npu_tts.engine import Engine, Synthesizer
+from npu_tts.models import family_of
+from npu_tts.ops.contract import FLOATS, Call, Form, dtype_name
+from npu_tts.ops.triton.runners import Triton
+from tests.support import assert_same_audio
+
+CPU = torch.device("cpu")
+PROGRAMS = 3  # fewer than most launches have items, and no divisor of them
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, about infinities that are meant
+
+
+def heads(q, kv, dim, **rest):
+    return {"heads": q, "kv_heads": kv, "head_dim": dim, **rest}
+
+
+# For each: a released size, and sizes that fill no tile.
+GRID = [
+    (ops.SPLIT_QKV, heads(16, 8, 128, normed=True, cached=True)),
+    (ops.SPLIT_QKV, heads(9, 3, 64, normed=False, cached=True)),
+    (ops.SPLIT_QKV, heads(5, 1, 64, normed=True, cached=False)),
+    (ops.SHORT_ATTENTION, heads(4, 2, 128, normed=True, cached=True, positions=16)),
+    (ops.SHORT_ATTENTION, heads(3, 3, 64, normed=False, cached=True, positions=6)),
+    (ops.SHORT_ATTENTION, heads(4, 2, 128, normed=False, cached=False, positions=11)),
+    (ops.SHORT_ATTENTION, heads(3, 1, 64, normed=True, cached=False, positions=3)),
+    (ops.NEXT_TOKEN, {"vocabulary": 3072, "guarded": True}),
+    (ops.NEXT_TOKEN, {"vocabulary": 2048, "guarded": False}),
+    (ops.NEXT_TOKEN, {"vocabulary": 77, "guarded": True}),
+    *((ops.GUMBEL, {"width": width}) for width in (3072, 1030)),
+    *((ops.EMBEDDING_SUM, {"groups": groups, "width": width}) for groups, width in ((16, 1024), (3, 520))),
+    *((ops.FLOW_STEP, {"size": size}) for size in (128, 256, 75)),
+    (ops.SNAKE, {}),
+    *((ops.ADD_RMS_NORM, {"width": width}) for width in (1024, 200)),
+    *((ops.SWIGLU, {"width": width}) for width in (6144, 2100)),
+    *((ops.ATTENTION, heads(*shape, tokens=1, paged=True)) for shape in ((4, 2, 128), (9, 3, 64))),
+    *((ops.INT8_LINEAR, {"inputs": inputs, "outputs": outputs}) for inputs, outputs in ((1024, 64), (144, 50))),
+]
+
+
+def triton_form(operator):
+    return next((form for form in operator.forms if form.name == "triton"), None)
+
+
+def kernel_of(operator):
+    return Triton(CPU, PROGRAMS).bind(operator, triton_form(operator))
+
+
+def test_the_grid_has_every_kernel():
+    operators = [getattr(ops, name) for name in ops.__all__]
+    ours = {operator.name for operator in operators if hasattr(operator, "forms") and triton_form(operator)}
+    assert ours == {operator.name for operator, _ in GRID}
+
+
+@pytest.mark.parametrize(
+    ("operator", "sizes", "dtype"),
+    [
+        pytest.param(operator, sizes, dtype, id=f"{operator.name}-{[*sizes.values()]}-{dtype_name(dtype)}")
+        for operator, sizes in GRID
+        for dtype in triton_form(operator).dtypes["cuda"]
+    ],
+)
+def test_each_value_is_rounded_only_once(operator, sizes, dtype):
+    """A sum in half precision would fail this. One whole unit is allowed because the interpreter truncates."""
+    for args in operator.calls(Call(dtype=dtype, **sizes)):
+        wide = tree_map_only(torch.Tensor, lambda t: t.double() if t.dtype == dtype != FLOATS[2] else t.clone(), args)
+        want, got = tree_leaves((operator.reference(*wide), wide)), tree_leaves((kernel_of(operator)(*args), args))
+        for ours, theirs in zip(got, want, strict=True):
+            if isinstance(ours, torch.Tensor):
+                unit = torch.finfo(ours.dtype).eps if ours.is_floating_point() else 0
+                floor = 4e-6 * theirs.nan_to_num(neginf=0).abs().max().item() if unit else 0
+                torch.testing.assert_close(ours.double(), theirs.double(), rtol=unit, atol=floor)
+
+
+def test_rows_may_have_gaps():
+    torch.manual_seed(0)
+    uniform, noisy = torch.rand(3, 700)[:, 100:400], torch.ones(3)
+    torch.testing.assert_close(kernel_of(ops.GUMBEL)(uniform, noisy), ops.GUMBEL.reference(uniform, noisy))
+    args = torch.randn(4, 11, 64)[:, -4:].flatten(1), torch.randn(2, 256), torch.tensor([2.0, 3.0]), 0.1
+    torch.testing.assert_close(kernel_of(ops.FLOW_STEP)(*args), ops.FLOW_STEP.reference(*args))
+
+
+def survivors(kernel, logits, top_k, top_p):
+    """The tokens that can be drawn. Row i gives token i overwhelming luck."""
+    size = len(logits)
+    settings = ops.Settings(torch.ones(size), torch.full((size,), top_k).int(), torch.full((size,), top_p))
+    luck = (1e6 * torch.eye(size + 1))[:size, :size]
+    guards = ops.Guards(torch.ones(size, size), torch.zeros(size, size))
+    return set(kernel(logits.expand(size, -1), settings, luck, guards).tolist())
+
+
+@pytest.mark.parametrize(("top_k", "top_p"), [*((k, 1.0) for k in (0, 1, 3, 4, 6, 9)), (0, 0.6), (5, 0.9)])
+@pytest.mark.parametrize("shift", [0.0, -7.0])
+def test_the_cut_is_exact_and_keeps_ties(top_k, top_p, shift):
+    logits = torch.tensor([0.0, 2.0, 1.0, 2.0, 1.0, -0.0, -torch.inf, -3.0, 1.0, -torch.inf]) + shift
+    logits[8] = logits[8].nextafter(logits[1])
+    want = survivors(ops.NEXT_TOKEN.reference, logits, top_k, top_p)
+    assert survivors(kernel_of(ops.NEXT_TOKEN), logits, top_k, top_p) == want
+
+
+def test_nan_still_gives_an_id():
+    assert survivors(kernel_of(ops.NEXT_TOKEN), torch.full((3,), torch.nan), 2, 0.5) <= {0, 1, 2}
+
+
+def test_what_an_earlier_frame_left_in_the_cache_is_not_read():
+    call = Call(dtype=torch.float32, **heads(2, 1, 64, normed=True, cached=True, positions=16))
+    for *args, cache, view in ops.SHORT_ATTENTION.calls(call):
+        for half in cache:
+            half[:, view.length - args[0].shape[1] :] = torch.nan
+        assert kernel_of(ops.SHORT_ATTENTION)(*args, cache, view).isfinite().all()
+
+
+def target():
+    """On "cuda", every Triton kernel is chosen and the rest is plain PyTorch."""
+    return ops.Target(CPU, torch.float32, "cuda", triton=Triton(CPU, PROGRAMS))
+
+
+@pytest.mark.parametrize(
+    ("damage", "reason"),
+    [
+        (lambda launch: replace(launch, args=(*launch.args[:-1], 0.41)), "tolerances from the reference"),
+        (lambda launch: replace(launch, constants={}), "failed its trial run with"),
+    ],
+)
+def test_a_kernel_that_fails_its_trial_is_switched_off_loudly(damage, reason, caplog):
+    form = triton_form(ops.FLOW_STEP)
+    broken = replace(ops.FLOW_STEP, forms=(Form("triton", lambda *args: damage(form.kernel(*args)), form.dtypes),))
+    here = target()
+    assert here.choose(broken, "here", size=64) is broken.reference
+    assert reason in here.choices[0].reason
+    assert "The Triton kernel for flow_step is switched off" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["customvoice", "voxcpm2"])
+def test_a_whole_model_speaks_the_same(checkpoint, on_cpu, monkeypatch, name):
+    want = on_cpu(name, fused=False, batch_size=1, max_length=256).speak("Hi", seed=3, max_frames=2)
+    monkeypatch.setattr("npu_tts.graph.graphed.stages_of", lambda call: [])  # a warm-up would take minutes here
+    monkeypatch.setattr("npu_tts.graph.buckets.SHORT_STRETCH", 16)
+    folder, here = checkpoint(name), target()
+    model = Synthesizer(family_of(folder).frontend(folder), Engine(folder, here, slots=1, max_length=256))
+    got = model.speak("Hi", seed=3, max_frames=2)
+    assert not [choice for choice in here.choices if "trial" in choice.reason]
+    assert len({choice.operator for choice in here.choices if choice.form == "triton"}) >= 7
+    np.testing.assert_allclose(got.latents, want.latents, atol=1e-4)
+    assert_same_audio(got.audio, want.audio)

@@ -1,0 +1,125 @@
+"""Our Triton kernels in the interpreter and through each vendor's compiler, and what happens without Triton."""
+
+import json
+import os
+import re
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from huggingface_hub import try_to_load_from_cache
+
+from npu_tts import InputError
+from npu_tts.engine.device import open_target
+from npu_tts.ops.contract import TRITON
+from npu_tts.ops.triton.runners import installed
+from npu_tts.platform.chips import CHIPS
+from tests.support import ROOT, dry_run, run
+
+ENV = Path(os.environ.get("TRITON_ENV", ROOT / ".venv-triton")).absolute()
+CHECK = ROOT / "kernels" / "compile_check.py"
+TRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LISTED = [chip for chip in CHIPS if chip.family.name in TRITON]
+OVERSIZED = """
+import dataclasses, compile_check as check
+operator, form, _, call = next(case for case in check.cases("910B") if case[0].name == "snake")
+launch = form.kernel(*operator.calls(call)[0])
+print(check.ascend_fault(dataclasses.replace(launch, constants={"ROWS": 1, "COLUMNS": 32768}), "Ascend910B3"))
+"""
+
+
+def in_triton_env(*args, upstream=False, cwd=ROOT, **variables):
+    """With triton-ascend, or with `upstream` Triton."""
+    if not (ENV / ("cuda" if upstream else "bin")).exists():
+        pytest.fail(f"There is no such Triton environment. Run `make {'test-slow' if upstream else 'triton-env'}`.")
+    path = os.pathsep.join(map(str, [ENV / "cuda"] * upstream + [ROOT]))
+    return run(ENV / "bin" / "python", *args, cwd=cwd, env=os.environ | {"PYTHONPATH": path, **variables}).stdout
+
+
+def passed(report):
+    return {tuple(line.split()[2:4]) for line in report.splitlines() if line.startswith("ok ")}
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize("upstream", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_in_the_interpreter(checkpoint, upstream):
+    report = in_triton_env("-m", "pytest", "-q", "tests/ops/interpreted.py", upstream=upstream, TRITON_INTERPRET="1")
+    assert re.search(r"^\d\d+ passed in", report, re.MULTILINE), report
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize("family", sorted(TRITON.keys() - {"cuda"}))
+def test_huaweis_compiler_takes_every_kernel_for_each_family_that_is_listed(family):
+    """This is what entitles the dry run to count them."""
+    assert len(passed(in_triton_env(CHECK, "--chip", family))) == 7 * 3
+
+
+@pytest.mark.triton
+def test_the_compile_check_can_fail():
+    assert re.fullmatch(r"ub overflow: \d+ KiB of 192\n", in_triton_env("-c", OVERSIZED, cwd=CHECK.parent))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("soc", [chip.soc for chip in LISTED])
+def test_huaweis_compiler_for_each_chip(soc):
+    assert len(passed(in_triton_env(CHECK, "--chip", soc, "--dtype", "bfloat16"))) == 7
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+def test_nvidias_compiler(tmp_path, architecture):
+    report = in_triton_env(CHECK, "--chip", architecture, upstream=True, TRITON_CACHE_DIR=str(tmp_path))
+    assert len(passed(report)) == 10 * 3 + 2
+
+
+def test_without_triton_the_reason_is_given(monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    assert installed(torch.device("cuda")) == "triton is not installed"
+
+
+@pytest.mark.triton
+def test_a_triton_that_cannot_drive_the_device_is_not_used():
+    script = "import npu_tts, types; npu_tts.load; from npu_tts.ops.triton.runners import installed\n"
+    script += "for kind in 'cuda', 'npu': print(installed(types.SimpleNamespace(type=kind, index=0)))"
+    wrong, cardless = in_triton_env("-c", script).splitlines()
+    assert wrong == "the installed Triton is not the one for CUDA"
+    assert cardless.startswith("triton-ascend cannot start")
+
+
+def test_the_switches(monkeypatch):
+    assert open_target("cpu", None, triton=False).triton == "Triton is switched off"
+    monkeypatch.setenv("NPU_TTS_TRITON", "0")
+    assert open_target("cpu", None).triton == "Triton is switched off by NPU_TTS_TRITON=0"
+    for options, message in (({}, "must be 0 or 1"), ({"int8": "no"}, "int8 must be"), ({"nz": True}, "of Ascend")):
+        monkeypatch.setenv("NPU_TTS_TRITON", "1" if options else "off")
+        with pytest.raises(InputError, match=message):
+            open_target("cpu", None, **options)
+
+
+@pytest.mark.dryrun
+def test_the_catalogue_gives_the_savings_that_are_counted(tmp_path):
+    table = dry_run(tmp_path, sys.executable, ROOT / "kernels" / "microbench.py")[0].stdout
+    counted = {}
+    for operator, ours, without in re.findall(r"│ (\w+) +│[^│]+│ (\d+) +│ (\d+) +│\n", table.partition("Matrix")[0]):
+        counted.setdefault(operator, set()).add(int(without))
+        assert ours == "1"
+    assert len(counted) == 7
+    catalogue = (ROOT / "kernels" / "README.md").read_text()
+    for operator, counts in counted.items():
+        span = "-".join(map(str, sorted({min(counts), max(counts)})))
+        assert re.search(rf"^\| `{operator}` .*\| {span} to 1 \|", catalogue, re.MULTILINE), (operator, span)
+
+
+@pytest.mark.slow
+def test_precision_on_trained_weights(tmp_path):
+    """docs/performance.md quotes these runs."""
+    if not isinstance(try_to_load_from_cache(TRAINED, "model.safetensors"), str):
+        pytest.skip(f"{TRAINED} is not in the Hugging Face cache")
+    done, _ = dry_run(tmp_path, sys.executable, ROOT / "kernels" / "precision.py")
+    runs = {row["run"]: row for row in map(json.loads, done.stdout.splitlines())}
+    assert runs["transformers float32"]["perplexity"] < 40, "the weights are trained ones"
+    assert runs["ours float32"]["logit_error"] < 1e-5
+    assert "split_qkv: triton" in runs["ours bfloat16"]["forms"]
+    assert runs["ours bfloat16"]["kl"] <= runs["transformers bfloat16"]["kl"]
+    assert runs["ours bfloat16"]["kl"] < runs["ours bfloat16 int8"]["kl"] < 0.01
