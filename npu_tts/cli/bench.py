@@ -26,7 +26,7 @@ _OUTPUT = click.Path(dir_okay=False, path_type=Path)
 _STREAMS: click.ParamType = click.IntRange(1, sweep.MAX_STREAMS)
 _REQUEST = ("voice", "language", "instruct", "ref_audio", "ref_text", "max_frames")
 _LOAD = ("device", "dtype", "batch_size", "max_length", "chunk_frames", "flow_steps")  # as `load` takes them
-_ENGINE = (*_LOAD, "eager", "no_fused", "baseline")
+_ENGINE = (*_LOAD, "eager", "no_fused", "no_triton", "int8", "nz", "baseline")
 _SERVER = ("api_key", "body", "timeout")
 
 Runs = Iterator[tuple[str, Json]]
@@ -75,11 +75,14 @@ def _json_object(ctx: click.Context, param: click.Parameter, value: str | None) 
 @click.option("--batch-size", type=int, help="The engine's slots. [default: the most streams]")
 @click.option("--max-length", default=1024, help="Positions in a slot.")
 @click.option("--chunk-frames", default=8, help="Frames between two waits for the device.")
-@click.option("--flow-steps", type=int, help="As for speak, like the next four.")
+@click.option("--flow-steps", type=int, help="As for speak, like the next seven.")
 @click.option("--dtype")
 @click.option("--device")
 @click.option("--eager", is_flag=True)
 @click.option("--no-fused", is_flag=True)
+@click.option("--no-triton", is_flag=True)
+@click.option("--int8", is_flag=True)
+@click.option("--nz/--no-nz", default=None)
 @click.option("--api-key", envvar="NPU_TTS_API_KEY", show_envvar=True, help="For --url.")
 @click.option("--body", callback=_json_object, help="For --url: further fields of each request, as a JSON object.")
 @click.option("--timeout", default=120.0, callback=_positive, help="For --url: seconds to wait for any packet.")
@@ -187,7 +190,8 @@ def _embedded(model: str, work: Work, plan: sweep.Plan, options: Json) -> Runs:
 
     setup: Json = {"batch_size": plan.max_streams, "trial": Request.of("Trial", **work.settings)}
     setup |= {name: options[name] for name in _LOAD if options[name] is not None}
-    setups: dict[str, Json] = {"engine": setup | {"graphs": not options["eager"], "fused": not options["no_fused"]}}
+    paths = {"graphs": not options["eager"], "fused": not options["no_fused"], "triton": not options["no_triton"]}
+    setups: dict[str, Json] = {"engine": setup | paths | {name: options[name] for name in ("int8", "nz")}}
     if options["baseline"]:
         setups["baseline"] = setup | {"graphs": False, "fused": False}
     for name, chosen in setups.items():

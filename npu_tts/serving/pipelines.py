@@ -5,7 +5,7 @@ from vllm_omni.config.stage_config import PipelineConfig, StageExecutionType, St
 from vllm_omni.engine import omni_engine_base
 from vllm_omni.entrypoints.openai.tts_adapters import register_tts_adapter
 
-from npu_tts.serving import wire
+from npu_tts.serving import status, wire
 from npu_tts.serving.adapter import EngineAdapter
 from npu_tts.serving.qwen3_tts import Qwen3Adapter
 from npu_tts.serving.voxcpm import VoxCPMAdapter
@@ -34,6 +34,7 @@ def install() -> None:
         register_tts_adapter(adapter)
         register_pipeline(_pipeline(adapter))
     _keep_event_driven()
+    status.install()
 
 
 def _keep_event_driven() -> None:

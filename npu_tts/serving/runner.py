@@ -10,6 +10,7 @@ from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT
 from vllm_omni.engine.serialization import deserialize_additional_information
 from vllm_omni.outputs import OmniModelRunnerOutput
 
+from npu_tts.bench.facts import of_engine
 from npu_tts.engine import Engine, Job
 from npu_tts.engine.device import TARGET_OPTIONS, open_target
 from npu_tts.errors import InputError
@@ -61,6 +62,9 @@ class Runner:
             **overrides("chunk_frames", "graphs", "stage_graphs", *family_of(folder).decoder_options),
         )
         self._sample_rate = torch.tensor(self._engine.sample_rate)
+
+    def facts(self) -> dict[str, Any]:
+        return of_engine(self._engine)
 
     def execute_model(self, scheduled: Any, intermediate_tensors: None = None) -> Any:
         for request_id in scheduled.finished_req_ids:  # ended, failed, or given up by its client

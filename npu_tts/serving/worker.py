@@ -25,6 +25,9 @@ class Worker(NPUARWorker):
     def initialize_from_config(self, kv_cache_config: Any) -> None:
         """Nothing to allocate."""
 
+    def npu_tts_facts(self) -> dict[str, Any]:
+        return self.model_runner.facts()
+
     def compile_or_warm_up_model(self) -> CompilationTimes:
         """The engine warmed up as it loaded. Of upstream's warm-up, binding to the card's own CPUs remains."""
         if get_ascend_config().enable_cpu_binding:

@@ -70,6 +70,11 @@ def test_the_result_the_baseline_and_the_plot(checkpoint, tmp_path, monkeypatch)
     assert {label, "baseline, p95", "First packet, ms"} <= set(words_of(tmp_path / "a.svg"))
 
 
+def test_the_baseline_is_not_quantised(checkpoint):
+    runs = measured(checkpoint("voxcpm-0.5b"), *SMALL, "-c", 1, "--max-frames", 2, "--int8", "--baseline")["runs"]
+    assert [run["config"]["int8"] for run in runs.values()] == [True, False]
+
+
 def test_a_clone(checkpoint, clip):
     result = measured(checkpoint("base"), *SMALL, "-c", 1, "--max-frames", 2, "--ref-audio", clip, "--ref-text", "Hi")
     assert result["work"]["settings"]["ref_audio"] == str(clip)
