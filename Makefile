@@ -4,7 +4,8 @@ CHIP ?= 910B3
 VENV ?= .venv
 SERVING_ENV ?= .venv-serving
 RELEASES_ENV ?= .venv-releases
-export SERVING_ENV RELEASES_ENV
+TRITON_ENV ?= .venv-triton
+export SERVING_ENV RELEASES_ENV TRITON_ENV
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints/torch-npu-2.13.txt
@@ -13,7 +14,7 @@ PYTEST := scripts/loopback-only.sh $(BIN)/python -m pytest
 PYTEST_2 := OMP_NUM_THREADS=1 $(PYTEST) -n 2 --dist loadfile
 CARD := $(wildcard /dev/davinci*)
 
-.PHONY: demo serve bench test test-quick test-all test-slow lint serving-env release-envs
+.PHONY: demo serve bench test test-quick test-all test-slow lint serving-env release-envs triton-env
 
 ifeq ($(CARD),)
 demo: $(VENV)/.installed
@@ -36,16 +37,18 @@ endif
 bench: $(VENV)/.tools serving-env
 	scripts/loopback-only.sh $(BIN)/python -m benchmarks $(ARGS)
 
-test: lint release-envs
+test: lint release-envs triton-env
 	$(PYTEST_2) -m "not slow"
 
 test-quick: lint
-	$(PYTEST_2) -m "not slow and not server and not dryrun"
+	$(PYTEST_2) -m "not slow and not server and not dryrun and not triton"
 
 test-all: test test-slow
 
-# Real sizes run one at a time, for their memory.
-test-slow: $(VENV)/.tools release-envs .venv-faster/.installed
+# Real sizes run one at a time, for their memory. Where the hub refuses a model, its test skips.
+test-slow: $(VENV)/.tools release-envs triton-env .venv-faster/.installed
+	scripts/triton-env.sh $(TRITON_ENV) $(VENV) cuda
+	-$(BIN)/hf download --quiet HuggingFaceTB/SmolLM2-135M-Instruct --include '*.json' merges.txt model.safetensors
 	$(PYTEST_2) -m slow -k "not test_real_size"
 	$(PYTEST) -m slow -k test_real_size
 
@@ -53,9 +56,12 @@ lint: $(VENV)/.tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	MYPYPATH=kernels $(BIN)/mypy kernels/*.py
 	$(BIN)/lint-imports
 
 serving-env: $(SERVING_ENV)/.installed
+
+triton-env: $(TRITON_ENV)/.installed
 
 release-envs: $(foreach name,0.16 0.24 0.28 0.32 sglang,$(RELEASES_ENV)/$(name)/.installed)
 
@@ -89,4 +95,8 @@ $(RELEASES_ENV)/sglang/.installed: | serving-env
 
 .venv-faster/.installed: benchmarks/faster-qwen3-tts.txt $(VENV)/.installed
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(@D) --requirement $<
+	touch $@
+
+$(TRITON_ENV)/.installed: $(VENV)/.tools constraints/triton.txt scripts/triton-env.sh
+	scripts/triton-env.sh $(TRITON_ENV) $(VENV)
 	touch $@

@@ -11,7 +11,7 @@ from vllm_omni.engine.serialization import deserialize_additional_information
 from vllm_omni.outputs import OmniModelRunnerOutput
 
 from npu_tts.bench.facts import of_engine
-from npu_tts.engine import Engine, Job
+from npu_tts.engine import Job, open_engine
 from npu_tts.engine.device import TARGET_OPTIONS, open_target
 from npu_tts.errors import InputError
 from npu_tts.models import family_of
@@ -54,7 +54,7 @@ class Runner:
         def overrides(*names: str) -> dict[str, Any]:
             return {name: getattr(model.hf_config, name) for name in names if hasattr(model.hf_config, name)}
 
-        self._engine = Engine(
+        self._engine = open_engine(
             folder,
             open_target(self._device, model.dtype, **overrides(*TARGET_OPTIONS)),
             slots=self._config.scheduler_config.max_num_seqs,

@@ -10,7 +10,7 @@ from npu_tts.platform.hardware import Hardware
 GIB = 2**30
 # Allowances, not measurements: the runtime's context, operator workspaces, and the graphs' pool.
 _WORKSPACE = 2.0
-_PER_FRAME_IN_FLIGHT = 6 / 1024  # our vocoder works on all slots' chunks at once
+_PER_FRAME_IN_FLIGHT = 6 / 1024  # on our pipeline: a step's frames, and their audio
 _STOCK_WORKSPACE = 3.0
 # A stock vocoder accounts for no memory. Its warm-up alone reserved 5.7 GiB on a GPU (vllm-omni issue 4855).
 _STOCK_VOCODER_WORKSPACE = 6.0
