@@ -113,14 +113,12 @@ def _recording(report: Report) -> Iterator[Advice]:
     if engine and "frame" in stages and not engine["stage_graphs"] and report["fast_paths"][0]["expected"]:
         fix = f"Record with `--stage-graphs`, or {_set('stage_graphs', 'True')}."
         yield 0, "One graph holds the whole frame, which hides its stages.", fix
-    if not report["stages_marked"]:
-        found = "The capture has no stage ranges."
-        if "prepare input" in stages:
-            found += " On stock vLLM-Omni, the Qwen3-TTS code predictor runs inside `prepare input`."
-        fix = (
-            'Mark them with `with npu_tts.stage("name"):`. For stock vLLM-Omni, set VLLM_CUSTOM_SCOPES_FOR_PROFILING=1.'
-        )
-        yield 0, found, fix
+    if not report["stages_marked"] and "prepare input" in stages:
+        found = "These are stock vLLM-Omni's ranges. Its Qwen3-TTS code predictor runs inside `prepare input`."
+        yield 0, found, f"Our pipeline marks each stage. {_STOCK}"
+    elif not report["stages_marked"]:
+        fix = 'Mark them with `with npu_tts.stage("name"):`. Stock vLLM-Omni needs VLLM_CUSTOM_SCOPES_FOR_PROFILING=1.'
+        yield 0, "No stage range was read.", fix
     elif report["linked_kernels"] and report["unattributed_ns"] > report["compute_sum_ns"] / 2:
         fix = "Under plain msprof, set TASK_QUEUE_ENABLE=0, so that kernels are launched from within their stage."
         yield 0, "Most device time was launched outside every stage.", fix

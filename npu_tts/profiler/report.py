@@ -121,8 +121,8 @@ def _split_cost(facts: Facts, frames: int | None) -> Report | None:
 
 def _warnings(capture: Capture, facts: Facts, report: Report) -> list[str]:
     found = [
-        f"The capture is inconsistent: {check['file']} has {check['it_says']}, and the kernels read are "
-        f"{check['kernels_give']}. Rows were cut, or files of two runs are mixed, so the figures may be partial."
+        f"The capture is inconsistent: {check['file']} has {check['detail']}. "
+        "Rows were cut or edited, or files of two runs are mixed, so the figures may be partial."
         for check in capture.checks
         if not check["agrees"]
     ]

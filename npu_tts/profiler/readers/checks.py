@@ -17,8 +17,8 @@ _STEPS = {"computing": ("computing",), "step": ("step",)}
 _SURELY_KERNELS = ("AI_CORE", "AI_VECTOR_CORE", "AI_CPU", "MIX_AIC", "MIX_AIV")
 
 
-def _check(name: str, agrees: bool, theirs: str, ours: str) -> dict[str, Any]:
-    return {"file": name, "agrees": bool(agrees), "it_says": theirs, "kernels_give": ours}
+def _check(name: str, agrees: bool, detail: str) -> dict[str, Any]:
+    return {"file": name, "agrees": bool(agrees), "detail": detail}
 
 
 def _close(a: int, b: int, count: int) -> bool:
@@ -37,22 +37,23 @@ def against_statistics(paths: Sequence[Path], capture: Capture, compute: np.ndar
     texts = capture.names.texts
     ours = {texts[kind]: int(n) for kind, n in enumerate(totals(compute["type"], 1, len(texts))) if n}
     summed = int((compute["end"] - compute["start"]).sum())
-    same = counts.total() == len(compute) and ("" in ours or ours == +counts) and _close(total, summed, len(compute))
+    odd = [] if "" in ours else [kind for kind in counts | Counter(ours) if counts[kind] != ours.get(kind, 0)]
+    detail = f"{counts.total():,} kernels in {total / 1e6:,.3f} ms, "
+    detail += f"where {len(compute):,} in {summed / 1e6:,.3f} ms were read"
+    detail += f" ({counts[odd[0]]:,} of {odd[0]!r}, not {ours.get(odd[0], 0):,})" if odd else ""
     return _check(
-        paths[0].name,
-        same,
-        f"{counts.total():,} kernels of {len(counts)} types in {total / 1e6:,.3f} ms",
-        f"{len(compute):,} of {len(ours)} types in {summed / 1e6:,.3f} ms",
+        paths[0].name, counts.total() == len(compute) and not odd and _close(total, summed, len(compute)), detail
     )
 
 
-def against_steps(paths: Sequence[Path], capture: Capture, compute: np.ndarray) -> dict[str, Any]:
+def against_steps(paths: Sequence[Path], capture: Capture, compute: np.ndarray) -> dict[str, Any] | None:
     table = Table(paths[0], _STEPS, 2)
     theirs = sum(int(table.times(cells["computing"], "computing").sum()) for cells in table.batches())
     ours = sum(union(compute["start"][own], compute["end"][own]) for _, own in groups(compute["device"]))
     # Ours may be more: that file leaves out kernels that ran outside every step.
     agrees = theirs <= ours or _close(theirs, ours, len(compute))
-    return _check(paths[0].name, agrees, f"{theirs / 1e6:,.3f} ms of computing", f"{ours / 1e6:,.3f} ms")
+    detail = f"{theirs / 1e6:,.3f} ms of computing, where {ours / 1e6:,.3f} ms were read"
+    return _check(paths[0].name, agrees, detail) if theirs else None
 
 
 def against_timeline(path: Path, capture: Capture, timeline: Timeline, tasks_of_rows: np.ndarray) -> dict[str, Any]:
@@ -60,5 +61,5 @@ def against_timeline(path: Path, capture: Capture, timeline: Timeline, tasks_of_
     missing = timeline.is_kernel & capture.names.where(timeline.tasks["core"], _SURELY_KERNELS.__contains__)
     missing[tasks_of_rows[tasks_of_rows != NONE]] = False
     unknown = int(np.count_nonzero((tasks_of_rows == NONE) & ~capture.is_communication()))
-    theirs, ours = f"{missing.sum():,} kernels that the table lacks", f"{unknown:,} that it lacks"
-    return _check(path.name, not missing.any() and not unknown, theirs, ours)
+    detail = f"{missing.sum():,} kernels that the table lacks, and lacks {unknown:,} of the table's"
+    return _check(path.name, not missing.any() and not unknown, detail)
