@@ -13,7 +13,7 @@ import msgspec
 
 from npu_tts.errors import InputError
 
-BLOCK = 1 << 20
+BLOCK = 1 << 17  # a block's events then stay in the CPU's cache: 1 MiB takes twice as long
 MAX_EVENT = 32 << 20  # bytes, also of what comes before the events
 _ENVELOPE = re.compile(rb'"traceEvents"\s*:\s*\[')
 _BETWEEN = re.compile(rb"\}\s*,\s*(?=\{)")
