@@ -26,12 +26,16 @@ _ENGINE = (
     "device",
     "eager",
     "no_fused",
+    "no_triton",
+    "int8",
+    "nz",
 )
 _TAKES = {
     "a MODEL": ("warm_up", *_REQUEST, *_ENGINE),
     "--url": ("url", "server_dir", "stage", "api_key", "warm_up", *_REQUEST),
     "a command": ("delay", "duration"),
 }
+_SWITCHES = {"graphs": "eager", "fused": "no_fused", "triton": "no_triton"}
 _SERVER_FIELDS = {"instruct": "instructions", "max_frames": "max_new_tokens"}
 _FROM_ONE = click.IntRange(min=1)
 _OPTIONS = (
@@ -52,7 +56,11 @@ _OPTIONS = (
     click.option("--max-length", type=int, default=4096, show_default=True, help="As in speak."),
     click.option("--flow-steps", type=int, help="As in speak."),
     *(click.option(f"--{name}", help="As in speak.") for name in ("dtype", "device")),
-    *(click.option(f"--{name}", is_flag=True, help="As in speak.") for name in ("eager", "no-fused")),
+    *(
+        click.option(f"--{name}", is_flag=True, help="As in speak.")
+        for name in ("eager", "no-fused", "no-triton", "int8")
+    ),
+    click.option("--nz/--no-nz", default=None, help="As in speak."),
     click.option("--url", help="A vLLM-Omni server whose stage has a profiler_config."),
     click.option(
         "--server-dir", type=click.Path(file_okay=False, path_type=Path), help="Its torch_profiler_dir, from here."
@@ -121,7 +129,7 @@ def record(words: tuple[str, ...], command: list[str], output: Path | None, **gi
         from npu_tts.cli.profile_model import record_model
 
         engine = {name: given[name] for name in _ENGINE if given[name] is not None}
-        engine |= {"graphs": not engine.pop("eager"), "fused": not engine.pop("no_fused")}
+        engine |= {name: not engine.pop(flag) for name, flag in _SWITCHES.items()}
         return [record_model(words[0], (*words, TEXT)[1], settings, engine, output, given["warm_up"])]
     finally:
         with suppress(OSError):  # only a failure leaves it empty

@@ -75,7 +75,7 @@ def _kernels(report: Report) -> Iterator[Advice]:
         fix = "Keep one dtype from the weights to the logits: `--dtype bfloat16`, or float16 on 310P."
         yield casts["total_ns"], f"{casts['count']:,} kernels only change a dtype{_where(casts)}.", fix
     if private := next((row for row in report["layout_changes"]["types"] if row["type"] == "TransData"), None):
-        fix = "Set `torch.npu.config.allow_internal_format = False`, as `npu_tts.load` does."
+        fix = "Set `torch.npu.config.allow_internal_format = False`. With our engine, compare `--no-nz`."
         yield private["total_ns"], f"{private['count']:,} TransData kernels convert to and from private formats.", fix
 
 
@@ -98,14 +98,21 @@ def _stages(report: Report) -> Iterator[Advice]:
     elif engine["dtype"] == "float32":
         found = "float32 doubles the bytes that a frame reads, and has no fused attention."
         yield report["compute_busy_ns"] // 2, found, "Use `--dtype bfloat16`, or float16 on 310P."
+    if floor and floor["times_floor"] and floor["times_floor"] < 2 and not engine["int8"]:
+        fix = f"Halve them with `--int8`, or {_set('int8', 'True')}. The audio changes: listen to the result."
+        stake = round(floor["floor_ms"] * 1e6 * report["frames"] / 2)
+        yield stake, "Reading the weights takes over half of a frame's device time.", fix
     if floor and floor["times_floor"] and report["verdict"]["bound"] == "device-bound" and report["batch"] == 1:
         found = f"One request keeps the device busy, at {floor['times_floor']:.1f} times the bandwidth floor."
         yield 0, found, "For throughput, let requests share each frame: `--batch-size`, or max_num_seqs."
 
 
-def _recording(report: Report) -> Iterator[Advice]:
-    """These win no time, but make the next report better."""
+def _unranked(report: Report) -> Iterator[Advice]:
+    """What has no recorded time to rank it by."""
     engine, stages = report["engine"], report["stages"]
+    if off := [path["name"] for path in report["fast_paths"] if "triton" in path["reason"].lower()]:
+        fix = "Install triton-ascend, and leave out `--no-triton`. The fast paths' table gives each reason."
+        yield 0, f"These ran without our Triton kernels: {', '.join(off)}.", fix
     for path in report["fast_paths"]:
         if path["expected"] and path["active"] is False:
             found = f"The engine chose the fast path {path['name']}, but no kernel of it was recorded."
@@ -128,7 +135,7 @@ def _recording(report: Report) -> Iterator[Advice]:
 
 
 def advise(report: Report) -> list[dict[str, Any]]:
-    found = [advice for rule in (_waiting, _syncs, _kernels, _stages, _recording) for advice in rule(report)]
+    found = [advice for rule in (_waiting, _syncs, _kernels, _stages, _unranked) for advice in rule(report)]
     least = _WORTH_SAYING * report["wall_ns"]
     return [
         {"at_stake_ns": stake or None, "finding": finding, "fix": fix}

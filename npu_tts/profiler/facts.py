@@ -33,6 +33,7 @@ class Engine(Struct):
     slots: int = 1
     chunk_frames: int = 1
     fused: bool = True
+    int8: bool = False
     stage_graphs: bool = False
     options: dict[str, Any] = field(default_factory=dict)
     weight_bytes: dict[str, int] = field(default_factory=dict)

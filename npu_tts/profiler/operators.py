@@ -8,7 +8,7 @@ import numpy as np
 from npu_tts.profiler.attribution import Attribution, outermost
 from npu_tts.profiler.capture import NONE, Capture
 from npu_tts.profiler.facts import Facts
-from npu_tts.profiler.intervals import groups, totals
+from npu_tts.profiler.intervals import totals
 
 TOP = 15
 _MIN_REPEATS = 3
@@ -53,7 +53,9 @@ _FUSED_TYPES = {
     "kv_write": r"ScatterPaKvCache|ScatterNdUpdate|ReshapeAndCache\w*",
     "attention": r"FusedInferAttentionScore|(Incre|Prompt)FlashAttention|FlashAttentionScore|PagedAttention\w*",
     "sampling": r"(Apply)?TopKTopP\w*",
+    "int8_linear": r"WeightQuantBatchMatmul\w*",
 }
+_PLAIN = {"reference", "in parts"}  # forms that are not one kernel
 
 
 def _type_in(name: str) -> str:
@@ -155,23 +157,28 @@ class Operators:
                 int(replayed.sum()) if len(capture.kernels) else None,
             )
         ]
-        counts = {capture.names.texts[kind]: len(own) for kind, own in groups(self._types)}
         forms = engine.operators if engine else []
         for operator in dict.fromkeys([form.operator for form in forms] or (_FUSED_TYPES if on_ascend else ())):
             own = [form for form in forms if form.operator == operator]
-            types = _FUSED_TYPES.get(operator)
-            # A form of our own, such as a Triton kernel, has a type that only its name can suggest.
-            known = on_ascend and types and all(form.form.startswith(("npu_", "reference")) for form in own)
             paths.append(
                 _path(
                     operator,
                     ", ".join(dict.fromkeys(form.form for form in own)) or None,
-                    any(form.form != "reference" for form in own),
+                    any(form.form not in _PLAIN for form in own),
                     "; ".join(dict.fromkeys(form.reason for form in own if form.reason)),
-                    sum(n for kind, n in counts.items() if re.fullmatch(types or "", kind)) if known else None,
+                    self._seen(operator, {form.form for form in own} - _PLAIN, on_ascend),
                 )
             )
         return paths if engine or len(capture.kernels) else []
+
+    def _seen(self, operator: str, forms: set[str], on_ascend: bool) -> int | None:
+        """How many kernels are a fast form of `operator`. None if a chosen form has no kernel of its own."""
+        names, vendor = self._capture.names, _FUSED_TYPES.get(operator) if on_ascend else None
+        if not len(self._keys) or not all(form == "triton" or (vendor and form.startswith("npu_")) for form in forms):
+            return None
+        # A Triton kernel's type is its function's name, which for ours is the operator's.
+        seen = names.where(self._keys, re.compile(rf"{re.escape(operator)}(_\w+)?").fullmatch)
+        return int((seen | names.where(self._types, re.compile(vendor).fullmatch) if vendor else seen).sum())
 
 
 def _path(name: str, chosen: str | None, fast: bool, reason: str, kernels: int | None) -> dict[str, Any]:

@@ -153,7 +153,7 @@ def build(
     *rows, rest = stage_rows(capture, attribution, frames)
     stages, operators = dict(zip(attribution.stages, rows, strict=True)), Operators(capture, attribution)
     wall, ai_cpu, engine = attribution.window[1] - attribution.window[0], operators.ai_cpu(), facts.engine
-    setup = ("model", "device", "chip", "dtype", "slots", "chunk_frames", "stage_graphs", "options", "dry_run")
+    setup = ("model", "device", "chip", "dtype", "int8", "slots", "chunk_frames", "stage_graphs", "options", "dry_run")
     report = {
         "version": VERSION,
         "capture": capture.about | {"server_stage": facts.run.server_stage},

@@ -8,7 +8,7 @@ import pytest
 from npu_tts.cli.profile import record
 from npu_tts.profiler import advice
 from tests.profiler.helpers import report_of
-from tests.profiler.synthetic import ENGINE, Synthetic
+from tests.profiler.synthetic import ENGINE, Synthetic, speech
 
 SPELLINGS = {  # as the makers' code and transformers issue them
     "rms_norm": "Cast Pows ReduceMean Add Rsqrt Mul Cast Mul",
@@ -67,7 +67,26 @@ def test_a_refused_form_and_too_many_graphs_give_their_reasons(tmp_path):
     assert "it has no float32" in second["fix"]
 
 
+def test_a_triton_kernel_confirms_its_fast_path_by_its_name(tmp_path):
+    chosen = {"split_qkv": "triton", "next_token": "triton", "gumbel": "in parts", "snake": "addcmul"}
+    forms = [{"operator": operator, "form": form} for operator, form in chosen.items()]
+    forms[2]["reason"] = "Triton is switched off"
+    report = eager(tmp_path, ["split_qkv"] * 4, operators=forms)
+    paths = [(path["kernel_count"], path["active"]) for path in report["fast_paths"][1:]]
+    assert paths == [(4, True), (0, False), (0, False), (None, None)]
+    findings = " ".join(item["finding"] for item in report["advice"])
+    assert "without our Triton kernels: gumbel." in findings
+    assert "the fast path next_token, but no kernel" in findings
+
+
+def test_a_frame_near_the_bandwidth_floor_is_told_to_read_fewer_bytes(tmp_path):
+    for int8 in (False, True):
+        with Synthetic(tmp_path / str(int8)) as capture:
+            speech(capture, weight_bytes={"talker": 50_000_000}, int8=int8)
+        assert ("--int8" in report_of(tmp_path / str(int8))["advice"][0]["fix"]) != int8
+
+
 def test_every_flag_that_advice_names_exists():
-    named = set(re.findall(r"--[a-z][a-z-]+", inspect.getsource(advice)))
+    named = set(re.findall(r"--[a-z][a-z0-9-]+", inspect.getsource(advice)))
     others = {"--deploy-config", "--hf-overrides", "--report"}  # of vLLM-Omni and the dry run
-    assert named - others <= {flag for option in record.params for flag in option.opts}
+    assert named - others <= {flag for option in record.params for flag in option.opts + option.secondary_opts}

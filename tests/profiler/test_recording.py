@@ -5,6 +5,7 @@ import os
 import sys
 import threading
 import time
+from collections import Counter
 from unittest import mock
 
 import pytest
@@ -48,7 +49,7 @@ def test_95_percent_of_a_recording_is_in_named_stages(checkpoint, clip, tmp_path
     assert report["rtf"] * report["audio_seconds"] == pytest.approx(report["wall_ns"] / 1e9, rel=0.05)
     assert 0 < report["first_packet_ms"] < report["wall_ns"] / 1e6
     assert min(report["cold_start_seconds"][phase] for phase in ("load", "warm_up")) > 0
-    assert "aten::linear" in [operator["type"] for operator in report["operators"]]
+    assert "aten::conv1d" in [operator["type"] for operator in report["operators"]]
     assert (report["verdict"], report["warnings"]) == (None, [])
 
 
@@ -165,17 +166,19 @@ def test_record_on_torch_npus_profiler_with_one_graph_per_stage(checkpoint, tmp_
 
 @pytest.mark.parametrize("name", ["customvoice", "voxcpm2"])
 def test_the_weight_bytes_are_what_a_frames_linear_layers_read(on_cpu, name):
-    model, linear, path, read = on_cpu(name), torch.nn.functional.linear, [], {}
+    model, path, read = on_cpu(name, fused=False), [], Counter()  # on the plain path, each is an F.linear
 
-    def counted(x, weight, *rest):
-        read[path[-1]] = read.get(path[-1], 0) + weight.nbytes
-        return linear(x, weight, *rest)
+    class Counted(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function is torch.nn.functional.linear:
+                read[path[-1]] += args[1].nbytes
+            return function(*args, **kwargs or {})
 
     def watcher(label):
         path.append(label.removeprefix(ranges.STAGE_PREFIX))
         return mock.MagicMock(__exit__=lambda *_: path.pop() and None)
 
-    with mock.patch.object(torch.nn.functional, "linear", counted), ranges.watching(watcher):
+    with Counted(), ranges.watching(watcher):
         model.speak("Hello", max_frames=1)
     for stage, declared in model.engine.facts()["weight_bytes"].items():
         assert 0.8 * read[stage] <= declared <= read[stage]  # small projections are left out, so it stays a floor
