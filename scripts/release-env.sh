@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # release-env.sh PYTHON DIR RELEASE: another release of vLLM-Omni with its vllm and vllm-ascend, to lay over the serving
-# environment through PYTHONPATH. It is enough to run their config loaders, not to serve.
+# environment through PYTHONPATH. That runs the config loaders of each, and our pipeline where it is supported.
 set -euo pipefail
 python=$1 target=$2
 pins=$(dirname "$(dirname "$(readlink -f "$0")")")/constraints/vllm-omni-$3.txt

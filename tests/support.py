@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 from dataclasses import replace
@@ -40,6 +41,12 @@ def release_home(minor):
     if not (RELEASES_ENV / f"0.{minor}" / ".installed").exists():
         pytest.fail(f"vLLM-Omni 0.{minor} is not installed. Run `make release-envs`.")
     return RELEASES_ENV / f"0.{minor}"
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
 
 
 def run(*args, check=True, **options):

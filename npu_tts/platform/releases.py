@@ -19,7 +19,7 @@ def before(minor: int) -> range:
 
 
 KNOWN = since(FIRST)
-WITH_OUR_PIPELINE = (30,)
+WITH_OUR_PIPELINE = (28, 30, 32)
 
 
 @dataclass(frozen=True)

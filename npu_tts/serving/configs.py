@@ -56,6 +56,8 @@ def choose(model_name: str, settings: dict[str, Any], speech_api: bool) -> dict[
         raise InputError(f"npu-tts refuses to start: {error}") from None
     _refuse_errors(result)
     path = _write(result.config)
+    if result.ours:  # upstream's default, for a pipeline that it does not know, polls for every chunk
+        os.environ.setdefault("VLLM_OMNI_EVENT_DRIVEN_ORCH", "1")
     served = (
         f"{model.kind.family} on {cards.chip.soc} with {path}, on {'its own' if result.ours else 'the stock'} pipeline"
     )

@@ -2,7 +2,6 @@
 
 from vllm_omni.config.pipeline_registry import register_pipeline
 from vllm_omni.config.stage_config import PipelineConfig, StageExecutionType, StagePipelineConfig
-from vllm_omni.engine import omni_engine_base
 from vllm_omni.entrypoints.openai.tts_adapters import register_tts_adapter
 
 from npu_tts.serving import status, wire
@@ -33,12 +32,4 @@ def install() -> None:
     for adapter in ADAPTERS:
         register_tts_adapter(adapter)
         register_pipeline(_pipeline(adapter))
-    _keep_event_driven()
     status.install()
-
-
-def _keep_event_driven() -> None:
-    """Upstream chooses its event-driven orchestrator by the pipeline's name. The other one polls for every chunk."""
-    stock = omni_engine_base._event_driven_orch_default_for_pipeline
-    ours = {adapter.name for adapter in ADAPTERS}
-    omni_engine_base._event_driven_orch_default_for_pipeline = lambda name: name in ours or stock(name)

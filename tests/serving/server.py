@@ -1,10 +1,10 @@
 """Starts the real server through `make serve`, on loopback, and talks to it."""
 
 import base64
+import http.client
 import json
 import os
 import signal
-import socket
 import subprocess
 import time
 import urllib.error
@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 
 from tests.budget import FRAMES, KEYS, per_frame
-from tests.support import ROOT, SERVING_ENV, dry_run, serving_python
+from tests.support import ROOT, SERVING_ENV, dry_run, free_port, serving_python
 
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -26,6 +26,7 @@ _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 class Server:
     port: int
     folder: Path
+    pid: int = 0
 
     @property
     def log(self):
@@ -44,6 +45,12 @@ class Server:
 
     def speech(self, **body):
         return self.open("/v1/audio/speech", body)
+
+    def send_and_hang_up(self, body):
+        connection = http.client.HTTPConnection("127.0.0.1", self.port)
+        connection.request("POST", "/v1/audio/speech", json.dumps(body), {"Content-Type": "application/json"})
+        time.sleep(0.05)
+        connection.close()
 
     def audio(self, **body):
         response = self.speech(response_format="pcm", **body)
@@ -85,9 +92,7 @@ def inline(path):
 @contextmanager
 def serve(model, folder, args="", chip="910B3", **variables):
     serving_python()
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        server = Server(probe.getsockname()[1], folder)
+    server = Server(free_port(), folder)
     private = {"HOME": str(folder), "VLLM_NO_USAGE_STATS": "1", "OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
     settings = f"MODEL={model}", f"ARGS=--port {server.port} {args}", f"REPORT={folder / 'report.json'}", f"CHIP={chip}"
     with (folder / "log").open("w") as log:
@@ -100,6 +105,7 @@ def serve(model, folder, args="", chip="910B3", **variables):
             stderr=log,
             start_new_session=True,
         )
+    server.pid = process.pid
     try:
         deadline = time.monotonic() + 900
         while True:

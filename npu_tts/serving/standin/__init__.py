@@ -8,6 +8,7 @@ from typing import Any
 
 from npu_tts.dryrun.hooks import after_import
 from npu_tts.platform.host import DRY_RUN_VARIABLE
+from npu_tts.platform.releases import installed, minor_of
 
 _LOOPBACK = "127.0.0.1"
 # CANN's Python binding and vllm-ascend's compiled parts. They are imported always, and these models never call them.
@@ -26,6 +27,9 @@ class _Empty(ModuleType):
 def install() -> None:
     _stay_on_this_machine()
     sys.modules.update({name: _Empty(name) for name in _ABSENT})
+    if len({minor_of(installed(name) or "") for name in ("vllm", "vllm-ascend")}) > 1:
+        # No vllm-ascend goes with this vLLM. Its patches for other models do not import, and our runner needs none.
+        sys.modules["vllm_ascend.patch.worker"] = _Empty("vllm_ascend.patch.worker")
     os.environ["VLLM_DISABLE_COMPILE_CACHE"] = "1"  # what is compiled around stand-ins must not reach a card
 
     @after_import("torch_npu.op_plugin.atb._atb_ops")

@@ -1,0 +1,64 @@
+"""Our pipeline on the other releases of vLLM-Omni that it supports, and no patch on one that it does not know."""
+
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from npu_tts.platform.releases import MAIN, WITH_OUR_PIPELINE
+from tests.serving.server import embedded_audio, events, inline, serve
+from tests.support import ROOT, assert_same_audio, dry_run, release_home, serving_python
+
+pytestmark = [pytest.mark.server, pytest.mark.slow]
+
+SIZES = "--max-num-seqs 2 --max-model-len 256"
+
+
+@pytest.mark.parametrize("name", ["base", "voxcpm2"])
+@pytest.mark.parametrize("minor", sorted(set(WITH_OUR_PIPELINE) - {MAIN}))
+def test_it_speaks_as_the_embedded_engine(checkpoint, poisoned, clip, tmp_path, minor, name):
+    model, asked = poisoned(checkpoint(name)), {"seed": 3, "ref_text": "Hm"}
+    requests = {text: {"text": text, "max_frames": 5, "ref_audio": clip, **asked} for text in ("One", "Two", "Three")}
+    wanted = embedded_audio(model, tmp_path, requests)
+    asked |= {"max_new_tokens": 5, "ref_audio": inline(clip)}
+    with (
+        serve(model, tmp_path, SIZES, PYTHONPATH=f"{ROOT}:{release_home(minor)}") as server,
+        ThreadPoolExecutor() as pool,
+    ):
+        assert f"0.{minor}." in server.open("/version").read().decode() and "on its own pipeline" in server.log
+        for text, audio in zip(wanted, pool.map(lambda text: server.audio(input=text, **asked), wanted), strict=True):
+            assert_same_audio(audio, wanted[text])
+        assert_same_audio(server.audio(input="One", stream_format="audio", **asked), wanted["One"])
+        assert server.speech(input=" ", **asked).status in (400, 422)
+        failed = server.speech(input="a ~", **asked)
+        assert failed.status == 500 and b"NaN" in failed.read()
+        assert (
+            events(server.speech(input="a ~", stream_format="sse", response_format="pcm", **asked))[-1]["type"]
+            == "speech.audio.error"
+        )
+        assert_same_audio(server.audio(input="Two", **asked), wanted["Two"])
+
+
+@pytest.mark.parametrize(
+    ("version", "said"), [("0.40.0", "knows vLLM-Omni 0.16 to 0.32"), ("0.30.0", "does not recognise")]
+)
+def test_an_unknown_release_is_left_alone(tmp_path, version, said):
+    home = tmp_path / "site"
+    shutil.copytree(release_home(30) / "vllm_omni", home / "vllm_omni", ignore=shutil.ignore_patterns("__pycache__"))
+    (home / f"vllm_omni-{version}.dist-info").mkdir()
+    (home / f"vllm_omni-{version}.dist-info/METADATA").write_text(f"Name: vllm-omni\nVersion: {version}\n")
+    if version == "0.30.0":
+        command = home / "vllm_omni/entrypoints/cli/serve.py"
+        command.write_text(command.read_text().replace("def cmd(", "def run("))
+    program = """
+from vllm_omni.engine.omni_engine_base import OmniEngineBase
+from vllm.plugins import load_general_plugins
+load_general_plugins()
+from vllm_omni.config.pipeline_registry import OMNI_PIPELINES
+print("PATCHED", hasattr(OmniEngineBase.__init__, "__wrapped__"), any("npu_tts" in name for name in OMNI_PIPELINES))
+"""
+    variables = os.environ | {"PYTHONPATH": f"{ROOT}:{home}"}
+    done, _ = dry_run(tmp_path, serving_python(), "-c", program, python=serving_python(), env=variables)
+    assert "PATCHED False False" in done.stdout
+    assert said in done.stdout + done.stderr
