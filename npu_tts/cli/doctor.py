@@ -6,18 +6,10 @@ from dataclasses import asdict
 
 import click
 
-from npu_tts.doctor import DEADLINE_SECONDS, Check, examine
+from npu_tts.doctor import DEADLINE_SECONDS, examine
 
 FORMAT_VERSION = 1
 _COLOURS = {"ok": "green", "note": "blue", "warning": "yellow", "error": "red"}
-
-
-def show(checks: list[Check], err: bool = False) -> None:
-    for check in checks:
-        status = click.style(f"{check.status:<8}", fg=_COLOURS[check.status])
-        click.echo(
-            f"{status}{check.topic:<13}{check.message}" + (f"\n{'':21}{check.fix}" if check.fix else ""), err=err
-        )
 
 
 @click.command()
@@ -37,5 +29,6 @@ def doctor(model: str | None, named: str | None, timeout: float, as_json: bool) 
     if as_json:
         click.echo(json.dumps({"version": FORMAT_VERSION, "checks": list(map(asdict, checks))}, indent=2))
     else:
-        show(checks)
+        for check in checks:
+            click.echo(click.style(check.status, fg=_COLOURS[check.status]) + str(check).removeprefix(check.status))
     sys.exit(int(any(check.status == "error" for check in checks)))

@@ -11,3 +11,6 @@ class Check:
     message: str
     fix: str = ""
     facts: dict[str, Any] = field(default_factory=dict)  # the message's figures, for programs
+
+    def __str__(self) -> str:
+        return f"{self.status:<8}{self.topic:<13}{self.message}" + (f"\n{'':21}{self.fix}" if self.fix else "")

@@ -29,6 +29,7 @@ class Completed:
     ours: bool
     findings: list[Finding]
     notes: tuple[str, ...] = ()
+    devices: tuple[int, ...] = ()  # of its first stage
 
 
 def complete(
@@ -49,10 +50,13 @@ def complete(
         merged = _fill_legacy(own, defaults, flags, release)
     else:
         merged = _fill(own, defaults, resolution.pipeline == "ours")
-    findings = judge(cases.build(merged, model, hardware, release, flags))
+    final = cases.build(merged, model, hardware, release, flags)
+    findings, devices = judge(final), cases.devices_of(final.stages.get(0, Section(OURS))) or wishes.devices
     # What the loader would drop from their file is not in the merged one.
     findings += [finding for finding in as_given if finding.rule in ignored.NAMES and finding not in findings]
-    return Completed(plain(merged), resolution.pipeline == "ours", findings, resolution.notes)
+    return Completed(
+        plain(merged), resolution.pipeline == "ours", findings, resolution.notes, tuple(dict.fromkeys(devices))
+    )
 
 
 def _placed(value: Any) -> Any:

@@ -1,0 +1,65 @@
+"""What can be known to be wrong before a server is started."""
+
+import logging
+import os
+import socket
+from collections.abc import Mapping
+from typing import Any
+
+from npu_tts import doctor
+from npu_tts.config import bundled, document, models
+from npu_tts.config.omni import Flags, Wishes
+from npu_tts.config.omni.complete import complete
+from npu_tts.errors import InputError, NpuTtsError
+from npu_tts.platform import hardware, releases
+from npu_tts.platform.variables import is_on
+from npu_tts.supervisor.arguments import FILE_KEYS, Endpoint, typed
+
+logger = logging.getLogger(__name__)
+
+
+def check_free(endpoint: Endpoint) -> None:
+    """Another server there would answer our canaries."""
+    try:
+        if endpoint.socket_path:
+            with socket.socket(socket.AF_UNIX) as probe:
+                probe.connect(endpoint.socket_path)
+        else:
+            socket.create_connection((endpoint.host, endpoint.port), timeout=2).close()
+    except OSError:
+        return
+    raise InputError(f"Something is already listening on {endpoint}. Stop it, or choose another --port.")
+
+
+def examine(model_name: str) -> None:
+    checks = doctor.examine(model_name)
+    for check in checks:
+        logger.info("%s", check)
+    if errors := [check for check in checks if check.status == "error"]:
+        kind = InputError if all(check.topic == "model" for check in errors) else NpuTtsError
+        raise kind(
+            " ".join(["Doctor found an error.", *(check.message for check in errors), "--no-preflight goes on."])
+        )
+
+
+def lint(model_name: str, settings: Mapping[str, Any], wishes: Wishes) -> tuple[int, ...]:
+    """Judge the config as the plugin will, which also logs the warnings. Returns the devices of its first stage."""
+    release, model = releases.minor_of(releases.installed("vllm-omni") or ""), models.find(model_name)
+    cards = hardware.detect()
+    if (
+        not (model and cards and release)
+        or release not in releases.KNOWN
+        or is_on(os.environ.get("NPU_TTS_DISABLE", ""))
+    ):
+        logger.info(
+            "The config is not linted: that needs a card, a known model and a known release, with the plugin on."
+        )
+        return wishes.devices
+    name = next((settings[key] for key in FILE_KEYS if isinstance(settings.get(key), str)), None)
+    file = document.read(bundled.locate(name)) if name else None
+    own = None if file is None or bundled.original(file, model) else file
+    result = complete(own, model, cards, release, Flags.among(typed(dict(settings))), wishes)
+    if errors := [str(finding) for finding in result.findings if finding.severity == "error"]:
+        raise InputError("\n".join(["The config has an error:", *errors]))
+    logger.info("The config has no error.")
+    return result.devices

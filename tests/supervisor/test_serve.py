@@ -1,0 +1,208 @@
+"""`npu-tts serve` around a server that misbehaves on cue. tests/serving/test_supervised.py has the real one."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from npu_tts.config import models
+from npu_tts.supervisor import arguments, canary
+from tests.support import NPU_TTS, ROOT, free_port
+
+BASE = "Qwen/Qwen3-TTS-12Hz-0.6B-Base"
+A_CARD = (
+    "| 0 910B3 | OK | 1 |\n| 0 | bus | 0 0 / 0 3000 / 65536 |\n| 1 910B3 | OK | 1 |\n| 0 | bus | 0 0 / 0 3000 / 65536 |"
+)
+
+
+class Served:
+    def __init__(self, folder, *args, fault="", model=BASE, preflight=False, **variables):
+        self.folder, self.port = folder, free_port()
+        (folder / "vllm").write_text(
+            f'#!/bin/sh\nexec "{sys.executable}" "{ROOT}/tests/supervisor/fake_vllm.py" "$@"\n'
+        )
+        (folder / "vllm").chmod(0o755)
+        variables |= {"PATH": f"{folder}:{os.environ['PATH']}", "FOLDER": str(folder), "FAULT": fault}
+        command = [
+            *NPU_TTS,
+            "serve",
+            model,
+            "--host",
+            "127.0.0.1",
+            "--port",
+            self.port,
+            *["--no-preflight"] * (not preflight),
+            *args,
+        ]
+        with (folder / "log").open("w") as log:
+            self.process = subprocess.Popen(
+                list(map(str, command)), env=os.environ | variables, stdout=subprocess.PIPE, stderr=log, text=True
+            )
+
+    @property
+    def log(self):
+        return (self.folder / "log").read_text()
+
+    def events(self, key):
+        path = self.folder / "events"
+        return [
+            event for event in map(json.loads, path.read_text().splitlines() if path.exists() else ()) if key in event
+        ]
+
+    def left_running(self):
+        pids = [pid for event in self.events("pids") for pid in event["pids"] if psutil.pid_exists(pid)]
+        return [pid for pid in pids if psutil.Process(pid).status() != psutil.STATUS_ZOMBIE]
+
+    def end(self, *signals):
+        for number in signals:
+            self.process.send_signal(number)
+            time.sleep(0.5)
+        printed = self.process.communicate(timeout=60)[0]
+        assert self.left_running() == []
+        assert "Traceback" not in self.log
+        return self.process.returncode, printed
+
+
+@pytest.fixture
+def serve(tmp_path):
+    started = []
+    yield lambda *args, **options: started.append(Served(tmp_path, *args, **options)) or started[-1]
+    for served in started:
+        served.process.kill()
+        for pid in served.left_running():
+            os.kill(pid, signal.SIGKILL)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_ready_comes_after_the_canaries_and_a_signal_ends_all(serve, number):
+    served = serve("--api-key", "secret", "-O", "3", "--hf-overrides={}", "--devices", "2-3")
+    assert served.process.stdout.readline() == f"ready: http://127.0.0.1:{served.port}, profile latency\n"
+    requests = [event["request"] for event in served.events("request")]
+    assert [bool(request.get("stream")) for request in requests] == [False, False, True, False, False]
+    assert len({request["ref_audio"] for request in requests if "ref_text" in request}) == 2
+    assert {event["key"] for event in served.events("key")} == {"Bearer secret"}
+    (start,) = served.events("argv")
+    assert start["argv"][:3] + start["argv"][-3:] == ["serve", BASE, "--omni", "-O", "3", "--hf-overrides={}"]
+    assert start["devices"] == "2,3"
+    assert served.end(number) == (0, "")
+    assert served.events("signal") == [{"signal": number}]
+
+
+@pytest.mark.parametrize(
+    ("fault", "said"),
+    [
+        ("no start", "its start did not end within 4 s"),
+        ("hang", "its streamed request did not end within 2 s"),
+        ("crash", "warm-up request"),
+        ("silent", "its audio is silent"),
+        ("empty", "it got only 0 samples"),
+        ("second clip", "The cloning, 3.2 s clip request failed: it was answered with 500: 'AICore fault'"),
+    ],
+)
+def test_a_failure_is_shown_and_the_safe_profile_takes_over(serve, fault, said):
+    served = serve(
+        "--start-timeout",
+        4 if fault == "no start" else 60,
+        "--canary-timeout",
+        2,
+        "--deploy-config",
+        "mine.yaml",
+        fault=f"{fault}:latency",
+    )
+    assert served.process.stdout.readline().endswith("profile safe\n")
+    first, second = served.events("argv")
+    assert ("mine.yaml" in first["argv"], "--deploy-config" in second["argv"]) == (True, False)
+    assert served.left_running() == second["pids"]
+    assert said in served.log and "Trying once more, on the safe profile" in served.log
+    assert ("in wait_for_the_card" in served.log) == (fault in ("no start", "hang"))
+    assert served.end(signal.SIGTERM)[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("fault", "args", "starts", "status", "said"),
+    [
+        ("crash:latency,safe", [], 2, 1, "The safe profile failed too"),
+        ("silent:safe", ["--profile", "safe"], 1, 1, "silent"),
+        ("silent:latency", ["--no-fallback"], 1, 1, "silent"),
+        ("usage:latency", [], 1, 2, "refused its arguments"),
+        ("", ["--headless"], 0, 2, "no API"),
+    ],
+)
+def test_it_gives_up_without_saying_ready(serve, fault, args, starts, status, said):
+    served = serve(*args, fault=fault)
+    assert served.end() == (status, "")
+    assert len(served.events("argv")) == starts and said in served.log.splitlines()[-1]
+
+
+def test_a_stage_that_dies_later_brings_the_safe_profile(serve):
+    served = serve()
+    served.process.stdout.readline()
+    os.kill(served.events("pids")[0]["pids"][1], signal.SIGKILL)
+    assert served.process.stdout.readline().endswith("profile safe\n")
+    assert "A stage of the server has died" in served.log
+
+
+def test_a_second_signal_ends_a_server_that_ignores_the_first(serve):
+    served = serve(fault="deaf:latency")
+    served.process.stdout.readline()
+    assert served.end(signal.SIGINT, signal.SIGINT)[0] == 130
+
+
+def test_the_server_does_not_outlive_a_killed_supervisor(serve):
+    served = serve()
+    served.process.stdout.readline()
+    server = psutil.Process(served.events("pids")[0]["pids"][0])
+    served.process.kill()
+    deadline = time.monotonic() + 20
+    while server.pid in served.left_running() and time.monotonic() < deadline:
+        time.sleep(0.1)
+    assert served.events("signal") == [{"signal": signal.SIGTERM}]
+
+
+def test_another_server_on_the_port_is_not_taken_for_ours(serve):
+    with socket.create_server(("127.0.0.1", 0)) as other:
+        served = serve("--port", other.getsockname()[1])
+        assert served.end() == (2, "")
+    assert "already listening" in served.log
+
+
+def test_doctor_stops_the_start(serve):
+    served = serve(preflight=True, TASK_QUEUE_ENABLE="2")
+    assert served.end() == (1, "")
+    assert "TASK_QUEUE_ENABLE=2" in served.log.splitlines()[-1] and not served.events("argv")
+
+
+def test_lint_judges_file_and_flags_and_finds_the_devices(npu_smi, monkeypatch, tmp_path):
+    from npu_tts.config.omni import Wishes
+    from npu_tts.errors import InputError
+    from npu_tts.supervisor import preflight
+
+    npu_smi(A_CARD)
+    monkeypatch.setattr(preflight.releases, "installed", lambda name: "0.30.0")
+    (tmp_path / "my.yaml").write_text("stages: [{stage_id: 0, devices: '1', max_num_seqs: 250}]")
+
+    def lint(*args):
+        return preflight.lint(BASE, arguments.settings_of([f"--deploy-config={tmp_path}/my.yaml", *args]), Wishes())
+
+    with pytest.raises(InputError, match=r"my\.yaml:1: error: max_num_seqs"):
+        lint()
+    assert lint("--max-num-seqs", "4", "--max-model-len", "8k") == (1,)
+    with pytest.raises(InputError, match="the command line: error: quantization"):
+        lint("--max-num-seqs", "4", "--quantization", "fp8")
+
+
+def test_where_the_server_listens(tmp_path):
+    (tmp_path / "args.yaml").write_text("port: 9000\nhost: '::'\napi-key: [k]\nssl-certfile: c.pem")
+    endpoint = arguments.endpoint_of(arguments.settings_of(["--config", str(tmp_path / "args.yaml"), "--port=9001"]))
+    assert (endpoint.url, endpoint.api_key) == ("https://[::1]:9001", "k")
+
+
+@pytest.mark.parametrize(("name", "count"), [("0.6B-CustomVoice", 3), ("1.7B-VoiceDesign", 3), ("VoxCPM1.5", 5)])
+def test_only_a_model_that_clones_is_sent_clips(name, count):
+    assert len(list(canary.requests(next(model for model in models.MODELS if model.name.endswith(name))))) == count
