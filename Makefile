@@ -49,6 +49,7 @@ test-all: test test-slow
 test-slow: $(VENV)/.tools release-envs triton-env .venv-faster/.installed
 	scripts/triton-env.sh $(TRITON_ENV) $(VENV) cuda
 	-$(BIN)/hf download --quiet HuggingFaceTB/SmolLM2-135M-Instruct --include '*.json' merges.txt model.safetensors
+	-$(BIN)/hf download --quiet openai/whisper-tiny --include '*.json' '*.txt' '*.safetensors'
 	$(PYTEST_2) -m slow -k "not test_real_size"
 	$(PYTEST) -m slow -k test_real_size
 

@@ -10,6 +10,7 @@ from npu_tts.platform.host import hide_unusable_torch_npu
 
 pytest.register_assert_rewrite("tests.support", "tests.budget", "tests.serving.server")
 os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["NPU_TTS_SELF_CHECK"] = "0"  # it would load each model twice; tests/selfcheck switches it on
 hide_unusable_torch_npu()
 import torch  # noqa: E402
 

@@ -24,6 +24,8 @@ from npu_tts.platform.releases import WITH_OUR_PIPELINE
 from npu_tts.serving import active_release, logger, register
 
 _WRITTEN = "NPU_TTS_SERVED_CONFIG"  # tells the engine, and further API servers, that this file has been through here
+# A first start compiles kernels and loads the model twice, for the self-check. Upstream allows 300 and 600 seconds.
+_PATIENCE = {"stage_init_timeout": 1800, "init_timeout": 1800}
 _FILE_KEYS = "deploy_config", "stage_configs_path"
 
 
@@ -33,7 +35,7 @@ def without_defaults(settings: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if key not in defaults or value != defaults[key]}
 
 
-def choose(model_name: str, settings: dict[str, Any], speech_api: bool) -> dict[str, str | None]:
+def choose(model_name: str, settings: dict[str, Any], speech_api: bool) -> dict[str, Any]:
     """The arguments to change. A program that builds its own `Omni` writes prompts for the stock stages."""
     release, given = active_release(), [os.fspath(settings[key]) for key in _FILE_KEYS if settings.get(key)]
     assert release is not None
@@ -68,7 +70,8 @@ def choose(model_name: str, settings: dict[str, Any], speech_api: bool) -> dict[
     )
     _report(result, may_switch=bool(given) and speech_api and not theirs and release in WITH_OUR_PIPELINE)
     key = "stage_configs_path" if "stage_args" in result.config else "deploy_config"
-    return {other: None for other in _FILE_KEYS if settings.get(other)} | {key: path}
+    longer = {name: seconds for name, seconds in _PATIENCE.items() if result.ours and speech_api and name not in settings}
+    return {other: None for other in _FILE_KEYS if settings.get(other)} | {key: path} | longer
 
 
 def _model(name: str, revision: str | None) -> models.Model | None:
