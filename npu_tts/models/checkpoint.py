@@ -1,7 +1,6 @@
 """Finding a checkpoint and reading its files, with every tensor accounted for."""
 
 import ctypes
-import json
 import logging
 import math
 import os
@@ -11,7 +10,6 @@ import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -19,10 +17,12 @@ from torch import Tensor
 
 from npu_tts.errors import InputError
 from npu_tts.layers.transformer import Shapes
+from npu_tts.platform.model_files import read_json, require
+
+__all__ = ["Weights", "locate", "parsing", "read_json", "require"]
 
 logger = logging.getLogger(__name__)
 
-_MAX_JSON_BYTES = 32 << 20
 _MAPPED_BYTES = 32 << 20
 
 
@@ -44,27 +44,6 @@ def locate(model: str | os.PathLike[str], revision: str | None = None) -> Path:
         cause = str(error).strip().partition("\n")[0]
         source = "ModelScope" if modelscope else "Hugging Face"
         raise InputError(f"{name} is not a folder, and {source} did not give it: {cause}") from error
-
-
-def require(path: Path) -> Path:
-    if not path.is_file():
-        raise InputError(f"{path} is missing. Download the whole model folder.")
-    with path.open("rb") as file:
-        if file.read(23) == b"version https://git-lfs":
-            raise InputError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
-    return path
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    if require(path).stat().st_size > _MAX_JSON_BYTES:
-        raise InputError(f"{path} is larger than {_MAX_JSON_BYTES >> 20} MiB, the limit for a model's JSON file.")
-    try:
-        content = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(content, dict):
-        raise InputError(f"{path} must hold a JSON object.")
-    return content
 
 
 @contextmanager
