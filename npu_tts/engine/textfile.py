@@ -4,6 +4,7 @@ import codecs
 import re
 from pathlib import Path
 
+from npu_tts.engine.gbk import is_gbk
 from npu_tts.errors import InputError
 
 MAX_BYTES = 64 << 20
@@ -12,29 +13,45 @@ _MARKS = {  # UTF-32's mark starts with UTF-16's, so it goes first
     codecs.BOM_UTF32_BE: "utf-32",
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8",
 }
-_INVISIBLE = "\ufeff\u200b"
+_INVISIBLE = "\ufeff\u200b\x1a"  # the last is the end mark of DOS
+_CONTROL = re.compile("[\x01-\x08\x0e-\x1b]")
+
+
+def _encoding_of(data: bytes) -> str:
+    if marked := next((name for mark, name in _MARKS.items() if data.startswith(mark)), None):
+        return marked
+    try:
+        data.decode()
+    except UnicodeDecodeError:
+        return "gb18030" if is_gbk(data) else "utf-8"
+    return "utf-8"
 
 
 def read_lines(path: Path, encoding: str | None = None) -> list[tuple[int, str]]:
-    """Each line that is not blank, with its line number. With no `encoding`: what a byte order mark says, or UTF-8."""
+    """Each line that is not blank, with its line number. With no `encoding`: by its mark, or UTF-8, or GBK."""
     with path.open("rb") as file:
         data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise InputError(f"{path} is larger than {MAX_BYTES >> 20} MiB. Split it.")
-    encoding = encoding or next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8")
-    advice = "Save it as UTF-8, or name its encoding, as in --encoding gbk."
+    encoding = encoding or _encoding_of(data)
+    advice = "Save it as UTF-8, or name its encoding, as in --encoding gbk, big5, cp1252 or utf-16-le."
     try:
         text = data.decode(encoding)
     except LookupError:
         raise InputError(f"Unknown encoding {encoding!r}.") from None
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(f"Line {line} of {path} is not {encoding}. {advice}") from None
+        number = data.count(b"\n", 0, error.start) + 1
+        raise InputError(f"Line {number} of {path} is not {encoding}. {advice}") from None
     if "\0" in text:
         raise InputError(f"{path} holds NUL bytes, so it is not {encoding} text. {advice}")
+    text = text.replace("\xa0", " ")  # the no-break space of a web page is a rare token to a model
     stripped = (line.strip().strip(_INVISIBLE).strip() for line in re.split(r"\r\n|\r|\n", text))
     lines = [(number, line) for number, line in enumerate(stripped, 1) if line]
+    for number, line in lines:  # colour codes, or an encoding that passes for ASCII
+        if found := _CONTROL.search(line):
+            raise InputError(f"Line {number} of {path} holds the control character {found[0]!r}. Remove it. {advice}")
     if not lines:
         raise InputError(f"{path} holds no text.")
     return lines
