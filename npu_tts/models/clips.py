@@ -17,10 +17,11 @@ import numpy as np
 import soxr
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save_file
+from safetensors.numpy import save
 
 from npu_tts.errors import InputError
 from npu_tts.models.recent import Recent
+from npu_tts.models.whole_file import whole_file
 from npu_tts.profiler import stage
 
 MIN_SECONDS, MAX_SECONDS = 0.25, 60.0
@@ -43,7 +44,8 @@ class EncodedClip:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a safetensors file. It serves as `ref_audio` if its name ends in .safetensors."""
         arrays = {name: np.ascontiguousarray(array) for name, array in self.arrays.items()}
-        save_file(arrays, path, {_VERSION_KEY: FORMAT_VERSION, "made_for": self.made_for})
+        with whole_file(path) as file:
+            file.write(save(arrays, {_VERSION_KEY: FORMAT_VERSION, "made_for": self.made_for}))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "EncodedClip":

@@ -1,0 +1,75 @@
+import resource
+
+import numpy as np
+import pytest
+import soundfile
+
+from npu_tts import EncodedClip, InputError, Request
+from npu_tts.engine.audio import read_clip, wav_writer
+from npu_tts.engine.synthesizer import prepare
+from npu_tts.models.voxcpm.frontend import VoxFrontend
+from tests.support import read_wav, write_clip
+
+
+@pytest.mark.parametrize("suffix", ["wav", "flac", "mp3", "ogg"])
+@pytest.mark.parametrize(("rate", "channels"), [(8000, 1), (44100, 2)])
+def test_each_format_at_any_rate_gives_the_same_length_of_clip(checkpoint, tmp_path, suffix, rate, channels):
+    path = write_clip(tmp_path / f"a.{suffix}", 1.0, rate, channels)
+    clip = read_clip(path)
+    assert clip.rate == rate
+    assert 0.1 < clip.samples.std() < 0.2
+    prompt = prepare(VoxFrontend(checkpoint("voxcpm2")), Request("Hi", ref_audio=path))
+    assert len(prompt.patches) == 7, "a second, in patches of 160 ms"
+
+
+@pytest.mark.parametrize("name", ["a.mp3", "a.raw", "录音 1", "caf\udce9.WAV"])
+def test_the_content_decides_and_not_the_name(tmp_path, name):
+    want = read_wav(write_clip(tmp_path / "a.wav"))
+    assert np.array_equal(read_clip((tmp_path / "a.wav").rename(tmp_path / name)).samples, want)
+
+
+@pytest.mark.parametrize("suffix", ["wav", "flac", "mp3"])
+def test_a_cut_download_is_refused(tmp_path, suffix):
+    path = write_clip(tmp_path / f"a.{suffix}", 4)
+    path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
+    with pytest.raises(InputError, match=r"is cut short: |flac decoder"):
+        read_clip(path)
+
+
+def test_a_wav_that_was_written_to_a_pipe_is_not_cut(tmp_path):
+    data = write_clip(tmp_path / "a.wav").read_bytes()
+    (tmp_path / "b.wav").write_bytes(data[:4] + b"\xff" * 4 + data[8:40] + b"\xff" * 4 + data[44:])
+    assert np.array_equal(read_clip(tmp_path / "b.wav").samples, read_wav(tmp_path / "a.wav"))
+
+
+@pytest.mark.parametrize(
+    ("write", "message"),
+    [
+        (lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\n"), "LFS pointer"),
+        (lambda path: path.write_text("<html>Not found</html>"), "cannot be read as WAV"),
+        (lambda path: path.touch(), "cannot be read as WAV"),
+        (lambda path: soundfile.write(path, np.zeros(8000), 8000), "only silence"),
+    ],
+)
+def test_what_is_no_clip_is_refused(tmp_path, write, message):
+    write(tmp_path / "a.wav")
+    with pytest.raises(InputError, match=message):
+        read_clip(tmp_path / "a.wav")
+
+
+def write_wav(path):
+    with wav_writer(path, 8000) as write:
+        write(np.zeros(99_000))
+
+
+@pytest.mark.parametrize("save", [write_wav, EncodedClip({"speaker": np.zeros(99_000)}).save])
+def test_a_write_that_runs_out_of_room_leaves_the_old_file(tmp_path, save):
+    (tmp_path / "a").write_text("old")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            save(tmp_path / "a")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
