@@ -75,6 +75,8 @@ def speak_one(synthesizer: Synthesizer, text: str, settings: dict[str, Any], out
                 samples += len(chunk)
         else:
             speech = synthesizer.speak(text, **settings)
+            if speech.parts > 1:
+                logger.info("The text was too long for one pass, and was split into %d parts.", speech.parts)
             if speech.finish == "max_frames":
                 logger.info("%s", capped(speech.frames))
             write(speech.audio)
@@ -98,7 +100,7 @@ def speak_lines(synthesizer: Synthesizer, lines: Lines, settings: dict[str, Any]
             number, path = lines[index][0], folder / f"{index + 1:0{digits}}.wav"
             if isinstance(result, NpuTtsError):
                 failures[number] = result
-                outcome = f"failed: {result}"
+                outcome = f"failed: {result}" + f" {path} is from an earlier run." * path.exists()
             else:
                 result.save(path)
                 sys.stdout.write(f"{path}\n")

@@ -5,13 +5,14 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+from npu_tts.engine.job import Job
+from npu_tts.engine.parts import Script
 from npu_tts.engine.summary import describe, setup
 from npu_tts.errors import InputError
 from npu_tts.graph import Buckets, GraphPool
@@ -25,20 +26,6 @@ MAX_SLOTS = 256
 LENGTH_STEP = 256
 MAX_LENGTH = 32768
 MAX_CHUNK_FRAMES = 32
-
-
-@dataclass(eq=False)
-class Job:
-    """One request on its way through the engine."""
-
-    prompt: Prompt
-    first_chunk: int | None  # frames that a stream will wait for its first audio; None if the audio is wanted whole
-    limit: int  # frames after which it is taken out
-    frames: int = 0
-    chunks: deque[np.ndarray] = field(default_factory=deque)  # audio not yet collected, each (frames, samples)
-    latents: list[np.ndarray] = field(default_factory=list)  # of all its frames, unless it is a stream
-    finish: str | None = None  # at the end: "stop", "max_frames", "cancelled" or "error"
-    error: str | None = None
 
 
 class Engine:
@@ -101,12 +88,13 @@ class Engine:
         """How many requests hold a slot or wait for one."""
         return len(self._running) + len(self._waiting)
 
-    def submit(self, prompt: Prompt, first_chunk: int | None = None) -> Job:
+    def submit(self, prompt: Prompt | Script, first_chunk: int | None = None) -> Job:
         """Queue a request. A stream asks for a small `first_chunk`; its chunks then double up to the steady size."""
-        prompt.check_fits(self.buckets.capacity)
-        limit = min(prompt.max_frames or prompt.runaway_frames, self.buckets.capacity - prompt.length)
+        script = prompt if isinstance(prompt, Script) else Script((prompt,))
+        for each in script.prompts:
+            each.check_fits(self.buckets.capacity)
         self._introduced = False  # a new recording may have begun since the last step
-        self._waiting.append(Job(prompt, first_chunk, limit))
+        self._waiting.append(Job(script, first_chunk, self.buckets.capacity))
         return self._waiting[-1]
 
     def cancel(self, job: Job) -> None:
@@ -166,37 +154,47 @@ class Engine:
             advice = " float16 overflows easily: try another dtype." if self.target.dtype == torch.float16 else ""
             self._end(job, "error", f"The model produced NaN or infinity after {job.frames} frames.{advice}")
             return
-        room = job.limit - job.frames
-        audio = chunk.audio[:room]
-        if len(audio):
-            job.chunks.append(audio)
-            job.frames += len(audio)
-        if job.first_chunk is None:
-            job.latents.append(chunk.latents[:room])
-        ended = chunk.ended and len(chunk.audio) <= room
+        ended = job.add(chunk)
         if not ended and job.frames < job.limit:
             return
         # Audio that a stream has handed out cannot be taken back.
-        if job.first_chunk is None and (again := job.prompt.retry(job.frames)):
-            logger.warning("A speech of %d frames is too long for its text, so it is made again.", job.frames)
-            self._release(job)
-            job.prompt, job.frames, job.chunks, job.latents = again, 0, deque(), []
-            self._waiting.appendleft(job)
-        elif ended:
+        if job.first_chunk is None and (again := job.prompt.retry(job.pass_frames)):
+            logger.warning("A speech of %d frames is too long for its text, so it is made again.", job.pass_frames)
+            job.again(again)
+            self._requeue(job)
+        elif ended and not job.audible:
+            self._end(job, "error", "The model produced no sound. Check that the text has words, or try another seed.")
+        elif ended and job.part + 1 == job.parts:
             self._end(job, "stop")
         elif job.frames == job.prompt.max_frames:
             self._end(job, "max_frames")
+        elif ended:
+            self._next_part(job)
         else:
-            self._end(job, "error", self._overrun(job, job.frames * audio.shape[1] / self.sample_rate))
+            self._end(job, "error", self._overrun(job, job.pass_frames * chunk.audio.shape[1] / self.sample_rate))
+
+    def _next_part(self, job: Job) -> None:
+        job.next_part()
+        if job.limit > job.frames:
+            self._requeue(job)
+        else:
+            self._end(job, "error", "The first part took the room of this one in its slot. Raise the maximum length.")
+
+    def _requeue(self, job: Job) -> None:
+        """At the head of the queue, so its next pass begins with the next step and a stream has no gap."""
+        self._release(job)
+        self._waiting.appendleft(job)
 
     def _overrun(self, job: Job, seconds: float) -> str:
-        so_far = f"The speech had not ended after {job.frames} frames ({seconds:.0f} s)"
-        if job.prompt.length + job.frames == self.buckets.capacity:
-            return f"{so_far}, which filled its slot. Split the text, or raise the maximum length."
+        so_far = f"The speech had not ended after {job.pass_frames} frames ({seconds:.0f} s)"
+        if job.prompt.length + job.pass_frames == self.buckets.capacity:
+            return f"{so_far}, which filled its slot. Try another seed, or raise the maximum length."
         return f"{so_far}, far too long for its text. Try another seed, or set a frame limit to keep what comes."
 
     def _end(self, job: Job, finish: str, error: str | None = None) -> None:
         job.finish, job.error = finish, error
+        if error and job.parts > 1:
+            job.error = f"Part {job.part + 1} of {job.parts}: {error}"
         self._release(job)
 
     def _release(self, job: Job) -> None:

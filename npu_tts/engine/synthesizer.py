@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 
 from npu_tts.engine.audio import read_clip, wav_writer
-from npu_tts.engine.engine import Engine, Job
+from npu_tts.engine.engine import Engine
+from npu_tts.engine.job import Job
+from npu_tts.engine.parts import Script, plan
 from npu_tts.errors import InputError, NpuTtsError, SynthesisError
 from npu_tts.models import EncodedClip, Frontend, Prompt, Request
 
@@ -25,6 +27,7 @@ class Speech:
     seed: int  # gives this speech again
     finish: str  # "stop" if the model ended it, "max_frames" if the caller's cap did
     latents: np.ndarray  # (frames, ...): what the vocoder made the audio from
+    parts: int = 1  # how many its text was split into
 
     @property
     def seconds(self) -> float:
@@ -69,7 +72,7 @@ class Synthesizer:
 
     def stream(self, text: str | Request, **settings: Any) -> Iterator[np.ndarray]:
         """The same audio as `speak`, in chunks as it is made. Closing the iterator frees its slot."""
-        return self._chunks(self._prompt(text, settings))
+        return self._chunks(self.plan(text, **settings))
 
     def speak_many(self, texts: Iterable[str | Request], **settings: Any) -> list[Speech]:
         """Each text's speech, in order, batched. The first failure is raised; `as_completed` goes on past one."""
@@ -90,7 +93,7 @@ class Synthesizer:
         try:
             for index, text in enumerate(texts):
                 try:
-                    jobs[self._submit(self._prompt(text, settings))] = index
+                    jobs[self._submit(self.plan(text, **settings))] = index
                 except InputError as error:
                     yield index, error
                 while len(jobs) >= self.engine.buckets.slots:
@@ -109,16 +112,16 @@ class Synthesizer:
         with self._lock:
             return self.engine.decode(np.asarray(latents))
 
-    def _prompt(self, text: str | Request, settings: dict[str, Any]) -> Prompt:
+    def plan(self, text: str | Request, **settings: Any) -> Script:
+        """The checked prompts of a request, for `engine.submit`. There are several if its text has to be split."""
         if isinstance(text, Request) and settings:
             raise InputError(f"A Request holds its own settings. Move {', '.join(settings)} into it.")
-        prompt = prepare(self.frontend, text if isinstance(text, Request) else Request.of(text, **settings))
-        prompt.check_fits(self.engine.buckets.capacity)
-        return prompt
+        request = text if isinstance(text, Request) else Request.of(text, **settings)
+        return plan(self.frontend, replace(request, ref_audio=_opened(request.ref_audio)), self.engine.buckets.capacity)
 
-    def _submit(self, prompt: Prompt, first_chunk: int | None = None) -> Job:
+    def _submit(self, script: Script, first_chunk: int | None = None) -> Job:
         with self._lock:
-            return self.engine.submit(prompt, first_chunk)
+            return self.engine.submit(script, first_chunk)
 
     def _cancel(self, jobs: Iterable[Job]) -> None:
         with self._lock:
@@ -137,10 +140,10 @@ class Synthesizer:
             return SynthesisError(job.error)
         assert job.finish
         audio, latents = np.concatenate(job.chunks).ravel(), np.concatenate(job.latents)
-        return Speech(audio, self.sample_rate, job.frames, job.prompt.seed, job.finish, latents)
+        return Speech(audio, self.sample_rate, job.frames, job.script.prompts[0].seed, job.finish, latents, job.parts)
 
-    def _chunks(self, prompt: Prompt) -> Iterator[np.ndarray]:
-        job = self._submit(prompt, first_chunk=1)
+    def _chunks(self, script: Script) -> Iterator[np.ndarray]:
+        job = self._submit(script, first_chunk=1)
         try:
             while True:
                 with self._lock:
@@ -155,4 +158,4 @@ class Synthesizer:
         if job.error:
             raise SynthesisError(job.error)
         if job.finish == "max_frames":
-            logger.info("%s", capped(job.frames))
+            logger.warning("%s", capped(job.frames))

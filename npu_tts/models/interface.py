@@ -4,6 +4,7 @@ A model has two halves. Its `Frontend` runs on the host and turns a `Request` in
 `Decoder` owns the device and turns prompts into audio. A server keeps them in different processes.
 """
 
+import re
 import secrets
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
@@ -18,6 +19,8 @@ from npu_tts.models.clips import ClipEncoder, EncodedClip
 from npu_tts.models.decoder import Decoder
 
 MAX_TEXT_CHARACTERS = 20_000
+SLOW_SECONDS_PER_TOKEN = 0.48  # about 95 English words a minute, where 150 is usual
+_BLANK = re.compile(r"[\s\ufeff\u200b-\u200f\u2060]*")
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,7 @@ class Request:
     options: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        if not isinstance(self.text, str) or not self.text.strip():
+        if not isinstance(self.text, str) or _BLANK.fullmatch(self.text):
             raise InputError("The text is empty. Give a string with something to say.")
         for name in ("text", "voice", "language", "instruct", "ref_text"):
             _check_text(name, getattr(self, name))
@@ -88,21 +91,32 @@ class Prompt:
         """The prompt for another attempt, if speech of this length is not to be trusted and one is left."""
         return None
 
+    def after(self, latents: np.ndarray) -> "Prompt":
+        """This prompt, with `latents` as the speech so far: the model goes on from there, in that voice."""
+        raise NotImplementedError
+
     def check_fits(self, capacity: int) -> None:
         if self.length + 2 > capacity:
             raise InputError(
                 f"The prompt takes {self.length:,} positions, and a slot holds {capacity:,} for prompt and speech "
-                "together. Split the text, or raise the maximum length."
+                "together. Shorten the clip, its transcript or the instruction, or raise the maximum length."
             )
 
 
 class Frontend(Protocol):
+    frames_per_token: int  # of slow speech
+
     @property
     def clips(self) -> ClipEncoder:
         """Raises InputError if this checkpoint cannot clone."""
 
     def prepare(self, request: Request) -> Prompt:
         """Raises InputError if this checkpoint cannot serve `request`. Any file that it names has been read."""
+
+    def count_tokens(self, text: str) -> int: ...
+
+    def fixes_voice(self, request: Request) -> bool:
+        """Whether two passes with these settings speak in the same voice."""
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,11 @@ from typing import Any, ClassVar
 
 from vllm_omni.entrypoints.openai.tts_adapters import ARTTSAdapter, PreparedRequest
 
+from npu_tts.engine.parts import plan
 from npu_tts.errors import InputError
 from npu_tts.models import Clip, Family, Request
 from npu_tts.models.checkpoint import locate
-from npu_tts.serving import wire
+from npu_tts.serving import finish, wire
 
 
 class EngineAdapter(ARTTSAdapter):
@@ -26,6 +27,7 @@ class EngineAdapter(ARTTSAdapter):
         super().__init__(ctx)
         self._config = ctx.engine_client.model_config
         self._frontend = self.family.frontend(locate(self._config.model, self._config.revision))
+        finish.report_on(ctx.server)
 
     async def translate(self, request: Any, defaults: Any) -> Request:
         """`defaults` are the stage's sampling parameters."""
@@ -35,10 +37,15 @@ class EngineAdapter(ARTTSAdapter):
         defaults = sampling_params_list[0]
         seed = defaults.seed if request.seed is None else request.seed
         translated = replace(await self.translate(request, defaults), seed=seed, max_frames=request.max_new_tokens)
-        prompt = await asyncio.to_thread(self._frontend.prepare, translated)  # a new clip takes a while to encode
-        prompt.check_fits(self._config.max_model_len)
+        # In a thread, since a new clip takes a while to encode.
+        script = await asyncio.to_thread(plan, self._frontend, translated, self._config.max_model_len)
         first_chunk = (request.initial_codec_chunk_frames or 1) if request.is_streaming() else None
-        return PreparedRequest(wire.pack(prompt, first_chunk), self.usage_details(prompt), self.name)
+        parameters = self.usage_details(script.prompts[0]) | {finish.KEY: "stop"}
+        return PreparedRequest(wire.pack(script, first_chunk), parameters, self.name)
+
+    def validate_generation(self, tts_params: Any, *, stage0_finish_reason: str | None, output_tokens: int) -> None:
+        """The engine has reported any failure. This is where upstream shows how a request ended."""
+        tts_params[finish.KEY] = "length" if stage0_finish_reason == "length" else "stop"
 
     async def fetch_clip(self, source: object) -> Clip:
         """By upstream's loader, with its limits and its rules on which URLs and files may be read."""

@@ -25,6 +25,7 @@ _FOREIGN = "This server runs npu-tts, which takes speech requests only. Use /v1/
 @dataclass
 class StepOutput(OmniModelRunnerOutput):
     errors: dict[str, str] = field(default_factory=dict)  # by request; our scheduler fails these
+    capped: set[str] = field(default_factory=set)  # requests that ended at their `max_new_tokens`
 
 
 def _check(config: Any) -> None:
@@ -84,6 +85,7 @@ class Runner:
             sampled_token_ids=[tokens for tokens, _ in results],
             multimodal_outputs=[audio for _, audio in results],
             errors=errors,
+            capped={request_id for request_id, job in self._jobs.items() if job.finish == "max_frames"},
         )
 
     def _admit(self, new: Any) -> str | None:

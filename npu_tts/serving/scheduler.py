@@ -1,23 +1,39 @@
-"""vLLM-Omni's scheduler, with a way for the worker to fail one request."""
+"""vLLM-Omni's scheduler, in which the worker alone says when and how a request ends."""
 
 from typing import Any
 
 from vllm.v1.request import RequestStatus
 from vllm_omni.core.sched.omni_ar_scheduler import OmniARScheduler
 
+from npu_tts.serving import wire
+
 
 class Scheduler(OmniARScheduler):
-    """Without this, a request that fails midway would end like any other: a 200 with cut audio."""
+    """Without this, a request that fails or is capped would end like any other: a 200 with cut audio."""
 
     def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
         self._errors: dict[str, str] = getattr(model_runner_output, "errors", {})
+        self._capped: set[str] = getattr(model_runner_output, "capped", set())
         return super().update_from_output(scheduler_output, model_runner_output)
 
-    def _update_request_with_output(self, request: Any, *args: Any, **kwargs: Any) -> tuple[list[int], bool]:
-        tokens, stopped = super()._update_request_with_output(request, *args, **kwargs)
-        if request.status == RequestStatus.FINISHED_LENGTH_CAPPED:  # by vLLM's count, not the engine's
-            self._errors.setdefault(request.request_id, "The request outlasted max_model_len. Split the text.")
-        if request.request_id not in self._errors:
-            return tokens, stopped
-        request.status, request.stop_reason = RequestStatus.FINISHED_ERROR, self._errors[request.request_id]
+    def _update_request_with_output(self, request: Any, tokens: list[int], **kwargs: Any) -> tuple[list[int], bool]:
+        """vLLM would stop at `max_model_len` tokens, and the speech of a split text is longer than a slot.
+
+        So a request keeps one token, which is scheduled again for each step, and gets the others as it ends.
+        """
+        owed = getattr(request, "npu_tts_owed", 0) + len(tokens)
+        if tokens[-1] != wire.END_TOKEN:
+            if request.num_output_tokens:
+                request.num_computed_tokens -= 1
+            else:
+                request.append_output_token_ids(wire.FRAME_TOKEN)
+                owed -= 1
+            request.npu_tts_owed = owed
+            return tokens, False
+        request.append_output_token_ids([wire.FRAME_TOKEN] * (owed - 1))
+        super()._update_request_with_output(request, tokens[-1:], **kwargs)
+        if request.request_id in self._errors:
+            request.status, request.stop_reason = RequestStatus.FINISHED_ERROR, self._errors[request.request_id]
+        elif request.request_id in self._capped:
+            request.status, request.stop_reason = RequestStatus.FINISHED_LENGTH_CAPPED, None
         return tokens, True

@@ -1,5 +1,6 @@
 """These commands run with torch-npu installed and no CANN, which by itself breaks `import torch`."""
 
+import signal
 import subprocess
 
 import numpy as np
@@ -22,7 +23,7 @@ def test_a_file_and_a_stream_hold_the_audio_of_the_api(checkpoint, on_cpu, tmp_p
 
 
 def test_a_file_of_lines_keeps_the_good_ones_when_one_fails(checkpoint, poisoned, on_cpu, tmp_path):
-    (tmp_path / "in.txt").write_text("First\r\n\r\nBad ~\r\n第三\r\nFourth\r\n", "utf-8-sig")
+    (tmp_path / "in.txt").write_text("First\r\n\r\nBad ~\r\n第三\r\nFourth\r\n", "gbk")
     flags = "--input-file", tmp_path / "in.txt", "--batch-size", 2, "-o", tmp_path / "out"
     done = run(*NPU_TTS, "speak", poisoned(checkpoint()), *flags, *SHORT, check=False)
     assert done.returncode == 1
@@ -33,10 +34,29 @@ def test_a_file_of_lines_keeps_the_good_ones_when_one_fails(checkpoint, poisoned
     assert_same_audio(read_wav(tmp_path / "out" / "0003.wav"), on_cpu().speak("第三", seed=4, max_frames=9).audio)
 
 
+def test_an_interrupted_file_keeps_what_it_finished(checkpoint, on_cpu, tmp_path):
+    (tmp_path / "in.txt").write_text("Hello\n" * 2000)
+    flags = "--input-file", tmp_path / "in.txt", "--batch-size", 1, "--max-length", 256, "-o", tmp_path / "out"
+    with subprocess.Popen(
+        [str(word) for word in (*NPU_TTS, "speak", checkpoint(), *flags, *SHORT)],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job inherits it ignored
+    ) as process:
+        assert process.stdout.readline().endswith(b"0001.wav\n")
+        process.send_signal(signal.SIGINT)
+        assert b"Traceback" not in process.communicate(timeout=60)[1]
+    assert process.returncode == 1
+    kept, want = sorted((tmp_path / "out").iterdir()), on_cpu().speak("Hello", seed=4, max_frames=9).audio
+    assert kept[0].name == "0001.wav"
+    for path in kept:
+        assert_same_audio(read_wav(path), want)
+
+
 def test_a_failed_stream_leaves_the_old_file(checkpoint, tmp_path):
     (tmp_path / "a.wav").write_text("old")
     flags = "--stream", "--max-length", 256, "-o", tmp_path / "a.wav"
-    done = run(*NPU_TTS, "speak", checkpoint(), "a" * 240, *flags, check=False)
+    done = run(*NPU_TTS, "speak", checkpoint(frames=0), "a" * 30, *flags, check=False)
     assert done.returncode == 1
     assert "filled its slot" in done.stderr
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]

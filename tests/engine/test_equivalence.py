@@ -127,9 +127,9 @@ def test_seeds_matter(bench):
 @pytest.mark.parametrize(
     ("name", "bad", "frames"),
     [
-        ("customvoice", Request.of("a" * 68 + "~", whole_text=False), 64),
+        ("customvoice", Request.of("a" * 68 + "~", whole_text=False, max_frames=99), 64),
         ("customvoice", Request.of("a" * 72 + "~", whole_text=False, max_frames=72), 64),
-        ("voxcpm2", Request("a" * 70 + "~"), 0),
+        ("voxcpm2", Request("a" * 70 + "~", max_frames=99), 0),
     ],
     ids=["midway", "in its last pass", "in its prompt"],
 )

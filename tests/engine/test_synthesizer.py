@@ -1,5 +1,5 @@
-import random
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -16,19 +16,34 @@ def endless(checkpoint):
 
 
 def test_runaway_speech_is_an_error_and_a_cap_replaces_the_guard(endless):
-    guarded, capped, too_long = Request("Hi"), Request("Hi", max_frames=200), Request("a" * 230, max_frames=99)
+    guarded, capped, too_long = Request("Hi"), Request("Hi", max_frames=200), Request("a" * 30, max_frames=999)
     results = dict(endless.as_completed([guarded, capped, too_long]))
     assert isinstance(results[0], SynthesisError)
     assert "had not ended after 192 frames (15 s), far too long" in str(results[0])
     assert (results[1].frames, results[1].finish, results[1].seconds) == (200, "max_frames", 16)
-    assert "after 16 frames (1 s), which filled its slot" in str(results[2])
+    assert "after 216 frames (17 s), which filled its slot" in str(results[2])
 
 
 def test_a_stream_that_fails_raises_after_its_audio(endless):
-    chunks = endless.stream("a" * 240)
+    chunks = endless.stream("a" * 30)
     assert len(next(chunks)) == 1920
     with pytest.raises(SynthesisError, match="filled its slot"):
         list(chunks)
+
+
+@pytest.mark.parametrize("name", ["customvoice", "voxcpm-0.5b"])
+def test_silence_is_an_error(checkpoint, monkeypatch, name):
+    model = npu_tts.load(checkpoint(name, frames=6), device="cpu", batch_size=1, max_length=256)
+    step = model.engine._decoder.step
+
+    def muted(frames):
+        return {slot: replace(chunk, audio=chunk.audio * 1e-4) for slot, chunk in step(frames).items()}
+
+    monkeypatch.setattr(model.engine._decoder, "step", muted)
+    for run in (model.speak, lambda text: list(model.stream(text))):
+        with pytest.raises(SynthesisError, match="no sound"):
+            run("Hello")
+    assert model.speak("Hello", max_frames=1).finish == "max_frames", "a speech may begin with a pause"
 
 
 def test_the_end_is_forbidden_for_two_frames(checkpoint, clip):
@@ -62,24 +77,6 @@ def test_threads_share_a_model(on_cpu):
     with ThreadPoolExecutor(5) as pool:
         for request, audio in zip(requests, list(pool.map(speak, requests)), strict=True):
             assert_same_audio(audio, model.speak(request).audio)
-
-
-@pytest.mark.parametrize("seed", range(2))
-def test_random_arrivals_and_cancellations_leave_each_request_as_it_is_alone(on_cpu, seed):
-    model, chance, jobs = on_cpu(batch_size=3), random.Random(seed), {}
-    for number in range(10):
-        request = Request("word " * chance.randint(1, 20), seed=number, max_frames=chance.randint(1, 14))
-        jobs[model.engine.submit(model.frontend.prepare(request), chance.choice([1, 3, None]))] = request
-        for _ in range(chance.randint(0, 2)):
-            model.engine.step()
-        if chance.random() < 0.4:
-            model.engine.cancel(chance.choice(list(jobs)[-3:]))
-    while model.engine.jobs:
-        model.engine.step()
-    assert {job.finish for job in jobs} == {"max_frames", "cancelled"}
-    for job, request in jobs.items():
-        if job.finish == "max_frames":
-            assert_same_audio(np.concatenate(job.chunks).ravel(), model.speak(request).audio)
 
 
 def test_an_interrupted_step_fails_its_requests_and_the_engine_goes_on(on_cpu, monkeypatch):

@@ -18,6 +18,8 @@ pytestmark = pytest.mark.server
 
 HELLO = {"input": "Hello there", "voice": "Ryan", "language": "english", "seed": 7, "max_new_tokens": 20}
 CROWD = [{"input": "Word " * n + "end", "voice": "eric", "seed": n, "max_new_tokens": 6 + n % 5} for n in range(18)]
+SENTENCE = "Word " * 59 + "end."
+LONG = " ".join([SENTENCE] * 20)
 TUNED = {"temperature": 1.3, "top_k": -1, "top_p": 0.8}
 
 
@@ -36,10 +38,11 @@ def embedded(model, tmp_path_factory):
     requests = {
         "hello": as_request(HELLO),
         "tuned": as_request(HELLO) | TUNED | {"instruct": "Sad", "force_instruct": True, "whole_text": False},
+        "first part": as_request(HELLO | {"input": SENTENCE}),
         "whole": {"text": "To its own end", "seed": 1},
         **{f"crowd{n}": as_request(body) for n, body in enumerate(CROWD)},
     }
-    return embedded_audio(model, tmp_path_factory.mktemp("embedded"), requests)
+    return embedded_audio(model, tmp_path_factory.mktemp("embedded"), requests, max_length=512)
 
 
 @pytest.fixture(scope="module")
@@ -105,6 +108,16 @@ def test_streams(server, embedded, first, ramp):
     assert_same_audio(server.audio(**fields, stream_format="audio"), embedded["hello"])
 
 
+def test_a_client_is_told_of_a_cap(server):
+    capped = HELLO | {"max_new_tokens": 2, "response_format": "pcm"}
+    assert server.speech(**capped).headers["x-npu-tts-finish-reason"] == "length"
+    assert events(server.speech(**capped, stream=True))[-1]["usage"]["finish_reason"] == "length"
+
+
+def test_a_text_that_is_longer_than_a_slot(server, embedded):
+    assert_same_audio(server.audio(**HELLO | {"input": LONG}), embedded["first part"])
+
+
 def test_more_concurrent_requests_than_slots(server, embedded):
     def ask(n):
         return server.audio(**CROWD[n], stream_format="audio" if n % 2 else None)
@@ -123,6 +136,7 @@ def test_the_batch_and_voices_routes(server, embedded):
     shared = {"voice": "ryan", "max_new_tokens": 3, "response_format": "pcm"}
     good, bad = json.load(server.open("/v1/audio/speech/batch", {"items": items, **shared}))["results"]
     assert samples(base64.b64decode(good["audio_data"])).shape == (3 * 1920,)
+    assert good["usage"]["finish_reason"] == "length"
     assert "Invalid voice 'bob'" in bad["error"]
     assert {"ryan", "vivian", "uncle_fu"} <= set(json.load(server.open("/v1/audio/voices"))["voices"])
 
@@ -147,7 +161,6 @@ with client.audio.speech.with_streaming_response.create(**fields, stream_format=
     ("fields", "cause"),
     [
         ({"input": "  "}, "empty"),
-        ({"input": "a" * 5000}, "a slot holds 4,096"),
         ({"input": "a" * 30_000}, "the limit is 20,000"),
         ({"voice": "bob"}, "Invalid voice 'bob'"),
         ({"language": "Latin"}, "Invalid language"),

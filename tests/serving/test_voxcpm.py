@@ -97,6 +97,10 @@ def test_requests_that_end_or_fail_leave_the_others_running(server, embedded):
             assert_same_audio(audio, embedded[f"crowd{n}"])
 
 
+def test_a_client_is_told_of_a_cap(server):
+    assert server.speech(**SAY).headers["x-npu-tts-finish-reason"] == "length"
+
+
 def test_invalid_requests(server, name, clip):
     cases = [
         ({"input": " "}, "empty"),
@@ -110,6 +114,31 @@ def test_invalid_requests(server, name, clip):
         response = server.speech(**SAY | fields)
         assert response.status == 400
         assert cause in json.load(response)["error"]["message"]
+
+
+@pytest.mark.slow
+def test_a_split_text_outlasts_max_model_len_in_one_voice(checkpoint, tmp_path):
+    model, text = checkpoint("voxcpm2", frames=24), "Hello you. " + "We sat down at last. 你好世界。" * 36
+    embedded = embedded_audio(model, tmp_path, {"long": {"text": text, "seed": 2, "max_frames": 999}})["long"]
+    frames, body = len(embedded) // FRAME["voxcpm2"], {"input": text, "seed": 2, "response_format": "pcm"}
+    assert 256 < frames < 999
+    with serve(model, tmp_path, "--max-model-len 256 --max-num-seqs 2") as server, ThreadPoolExecutor(1) as pool:
+        streamed = pool.submit(lambda: events(server.speech(**body, stream=True)))
+        whole = server.speech(**body)
+        assert_same_audio(samples(whole.read()), embedded)
+        assert whole.headers["x-npu-tts-finish-reason"] == "stop"
+        assert whole.headers["x-vllm-omni-output-tokens"] == str(frames + 1)
+        *deltas, done = streamed.result()
+        assert_same_audio(samples(b"".join(base64.b64decode(delta["audio"]) for delta in deltas)), embedded)
+        assert (done["usage"]["finish_reason"], done["usage"]["output_tokens"]) == ("stop", frames + 1)
+
+        capped = body | {"max_new_tokens": 30}
+        response = server.speech(**capped)
+        assert response.headers["x-npu-tts-finish-reason"] == "length"
+        assert_same_audio(samples(response.read()), embedded[: 30 * FRAME["voxcpm2"]])
+        assert events(server.speech(**capped, stream=True))[-1]["usage"]["finish_reason"] == "length"
+        (item,) = json.load(server.open("/v1/audio/speech/batch", {"items": [capped]}))["results"]
+        assert item["usage"]["finish_reason"] == "length"
 
 
 @pytest.mark.slow

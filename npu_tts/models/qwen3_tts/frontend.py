@@ -1,12 +1,13 @@
 """Checks a request against the checkpoint and builds its prompt. All of it runs on the host."""
 
+import math
 from dataclasses import asdict, replace
 from pathlib import Path
 
 from npu_tts.errors import InputError
 from npu_tts.layers.sampler import Sampling
 from npu_tts.models.clips import ClipEncoder
-from npu_tts.models.interface import Request
+from npu_tts.models.interface import SLOW_SECONDS_PER_TOKEN, Request
 from npu_tts.models.qwen3_tts.clips import Qwen3ClipEncoder
 from npu_tts.models.qwen3_tts.config import TASKS, read_config
 from npu_tts.models.qwen3_tts.prompt import Position, Qwen3Prompt, body, opening
@@ -27,6 +28,9 @@ class Qwen3Frontend:
         self.config = read_config(folder)
         self._tokenizer = read_tokenizer(folder)
         self._clips = Qwen3ClipEncoder(folder, self.config) if self.config.speaker else None
+        codec = self.config.codec
+        frame_rate = codec.sample_rate / math.prod((*codec.upsamplers, *codec.strides))
+        self.frames_per_token = round(SLOW_SECONDS_PER_TOKEN * frame_rate)
 
     @property
     def clips(self) -> ClipEncoder:
@@ -70,7 +74,14 @@ class Qwen3Frontend:
             ref_codes=ref_codes,
             first_sampling=asdict(first),
             rest_sampling=asdict(rest),
+            code_offsets=list(config.code_offsets),
         )
+
+    def count_tokens(self, text: str) -> int:
+        return len(self._encode(text))
+
+    def fixes_voice(self, request: Request) -> bool:
+        return self.config.task != "voice_design"
 
     def _encode(self, text: str) -> list[int]:
         return self._tokenizer.encode(text).ids

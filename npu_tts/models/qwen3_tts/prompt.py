@@ -1,7 +1,9 @@
 """The talker's prompt. Each position is the sum of a text embedding and some rows of the stacked codec table."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
+
+import numpy as np
 
 from npu_tts.models.interface import Prompt
 from npu_tts.models.qwen3_tts.config import Config
@@ -17,6 +19,16 @@ class Qwen3Prompt(Prompt):
     ref_codes: list[list[int]]  # what the codec hears before the first frame
     first_sampling: dict[str, Any]
     rest_sampling: dict[str, Any]
+    code_offsets: list[int]  # of each codebook in the stacked table
+
+    def after(self, latents: np.ndarray) -> "Qwen3Prompt":
+        """Each frame takes the position, and so the text id, that it would have had if it had been made here."""
+        return replace(
+            self,
+            length=self.length + len(latents),
+            codec_rows=self.codec_rows + (latents + self.code_offsets).tolist(),
+            ref_codes=self.ref_codes + latents.tolist(),
+        )
 
 
 def opening(config: Config, role: list[int], language: int | None, speaker: int | None) -> list[Position]:

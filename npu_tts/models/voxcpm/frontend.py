@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 
 from npu_tts.errors import InputError
 from npu_tts.models.checkpoint import require
-from npu_tts.models.interface import Prompt, Request
+from npu_tts.models.interface import SLOW_SECONDS_PER_TOKEN, Prompt, Request
 from npu_tts.models.voxcpm.clips import VoxClipEncoder
 from npu_tts.models.voxcpm.config import AUDIO_START, REFERENCE_END, REFERENCE_START, read_config
 from npu_tts.profiler import stage
@@ -20,7 +20,9 @@ AUDIO = -1  # in the place of a token: this position holds the next patch
 OPTIONS = ("guidance", "attempts", "with_reference")
 # The makers distrust a speech of six patches per token, and stop it ten later.
 _SUSPECT_PER_TOKEN, _GRACE = 6, 10
+_SPACE = re.compile(r"\s+")
 _HAN_WORD = re.compile("[\u4e00-\u9fff]{2,}")
+_MARKER = re.compile(r"<\|.*\|>")
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,10 @@ class VoxPrompt(Prompt):
             return None
         return replace(self, attempts=self.attempts - 1, drawn=self.drawn + frames)
 
+    def after(self, latents: np.ndarray) -> "VoxPrompt":
+        tokens, patches = self.tokens + [AUDIO] * len(latents), np.concatenate([self.patches, latents])
+        return replace(self, length=len(tokens), tokens=tokens, patches=patches)
+
 
 class VoxFrontend:
     def __init__(self, folder: Path) -> None:
@@ -46,9 +52,13 @@ class VoxFrontend:
             self._tokenizer = Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
         except Exception as error:  # the Rust library raises the base class
             raise InputError(f"{path} is not a tokenizer: {error}") from None
+        added = self._tokenizer.get_added_tokens_decoder().values()  # a file need not call each marker special
+        self._tokenizer.add_special_tokens([token.content for token in added if _MARKER.fullmatch(token.content)])
         self._tokenizer.encode_special_tokens = True  # so that a marker in the user's text stays text
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
+        frame_rate = self.config.vae.out_rate / (self.config.patch * math.prod(self.config.vae.decoder_strides))
+        self.frames_per_token = round(SLOW_SECONDS_PER_TOKEN * frame_rate)
 
     @stage("text preparation")
     def prepare(self, request: Request) -> VoxPrompt:
@@ -58,7 +68,7 @@ class VoxFrontend:
             raise InputError(f"guidance must be a number from 0 to 20, not {guidance!r}.")
         if not isinstance(attempts, Integral) or not 1 <= int(attempts) <= 10:
             raise InputError(f"attempts must be a whole number from 1 to 10, not {attempts!r}.")
-        text = re.sub(r"\s+", " ", f"({request.instruct.strip()}){request.text}" if request.instruct else request.text)
+        text = _SPACE.sub(" ", f"({request.instruct.strip()}){request.text}" if request.instruct else request.text)
 
         tokens: list[int] = []
         patches = [np.zeros((0, self.config.patch, self.config.vae.latent), np.float32)]
@@ -80,6 +90,12 @@ class VoxFrontend:
             guidance=float(guidance),
             attempts=int(attempts),
         )
+
+    def count_tokens(self, text: str) -> int:
+        return len(self._encode(_SPACE.sub(" ", text)))
+
+    def fixes_voice(self, request: Request) -> bool:
+        return request.ref_audio is not None
 
     def _check(self, request: Request) -> None:
         request.check_options("VoxCPM", OPTIONS)

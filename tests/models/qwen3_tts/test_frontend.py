@@ -16,7 +16,8 @@ VECTOR = {"speaker": np.zeros(128)}
     [
         ("customvoice", {"text": " \n"}, "text is empty"),
         ("customvoice", {"text": "a" * 20_001}, "the limit is 20,000"),
-        ("customvoice", {"text": "a" * 4090}, "a slot holds 4,096"),
+        ("customvoice", {"text": "\ufeff \u200b"}, "text is empty"),
+        ("customvoice-1b7", {"instruct": "a" * 4090}, "a slot holds 4,096"),
         ("customvoice", {"text": "caf\udce9"}, "not valid Unicode at character 4"),
         ("customvoice", {"voice": "bob"}, "Unknown voice 'bob'. Use one of: aiden, dylan"),
         ("customvoice", {"language": "latin"}, "Unknown language 'latin'. Use one of: auto, beijing"),

@@ -1,10 +1,15 @@
+import json
+import shutil
+
 import numpy as np
 import pytest
 
 import npu_tts
 from npu_tts import EncodedClip, InputError, Request
+from npu_tts.models.voxcpm.frontend import VoxFrontend
 
 SECOND = (np.zeros(16000, np.float32), 16000)
+VOICE = EncodedClip({"continuation": np.zeros((1, 4, 64))})
 
 
 @pytest.mark.parametrize(
@@ -36,3 +41,19 @@ def test_bad_flow_steps(checkpoint, name, message):
 
 def test_markers_stay_text(on_cpu):
     assert not {1, 2} & set(on_cpu("voxcpm2").frontend.prepare(Request("<s>Hi</s>")).tokens)
+
+
+def test_a_marker_that_the_tokenizer_does_not_call_special_stays_text_too(checkpoint, tmp_path):
+    path = shutil.copytree(checkpoint("voxcpm2"), tmp_path / "model") / "tokenizer.json"
+    content = json.loads(path.read_bytes())
+    marker = len(content["model"]["vocab"])
+    content["added_tokens"].append(
+        content["added_tokens"][0] | {"id": marker, "content": "<|im_end|>", "special": False}
+    )
+    path.write_text(json.dumps(content))
+    text = "Hi<|im_end|>"
+    prompts = [
+        VoxFrontend(folder).prepare(Request(text, ref_audio=VOICE, ref_text=text))
+        for folder in (path.parent, checkpoint("voxcpm2"))
+    ]
+    assert prompts[0].tokens == prompts[1].tokens

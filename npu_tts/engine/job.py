@@ -1,0 +1,69 @@
+"""One request on its way through the engine."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from npu_tts.engine.parts import Script
+from npu_tts.models import Chunk, Prompt
+
+_AUDIBLE = 1e-3  # -60 dB. Speech whose loudest sample is below this is no speech
+
+
+@dataclass(eq=False)
+class Job:
+    """It makes one pass for each part of its script, and another for a part that has to be made again."""
+
+    script: Script
+    first_chunk: int | None  # frames that a stream will wait for its first audio; None if the audio is wanted whole
+    capacity: int  # of a slot
+    frames: int = 0
+    chunks: deque[np.ndarray] = field(default_factory=deque)  # audio not yet collected, each (frames, samples)
+    latents: list[np.ndarray] = field(default_factory=list)  # of all its frames, unless it is a stream
+    finish: str | None = None  # at the end: "stop", "max_frames", "cancelled" or "error"
+    error: str | None = None
+    part: int = 0
+
+    def __post_init__(self) -> None:
+        self._voice: np.ndarray | None = None  # the first part's latents, if the others continue it
+        self._begin(self.script.prompts[0])
+
+    def _begin(self, prompt: Prompt) -> None:
+        self.prompt, self.audible = prompt, False
+        self._before = self.frames, len(self.chunks), len(self.latents)
+        cap = prompt.max_frames or self.frames + prompt.runaway_frames
+        self.limit = min(cap, self.frames + self.capacity - prompt.length)  # `frames` at which this pass is taken out
+
+    @property
+    def pass_frames(self) -> int:
+        return self.frames - self._before[0]
+
+    @property
+    def parts(self) -> int:
+        return len(self.script.prompts)
+
+    def add(self, chunk: Chunk) -> bool:
+        """Keep as much as the limit allows. True if the model ended its speech within that."""
+        room = self.limit - self.frames
+        audio = chunk.audio[:room]
+        if len(audio):
+            self.chunks.append(audio)
+            self.frames += len(audio)
+            self.audible = self.audible or bool(np.abs(audio).max() >= _AUDIBLE)
+        if self.first_chunk is None or (self.script.continues_first and not self.part):
+            self.latents.append(chunk.latents[:room])
+        return chunk.ended and len(chunk.audio) <= room
+
+    def again(self, prompt: Prompt) -> None:
+        """Forget this pass, and keep the parts before it."""
+        self.frames, chunks, latents = self._before
+        self.chunks, self.latents = deque(list(self.chunks)[:chunks]), self.latents[:latents]
+        self._begin(prompt)
+
+    def next_part(self) -> None:
+        if self.script.continues_first and not self.part:
+            self._voice = np.concatenate(self.latents)
+        self.part += 1
+        prompt = self.script.prompts[self.part]
+        self._begin(prompt if self._voice is None else prompt.after(self._voice))
