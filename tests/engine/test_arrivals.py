@@ -60,7 +60,8 @@ def test_each_request_equals_its_solo_run(stage, name, seed):
         exposed += [] if spared else [job]
         for _ in range(chance.randint(0, 3)):
             step()
-        if chance.random() < 0.5 and (live := [job for job in exposed if not job.finish]):
+        due = chance.random() < 0.5 or all(job.finish != "cancelled" for job in exposed)
+        if due and (live := [job for job in exposed if not job.finish]):
             engine.cancel(chance.choice(live))
     while engine.jobs:
         step()
