@@ -30,6 +30,8 @@ def test_it_speaks_as_the_embedded_engine(checkpoint, poisoned, clip, tmp_path, 
         for text, audio in zip(wanted, pool.map(lambda text: server.audio(input=text, **asked), wanted), strict=True):
             assert_same_audio(audio, wanted[text])
         assert_same_audio(server.audio(input="One", stream_format="audio", **asked), wanted["One"])
+        assert server.speech(input="One", **asked).headers["X-NPU-TTS-Finish-Reason"] == "length"
+        assert server.open("/v1/npu-tts/status").status == 200
         assert server.speech(input=" ", **asked).status in (400, 422)
         failed = server.speech(input="a ~", **asked)
         assert failed.status == 500 and b"NaN" in failed.read()
