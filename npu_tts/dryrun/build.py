@@ -1,5 +1,6 @@
 """Builds the libraries that torch-npu expects from CANN, to fit the wheel that is installed."""
 
+import atexit
 import hashlib
 import importlib.util
 import os
@@ -16,6 +17,7 @@ from npu_tts.platform.host import cache_folder
 KERNEL_LIST = "kernels.txt"  # the name of each counter after the totals
 OTHER_KERNELS = ("legacy_kernel", "layout_copy", "stand_in", "triton")
 
+_CHECKSUM = "checksum"
 _RUNTIME = Path(__file__).with_name("runtime.c")
 _EMPTY_LIBRARIES = (
     *("acl_op_compiler", "acl_tdt_channel", "ge_runner", "graph", "hccl", "nnopbase", "opapi"),
@@ -50,16 +52,40 @@ def stand_in() -> Path:
     recipe = repr((str(wheel), stat.st_size, stat.st_mtime_ns, TOTALS)).encode()
     digest = hashlib.sha256(recipe + _RUNTIME.read_bytes() + Path(__file__).read_bytes()).hexdigest()
     folder = cache_folder() / f"dry-run-{digest[:16]}"
-    if not folder.is_dir():
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-            _build(wheel, Path(scratch, "lib"))
-            try:
-                Path(scratch, "lib").rename(folder)
-            except OSError:
-                if not folder.is_dir():  # otherwise another first run won the race
-                    raise
+    try:
+        if not _is_whole(folder):
+            _build_into(wheel, folder)
+    except OSError:  # a cache that cannot be written
+        scratch = tempfile.mkdtemp(prefix="npu-tts-")
+        atexit.register(shutil.rmtree, scratch, ignore_errors=True)
+        _build_into(wheel, folder := Path(scratch, folder.name))
     return folder
+
+
+def _checksum(folder: Path) -> bytes:
+    files = (*sorted(folder.glob("*.so")), folder / KERNEL_LIST)
+    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).digest()
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        return (folder / _CHECKSUM).read_bytes() == _checksum(folder)
+    except OSError:
+        return False
+
+
+def _build_into(wheel: Path, folder: Path) -> None:
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        _build(wheel, built := Path(scratch, "lib"))
+        (built / _CHECKSUM).write_bytes(_checksum(built))
+        try:
+            if folder.exists() and not _is_whole(folder):
+                folder.rename(Path(scratch, "damaged"))
+            built.rename(folder)
+        except OSError:
+            if not _is_whole(folder):  # otherwise another first run won the race
+                raise
 
 
 def _tool(*command: str | Path) -> str:

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
+from npu_tts.dryrun import faults, sabotage
 from npu_tts.dryrun.hooks import follow
+from npu_tts.dryrun.runtime import library
 
 Step = Callable[[], object]
 
@@ -68,7 +70,8 @@ def _capture_begin(_: None, graph: Any, *args: Any) -> None:
 def _replay(_: None, graph: Any) -> None:
     if _stream:
         raise RuntimeError("dry run: the last replay still waits for its task update, so a card would hang here")
-    _stream.extend(graph.dry_run_tape)
+    tape = graph.dry_run_tape
+    _stream.extend(tape[: len(tape) // 2] if sabotage.strike(faults.REPLAY, len(tape)) else tape)
     _drain()
 
 
@@ -101,13 +104,17 @@ def _update_end(*args: Any) -> None:
 
 
 def attach(npu: Any) -> None:
-    end = npu.NPUGraph.capture_end
+    begin, end = npu.NPUGraph.capture_begin, npu.NPUGraph.capture_end
+
+    def capture_begin(graph: Any, *args: Any, **kwargs: Any) -> None:
+        sabotage.strike(faults.CAPTURE, library.standin_graphs_held())
+        begin(graph, *args, **kwargs)
 
     def capture_end(graph: Any) -> None:
         _recorder.tape = None  # also when ending fails
         end(graph)
 
-    npu.NPUGraph.capture_end = capture_end
+    npu.NPUGraph.capture_begin, npu.NPUGraph.capture_end = capture_begin, capture_end
     follow(npu.NPUGraph, "capture_begin", _capture_begin)
     follow(npu.NPUGraph, "replay", _replay)
     follow(npu.ExternalEvent, "wait", _external_wait)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from npu_tts.dryrun import build
+from npu_tts.dryrun import build, faults
 from npu_tts.dryrun.report import Report, Tally
 from npu_tts.errors import InputError
 from npu_tts.platform import host
@@ -17,7 +17,7 @@ from npu_tts.platform.chips import Chip
 _REFRESH_SECONDS = 0.25
 
 
-def _environment(libraries: Path, run: Path, chip: Chip) -> dict[str, str]:
+def _environment(libraries: Path, run: Path, chip: Chip, injected: Sequence[str]) -> dict[str, str]:
     def first_in(variable: str, folder: Path) -> str:
         return os.pathsep.join(filter(None, (str(folder), os.environ.get(variable))))
 
@@ -28,6 +28,7 @@ def _environment(libraries: Path, run: Path, chip: Chip) -> dict[str, str]:
         host.DRY_RUN_VARIABLE: str(run),
         "NPU_TTS_DRY_RUN_SOC": chip.soc,
         "NPU_TTS_DRY_RUN_GIB": str(chip.memory_gib),
+        faults.VARIABLE: ",".join(injected),
         # An operator must reach the runtime on the thread that called it, and its memory must be plain blocks.
         "TASK_QUEUE_ENABLE": "0",
         "PYTORCH_NPU_ALLOC_CONF": "expandable_segments:False",
@@ -52,8 +53,13 @@ def _signals_go_to(child: subprocess.Popen[bytes]) -> Iterator[None]:
             signal.signal(number, handler)
 
 
-def run(command: Sequence[str], chip: Chip, report: Path | None = None) -> tuple[int, Report]:
+def run(
+    command: Sequence[str], chip: Chip, report: Path | None = None, injected: Sequence[str] = ()
+) -> tuple[int, Report]:
     """The command's exit status and totals. A `report` file is kept current meanwhile, so a server can be watched."""
+    injected = [*filter(None, os.environ.get(faults.VARIABLE, "").split(",")), *injected]
+    for fault in injected:
+        faults.parse(fault)
     if host.has_card():
         raise InputError("This host has an Ascend card, which the dry run would hide. Run the command by itself.")
     if report and not os.access(report if report.exists() else report.absolute().parent, os.W_OK):
@@ -63,7 +69,7 @@ def run(command: Sequence[str], chip: Chip, report: Path | None = None) -> tuple
     with tempfile.TemporaryDirectory(prefix="npu-tts-") as folder:
         tally = Tally.create(Path(folder), chip.name, (libraries / build.KERNEL_LIST).read_text().split())
         try:
-            child = subprocess.Popen(command, env=_environment(libraries, Path(folder), chip))
+            child = subprocess.Popen(command, env=_environment(libraries, Path(folder), chip, injected))
         except OSError as error:
             raise InputError(f"Cannot start {command[0]}: {error.strerror}.") from None
         with child, _signals_go_to(child):

@@ -89,6 +89,14 @@ class Tally:
         )
 
 
+def counted_apart(folder: Path) -> dict[str, str]:
+    """The variables that keep a child's work out of this run's totals. It counts into `folder`."""
+    if not in_dry_run():
+        return {}
+    Tally.create(folder, *json.loads(Path(os.environ[DRY_RUN_VARIABLE], _LEGEND_FILE).read_bytes()))
+    return {DRY_RUN_VARIABLE: str(folder)}
+
+
 @contextmanager
 def counting() -> Iterator[Counter[str]]:
     """Inside a dry run: on exit, the counter holds what the block added to each total and to each kernel's count."""

@@ -62,7 +62,14 @@ int standin_launch(int kernel) {
 int aclopCompileAndExecute(void) { return standin_launch(LEGACY_KERNEL); }
 int aclopCompileAndExecuteV2(void) { return standin_launch(LEGACY_KERNEL); }
 
+static int graphs_held, capture_error;
+
+int standin_graphs_held(void) { return graphs_held; }
+void standin_fail_capture(int code) { capture_error = code; }
+
 int aclmdlRICaptureBegin(void *stream, int mode) {
+    if (capture_error) return fail(capture_error, "dry run: an injected fault: the capture is refused");
+    graphs_held++;
     captured_stream = stream;
     open_graph = calloc(1, sizeof(Graph));
     capturing = true;
@@ -93,7 +100,7 @@ int aclmdlRIExecuteAsync(Graph *graph, void *stream) {
 }
 
 int aclmdlRIGetId(void *graph, uint32_t *id) { *id = (uintptr_t)graph; return OK; }
-int aclmdlRIDestroy(void *graph) { free(graph); return OK; }
+int aclmdlRIDestroy(void *graph) { free(graph); graphs_held--; return OK; }
 int aclmdlRICaptureTaskUpdateBegin(void) { updating = true; return OK; }
 int aclmdlRICaptureTaskUpdateEnd(void) { updating = false; return OK; }
 

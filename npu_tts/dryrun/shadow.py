@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from npu_tts.dryrun import capture, runtime, values, vendor
+from npu_tts.dryrun import capture, runtime, sabotage, values, vendor
 from npu_tts.dryrun.hooks import follow
 from npu_tts.dryrun.values import leaves, on_device, on_host
 from npu_tts.dryrun.vendor.registry import TRAINING_CHIPS
@@ -96,6 +96,7 @@ def _frozen(arg: Any) -> Any:
 
 def _with_values(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     compute = None if op.namespace == "aten" else vendor.admit(op, args, kwargs)
+    wrong = sabotage.strike(op.overloadpacket.__name__, sabotage.rows(args), capture.capturing())
     # A generator's twin must be found before torch-npu advances it, and an output only after torch-npu has sized it.
     early = {name: on_host(value) for name, value in kwargs.items() if isinstance(value, torch.Generator)}
     result = _through_torch_npu(op, args, kwargs, values_follow=True)
@@ -111,6 +112,8 @@ def _with_values(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     options = {name: on_host(value) for name, value in kwargs.items() if name != "pin_memory"} | early
     form = compute or values.cpu_form(op, inputs)
     capture.issue(lambda: values.store(places, form(*inputs, **options)))
+    if wrong:
+        capture.issue(functools.partial(sabotage.spoil, places, inputs))
     return result
 
 
@@ -150,7 +153,11 @@ def launch_triton(kernel: Callable[..., object], *args: Any) -> None:
         message = f"a Triton kernel needs one of the chips {', '.join(TRAINING_CHIPS)}, and every tensor on it"
         runtime.note("contract_violation", message)
         raise vendor.ContractError(f"dry run: {message}")
+    wrong = sabotage.strike(f"triton.{kernel.__name__}", sabotage.rows(args), capture.capturing())
     _launch("triton", kernel, *args)
+    if wrong:
+        with _disable_current_modes():
+            capture.issue(functools.partial(sabotage.spoil, on_host(args[-1:]), ()))
 
 
 @functools.cache

@@ -1,0 +1,36 @@
+"""Faults that a card may have, to be switched on in a dry run. Reading them needs no torch."""
+
+import os
+import re
+from dataclasses import dataclass
+
+from npu_tts.errors import InputError
+
+VARIABLE = "NPU_TTS_DRY_RUN_FAULTS"
+CAPTURE, REPLAY = "capture", "replay"
+KINDS = ("wrong", "exception", "hang", "crash", "kill", "memory", "refuse", "streams")
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: str
+    place: str  # an operator, `triton`, `triton.OPERATOR`, CAPTURE or REPLAY
+    size: int  # from which it strikes: an operator's rows, a replay's steps, or the graphs held at a capture
+
+    def hits(self, place: str, size: int) -> bool:
+        return self.place in (place, place.partition(".")[0]) and size >= self.size
+
+
+def parse(text: str) -> Fault:
+    """KIND[:PLACE][@SIZE]"""
+    match = re.fullmatch(r"(\w+)(?::([\w.]+))?(?:@(\d{1,9}))?", text.strip())
+    if not match or match[1] not in KINDS:
+        raise InputError(f"{text!r} is not a fault. Write KIND[:PLACE][@SIZE], with one of: {', '.join(KINDS)}.")
+    kind, place = match[1], match[2] or CAPTURE
+    if (kind, place) in (("wrong", CAPTURE), ("refuse", REPLAY)) or (kind == "streams" and place != CAPTURE):
+        raise InputError(f"The fault {kind} cannot happen in {place}. Examples: wrong:npu_swiglu, refuse, streams@4.")
+    return Fault(kind, place, int(match[3] or 0))
+
+
+def switched_on() -> list[Fault]:
+    return [parse(text) for text in os.environ.get(VARIABLE, "").split(",") if text.strip()]

@@ -1,0 +1,55 @@
+"""Carries out the faults of `faults`, inside the command."""
+
+import ctypes
+import os
+import resource
+import signal
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from npu_tts.dryrun import faults
+from npu_tts.dryrun.runtime import library
+
+_CAPTURE_ERRORS = {"refuse": 207000, "streams": 207008}  # CANN's codes for "not supported" and "no stream resource"
+_faults = faults.switched_on()
+_poison: list[str] = []
+
+
+def strike(place: str, size: int, capturing: bool = False) -> bool:
+    """Call before the work at `place`. Raises, hangs or dies if a fault says so. True if its result must be wrong."""
+    if _poison:
+        raise RuntimeError(_poison[0])
+    kinds = [fault.kind for fault in _faults if fault.hits(place, size)]
+    for kind in kinds:
+        if kind in _CAPTURE_ERRORS and place == faults.CAPTURE:
+            library.standin_fail_capture(_CAPTURE_ERRORS[kind])  # torch-npu raises its own error
+        elif kind == "refuse" and capturing:
+            raise RuntimeError(f"dry run: an injected fault: {place} cannot be captured")
+        elif kind == "exception":  # as after an AI Core's error, the device does nothing more for this process
+            _poison.append(f"dry run: an injected fault: the device failed in {place}")
+            raise RuntimeError(_poison[0])
+        elif kind == "memory":
+            torch.empty(1 << 40, dtype=torch.uint8, device="npu")
+        elif kind in ("crash", "kill"):
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            os.kill(os.getpid(), signal.SIGSEGV if kind == "crash" else signal.SIGKILL)
+        while kind == "hang":
+            ctypes.PyDLL(None).sleep(3600)  # with the interpreter's lock held, so no thread of this process can help
+    return "wrong" in kinds
+
+
+def rows(args: tuple[object, ...]) -> int:
+    return len(args[0]) if args and isinstance(args[0], Tensor) and args[0].dim() else 0
+
+
+def spoil(results: Sequence[object], arguments: Sequence[object]) -> None:
+    """Plausibly wrong: one row, and still finite. With no result, the largest argument is the cache that it wrote."""
+    tensors = [leaf for leaf in results if isinstance(leaf, Tensor)]
+    result = tensors[0] if tensors else max((leaf for leaf in arguments if isinstance(leaf, Tensor)), key=torch.numel)
+    last = result[-1] if result.dim() else result
+    if result.is_floating_point():
+        last.mul_(0.5)
+    else:
+        last.copy_(last == 0)
