@@ -1,6 +1,7 @@
 """A function, captured at start-up for a fixed set of shapes."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -33,33 +34,38 @@ class _Bucket:
         for i in self._copied:
             self._inputs[i] = torch.empty_like(example[i], memory_format=torch.contiguous_format)
         self._fill(example)
-        stages = stages_of(self._call)  # also loads kernels and fills lazy tables, which a capture may not do
+        stages = stages_of(self.eager)  # also loads kernels and fills lazy tables, which a capture may not do
         self._by_stage = pool.stage_graphs and bool(stages)
         self.graphs = len(stages) if self._by_stage else 1
 
     def capture(self, pool: GraphPool) -> None:
         if self._by_stage:
-            self._graph = StageGraphs(pool, self._call)
+            self._graph = StageGraphs(pool, self.eager)
             self._outputs = self._graph.outputs
         else:
-            self._graph, self._outputs = pool.capture(self._call)
+            self._graph, self._outputs = pool.capture(self.eager)
 
     def run(self, args: Sequence[Any]) -> Any:
         """The outputs are valid only until the next run of any graph in the pool."""
         self._fill(args)
-        if self._graph is None:
-            return self._call()
+        return self.replay() if self.captured else self.eager()
+
+    @property
+    def captured(self) -> bool:
+        return self._graph is not None
+
+    def replay(self) -> Any:
         self._graph.replay()
         return self._outputs
+
+    def eager(self) -> Any:
+        return self._function(*self._inputs)
 
     def _fill(self, args: Sequence[Any]) -> None:
         if self._uploaded:
             self._upload.send([args[i] for i in self._uploaded])
         for i in self._copied:
             self._inputs[i].copy_(args[i])
-
-    def _call(self) -> Any:
-        return self._function(*self._inputs)
 
 
 class Graphed:
@@ -90,11 +96,14 @@ class Graphed:
         self.name = name or getattr(function, "__name__", type(function).__name__)
         distinct = {_signature(example): example for example in examples}
         with self.pool.timing("warm_up"):
-            self._buckets = {key: _Bucket(function, example, self.pool) for key, example in distinct.items()}
+            self._buckets: dict[Hashable, _Bucket] = {
+                key: self.pool.referee.warm_up(self.name, partial(_Bucket, function, example, self.pool))
+                for key, example in distinct.items()
+            }
         if self.pool.grant(self.name, sum(bucket.graphs for bucket in self._buckets.values())):
             with self.pool.timing("capture"):
                 for bucket in self._buckets.values():
-                    bucket.capture(self.pool)
+                    self.pool.referee.capture(self.name, partial(bucket.capture, self.pool), bucket.graphs)
 
     @torch.inference_mode()
     def __call__(self, *args: Any) -> Any:

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 
 from npu_tts.errors import NpuTtsError
+from npu_tts.ops.referee import GRAPHS, Referee, graph_path
 from npu_tts.platform.chips import family_of
 
 T = TypeVar("T")
@@ -30,11 +31,18 @@ class GraphPool:
     """Graphs that share one memory pool. Replay them one at a time, on one stream.
 
     `limit` bounds their number. It defaults to what the chip can hold; 0 keeps everything eager. With
-    `stage_graphs`, a function gets a graph for each of its stages, so that a profiler can tell them apart.
+    `stage_graphs`, a function gets a graph for each of its stages, so that a profiler can tell them apart. The
+    `referee` may keep a function eager, or lower the limit.
     """
 
-    def __init__(self, device: torch.device | str, limit: int | None = None, stage_graphs: bool = False) -> None:
-        self.device, self.stage_graphs = torch.device(device), stage_graphs
+    def __init__(
+        self,
+        device: torch.device | str,
+        limit: int | None = None,
+        stage_graphs: bool = False,
+        referee: Referee | None = None,
+    ) -> None:
+        self.device, self.stage_graphs, self.referee = torch.device(device), stage_graphs, referee or Referee()
         self.seconds = {"capture": 0.0, "warm_up": 0.0}  # that the host has spent on each so far
         self.grants: list[Grant] = []
         self._api: Any = torch.get_device_module(self.device)
@@ -44,17 +52,19 @@ class GraphPool:
         elif limit is None:
             on_ascend = self.device.type == "npu"
             limit = family_of(self._api.get_device_name(self.device)).max_graphs if on_ascend else _MAX_CUDA_GRAPHS
-        self.limit = limit
+        found = 0 if GRAPHS in self.referee.barred else self.referee.graph_limit
+        self._wanted, self.limit = limit > 0, limit if found is None else min(limit, found)
 
     def grant(self, name: str, graphs: int) -> bool:
         """Reserve all the graphs of one function, or none. The outcome is noted in `grants`."""
         left = self.limit - sum(grant.graphs for grant in self.grants)
         if self.device.type not in _GRAPH_CLASSES:
             reason = f"no graphs on {self.device.type}"
-        elif not self.limit:
+        elif not self._wanted:
             reason = "graphs are switched off"
-        else:
-            reason = "" if graphs <= left else f"needs {graphs} of the {self.limit} graphs allowed, {left} are left"
+        elif not (reason := self.referee.against_graphs(name) or "") and graphs > left:
+            reason = f"needs {graphs} of the {self.limit} graphs allowed, {left} are left"
+            self.referee.fallbacks.append(f"{graph_path(name)} {reason}")
         self.grants.append(Grant(name, 0 if reason else graphs, reason))
         return not reason
 

@@ -1,13 +1,13 @@
 """The large matrices of a model, each kept in the form that is cheapest to read."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from npu_tts import ops
-from npu_tts.ops.contract import HALF, Kernel
+from npu_tts.ops.contract import HALF, Call, Draw, Form, Kernel, Operator
 from npu_tts.ops.int8_linear import quantise
 
 _FRACTAL_NZ = 29
@@ -49,6 +49,24 @@ class Linear:
         return self._kernel(x, *self._arguments)
 
 
+def _tiled(weight: Tensor) -> Tensor:
+    config = torch.get_device_module("npu").config
+    config.allow_internal_format = True  # only for the cast: with it on, no convolution can be captured
+    try:
+        return torch.ops.npu.npu_format_cast(weight, _FRACTAL_NZ)
+    finally:
+        config.allow_internal_format = False
+
+
+def _examples(c: Call, draw: Draw) -> Iterator[tuple[Tensor, Tensor]]:
+    yield draw(3, c.shape[1]), draw(*c.shape) / c.shape[1] ** 0.5
+
+
+# The layout as a form, so that the self-check tries it like any other.
+_NZ = Form("NZ", lambda x, weight: F.linear(x, _tiled(weight)), {}, in_graphs=False)
+_WEIGHTS = Operator("weights", lambda x, weight: F.linear(x, weight.to(x.dtype)), (_NZ,), examples=_examples)
+
+
 def _for_ascend(target: ops.Target, site: str, weight: Tensor) -> Tensor:
     """In the cube unit's own tiles, NZ, if wanted. As in vllm-ascend, only 310P wants that unasked."""
     if not (target.fused and target.hardware == "310P" if target.nz is None else target.nz):
@@ -58,12 +76,13 @@ def _for_ascend(target: ops.Target, site: str, weight: Tensor) -> Tensor:
     if weight.dtype not in HALF:
         target.note("weights", site, "ND", "NZ has no float32")
         return weight
-    config = torch.get_device_module("npu").config
-    config.allow_internal_format = True  # only for the cast: with it on, no convolution can be captured
-    try:
-        weight = torch.ops.npu.npu_format_cast(weight, _FRACTAL_NZ)
-    finally:
-        config.allow_internal_format = False
-    tiled = torch.ops.npu.get_npu_format(weight) == _FRACTAL_NZ
-    target.note("weights", site, *(("NZ", "") if tiled else ("ND", "torch-npu declined the cast to NZ")))
+    if isinstance(barred := target.runnable(_WEIGHTS, _NZ, Call(dtype=weight.dtype, shape=weight.shape)), str):
+        target.note("weights", site, "ND", barred)
+        return weight
+    weight = _tiled(weight)
+    if torch.ops.npu.get_npu_format(weight) == _FRACTAL_NZ:
+        target.note("weights", site, "NZ")
+    else:
+        target.note("weights", site, "ND", declined := "torch-npu declined the cast to NZ")
+        target.referee.fallbacks.append(declined)
     return weight

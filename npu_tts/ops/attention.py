@@ -116,11 +116,14 @@ def plan(q: Tensor, keys: Tensor, values: Tensor, view: CacheView) -> Launch:
 
 
 def examples(c: Call, draw: Draw) -> Iterator[tuple[Any, ...]]:
-    """One row sees into its second page, and the other nothing of its first."""
-    places = torch.arange(2 * PAGE)
-    hidden = torch.stack([places > PAGE + 4, places < PAGE + 9])[:, None, None]
-    view = CacheView(None, 2 * PAGE, hidden, torch.tensor([[3, 0], [1, 2]], dtype=torch.int32))
-    yield draw(2, 1, c.heads, c.head_dim), *(draw(4, PAGE, c.kv_heads, c.head_dim) for _ in "kv"), view
+    """One row sees into its second page, and the other nothing of its first. With no pages, the cache is short."""
+    if c.paged:
+        page, places = PAGE, torch.arange(2 * PAGE) - torch.arange(c.tokens)[:, None]
+        hidden = torch.stack([places > PAGE + 4, places < PAGE + 9])[:, None]
+        view = CacheView(None, 2 * PAGE, hidden, torch.tensor([[3, 0], [1, 2]], dtype=torch.int32))
+    else:
+        page, view = 5, CacheView(None, 5, None, None)
+    yield draw(2, c.tokens, c.heads, c.head_dim), *(draw(4, page, c.kv_heads, c.head_dim) for _ in "kv"), view
 
 
 COMMON_HEADS = {"heads of 64 or 128": lambda c: c.head_dim in (64, 128)}

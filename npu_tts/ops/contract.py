@@ -60,6 +60,7 @@ class Form:
     kernel: Kernel
     dtypes: Mapping[str, tuple[torch.dtype, ...]]
     limits: Mapping[str, Callable[[Call], bool]] = field(default_factory=dict)
+    in_graphs: bool = True  # False if `kernel` includes work that a model does once, at load
 
     def objection(self, call: Call) -> str | None:
         """Why this form cannot serve `call`, on hardware that it lists; None if it can."""
@@ -72,7 +73,7 @@ class Form:
 class Operator:
     """`parts` builds it from smaller operators where no form holds, given a function that chooses each of those.
 
-    `examples` gives arguments that between them reach every variant of its Triton kernel for a call.
+    `examples` gives arguments to try its forms on. Between them they reach every variant of its Triton kernel.
     """
 
     name: str
@@ -80,6 +81,7 @@ class Operator:
     forms: tuple[Form, ...]  # the best first
     parts: Callable[[Callable[..., Kernel], Call], Kernel] | None = None
     examples: Callable[[Call, Draw], Iterable[tuple[Any, ...]]] = lambda call, draw: ()
+    writes: tuple[int, ...] = ()  # the arguments that it leaves results in
 
     def calls(self, call: Call) -> list[tuple[Any, ...]]:
         """The examples, the same each time."""

@@ -4,10 +4,14 @@ k and v are (tokens, heads, dim), the caches (pages, page size, heads, dim), and
 across all pages. No cell may be named twice.
 """
 
+from collections.abc import Iterator
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from npu_tts.ops.contract import FLOATS, NO_BF16, Form, Operator
+from npu_tts.ops.attention import PAGE
+from npu_tts.ops.contract import FLOATS, NO_BF16, Call, Draw, Form, Operator
 
 
 def reference(k: Tensor, v: Tensor, keys: Tensor, values: Tensor, cells: Tensor) -> None:
@@ -26,6 +30,12 @@ def scatter(k: Tensor, v: Tensor, keys: Tensor, values: Tensor, cells: Tensor) -
     torch.ops.npu.npu_scatter_nd_update_(values.flatten(0, 1), cells[:, None], v)
 
 
+def examples(c: Call, draw: Draw) -> Iterator[tuple[Any, ...]]:
+    """The caches are faint, so that one cell in the wrong place counts."""
+    caches = (0.01 * draw(2, PAGE, 2, 128) for _ in "kv")
+    yield draw(3, 2, 128), draw(3, 2, 128), *caches, torch.tensor([2 * PAGE - 1, 0, 77])
+
+
 KV_WRITE = Operator(
     "kv_write",
     reference,
@@ -33,4 +43,6 @@ KV_WRITE = Operator(
         Form("npu_scatter_pa_kv_cache", paged, {"910B": FLOATS, "A3": FLOATS}),
         Form("npu_scatter_nd_update_", scatter, {"310P": NO_BF16}),
     ),
+    examples=examples,
+    writes=(2, 3),
 )

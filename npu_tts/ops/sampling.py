@@ -6,10 +6,13 @@ logits and noise are (batch, vocabulary) fp32, top_p is (batch,) fp32, and top_k
 Noise is indexed by token id, not by rank, so two near-equal logits that swap places do not swap their luck.
 """
 
+from collections.abc import Iterator
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from npu_tts.ops.contract import FLOATS, Form, Operator
+from npu_tts.ops.contract import FLOATS, Call, Draw, Form, Operator
 
 MAX_TOP_K = 1024  # npu_top_k_top_p's limit, held on every device so that a request is valid on all or on none
 
@@ -39,8 +42,15 @@ def on_host(logits: Tensor, top_k: Tensor | None, top_p: Tensor, noise: Tensor) 
     return (logits + noise).masked_fill_(logits < lowest, -torch.inf).argmax(-1)
 
 
+def examples(c: Call, draw: Draw) -> Iterator[tuple[Any, ...]]:
+    """The noise is so loud that a cut in the wrong place would change the draw."""
+    for top_k in (torch.tensor([1, 3, 5, 50], dtype=torch.int32), None):
+        yield 3 * draw(4, 2048), top_k, torch.tensor([1.0, 1.0, 0.7, 0.3]).float(), 100 * draw(4, 2048)
+
+
 SAMPLING = Operator(
     "sampling",
     reference,
     (Form("npu_top_k_top_p", ascend, {"910B": FLOATS, "A3": FLOATS}), Form("topk", on_host, {"cpu": FLOATS})),
+    examples=examples,
 )

@@ -69,4 +69,5 @@ SHORT_ATTENTION = Operator(
     (Form("triton", plan, TRITON, _LIMITS),),
     parts,
     examples,
+    writes=(3,),
 )

@@ -139,4 +139,5 @@ SPLIT_QKV = Operator(
     (Form("triton", plan, TRITON, HEAD_LIMITS), Form("torch", native, NOT_ASCEND)),
     parts,
     examples,
+    writes=(3,),
 )

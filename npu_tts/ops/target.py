@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from npu_tts.ops.contract import Call, Form, Kernel, Operator
+from npu_tts.ops.referee import Referee
 from npu_tts.ops.triton.runners import StandIn, Triton
 
 
@@ -30,6 +31,7 @@ class Target:
     triton: Triton | StandIn | str = "Triton is switched off"  # what runs our kernels, or why nothing does
     int8: bool = False  # for the weights that a frame reads many times
     nz: bool | None = None  # Ascend's tiled weight layout; None leaves it to the chip
+    referee: Referee = field(default_factory=Referee)
 
     def choose(self, operator: Operator, site: str, dtype: torch.dtype | None = None, **sizes: int) -> Kernel:
         """The best form of `operator` whose contract holds here. The choice is noted in `choices`."""
@@ -39,7 +41,7 @@ class Target:
         call = Call(hardware=self.hardware, dtype=dtype or self.dtype, **sizes)
         objections: list[str] = []
         for form in (form for form in operator.forms if self.hardware in form.dtypes):
-            kernel = form.objection(call) or self._runnable(operator, form, call)
+            kernel = form.objection(call) or self.runnable(operator, form, call)
             if not isinstance(kernel, str):
                 self.note(operator.name, site, form.name, "; ".join(objections))
                 return kernel
@@ -54,13 +56,19 @@ class Target:
         """`choose` for the operators of one site. `detail` tells two uses of an operator apart."""
         return lambda operator, dtype=None, detail="", **sizes: self.choose(operator, site + detail, dtype, **sizes)
 
-    def _runnable(self, operator: Operator, form: Form, call: Call) -> Kernel | str:
-        """The form as a function, or why it cannot be one."""
+    def runnable(self, operator: Operator, form: Form, call: Call) -> Kernel | str:
+        """The form as a function, or why it may not be used."""
+        if barred := self.referee.against_form(operator, form):
+            return barred
         if form.name != "triton":
-            return form.kernel
+            return self.referee.admit(operator, form, call, form.kernel)
         if isinstance(self.triton, str):
             return self.triton
-        return self.triton.fault(operator, form, call) or self.triton.bind(operator, form)
+        # With no self-check, a kernel that nobody has run on this chip still gets a trial, in this process.
+        if not self.referee.checked and (fault := self.triton.fault(operator, form, call)):
+            self.referee.fallbacks.append(f"{operator.name}: {fault}")
+            return fault
+        return self.referee.admit(operator, form, call, self.triton.bind(operator, form))
 
     def note(self, operator: str, site: str, form: str, reason: str = "") -> None:
         if (choice := Choice(operator, site, form, reason)) not in self.choices:

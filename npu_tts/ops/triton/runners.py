@@ -9,12 +9,10 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
+from npu_tts.ops.compare import distance
 from npu_tts.ops.contract import Call, Form, Kernel, Launch, Operator
 
 logger = logging.getLogger(__name__)
-
-# Relative RMS error against the reference in float64: a few units of each dtype's rounding. Ids must be equal.
-TOLERANCE = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
 
 
 def source_of(launch: Launch) -> Any:
@@ -32,16 +30,7 @@ def deviation(operator: Operator, kernel: Kernel, args: Any, device: torch.devic
     """The worst error of `kernel` on these host arguments, in units of the tolerance. Written arguments count too."""
     there = tree_map_only(Tensor, lambda tensor: tensor.to(device, copy=True), args)
     here = tree_map_only(Tensor, Tensor.clone, args)
-    got, want = tree_leaves((kernel(*there), there)), tree_leaves((precise(operator, here), here))
-    worst = 0.0
-    for ours, theirs in zip(got, want, strict=True):
-        if not isinstance(ours, Tensor) or torch.equal(ours := ours.cpu(), theirs):
-            continue
-        if ours.shape != theirs.shape or not ours.is_floating_point():
-            return torch.inf
-        error = (ours.double() - theirs).norm() / theirs.double().norm() / TOLERANCE[ours.dtype]
-        worst = max(worst, error.nan_to_num(torch.inf).item())
-    return worst
+    return distance((kernel(*there), there), (precise(operator, here), here))
 
 
 class Triton:
@@ -102,6 +91,7 @@ class StandIn:
                     if place.data_ptr() != value.data_ptr():
                         place.copy_(value)
 
+            step.__name__ = operator.name
             self._launch(step, *leaves)
             return result
 
