@@ -27,7 +27,7 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 @click.option("--ref-audio", type=_FILE, help="A clip of the voice to clone, or its saved encoding.")
 @click.option("--ref-text", help="What the clip says. Without it, only the voice is cloned.")
 @click.option("--input-file", type=_FILE, help="One text a line.")
-@click.option("--encoding", help="Of --input-file. [default: by its byte order mark, or UTF-8]")
+@click.option("--encoding", help="Of --input-file. [default: by its byte order mark, or UTF-8, or GBK]")
 @click.option("--batch-size", type=int, help="Lines to speak at once. [default: up to 8]")
 @click.option("--stream", is_flag=True, help="Write the audio as it is made, starting with one frame.")
 @click.option("--greedy", is_flag=True, help="Qwen3-TTS: always take the likeliest code.")
@@ -47,6 +47,9 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 @click.option("--no-triton", is_flag=True, help="Use the vendor's operators in place of our Triton kernels.")
 @click.option("--int8", is_flag=True, help="Quantise the weights that a frame reads many times. The audio changes.")
 @click.option("--nz/--no-nz", default=None, help="Ascend's tiled weight layout. [default: on 310P only]")
+@click.option("--off", multiple=True, metavar="PATH", help="Switch off one fast path, such as swiglu or graph:vocoder.")
+@click.option("--strict/--no-strict", default=None, help="Fail instead of falling back to a slower path.")
+@click.option("--self-check/--no-self-check", default=None, help="Try each fast path first. [default: on a card]")
 @click.option("--timings", is_flag=True, help="Print the time of each stage. Each then gets a graph of its own.")
 def speak(
     model: str,
@@ -65,6 +68,9 @@ def speak(
     no_triton: bool,
     int8: bool,
     nz: bool | None,
+    off: tuple[str, ...],
+    strict: bool | None,
+    self_check: bool | None,
     timings: bool,
     **settings: Any,
 ) -> None:
@@ -93,6 +99,9 @@ def speak(
         triton=not no_triton,
         int8=int8,
         nz=nz,
+        off=off,
+        strict=strict,
+        self_check=self_check,
         batch_size=min(8, len(lines)) if batch_size is None else batch_size,
         max_length=max_length,
         graphs=not eager,

@@ -8,11 +8,13 @@ import torch
 from npu_tts.errors import InputError
 from npu_tts.ops import Target
 from npu_tts.ops.contract import TRITON, dtype_name
+from npu_tts.ops.referee import Referee
 from npu_tts.ops.triton.runners import StandIn, Triton, installed
-from npu_tts.platform.chips import family_of
+from npu_tts.platform.chips import UNKNOWN, family_of
 from npu_tts.platform.host import has_card, in_dry_run
 
 TRITON_VARIABLE = "NPU_TTS_TRITON"
+TRITON_OFF = "Triton is switched off"
 TARGET_OPTIONS = ("fused", "triton", "int8", "nz")
 _DTYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "half": "float16", "float": "float32"}
 _DTYPES = {"cpu": ("float32", "bfloat16", "float16"), "cuda": ("bfloat16", "float16", "float32")}  # the default first
@@ -45,20 +47,22 @@ def _device(name: str | torch.device | None) -> torch.device:
     return torch.device(kind, int(index) if index else torch.get_device_module(kind).current_device())
 
 
-def _triton(place: torch.device, hardware: str, wanted: bool) -> Triton | StandIn | str:
+def _triton(place: torch.device, hardware: str, wanted: bool, referee: Referee) -> Triton | StandIn | str:
     """What runs our Triton kernels, or why nothing does."""
     setting = os.environ.get(TRITON_VARIABLE, "").strip() or "1"
     if setting not in ("0", "1"):
         raise InputError(f"{TRITON_VARIABLE} must be 0 or 1, not {setting!r}.")
     if not wanted or setting == "0":
-        return "Triton is switched off" + f" by {TRITON_VARIABLE}=0" * wanted
+        return TRITON_OFF + f" by {TRITON_VARIABLE}=0" * wanted
     if hardware not in TRITON:
         return f"no Triton on {hardware}"
     if place.type == "npu" and in_dry_run():
         from npu_tts.dryrun.shadow import launch_triton
 
         return StandIn(launch_triton)
-    return installed(place)
+    if isinstance(found := installed(place), str):
+        referee.fallbacks.append(found)
+    return found
 
 
 def open_target(
@@ -68,12 +72,13 @@ def open_target(
     triton: bool = True,
     int8: bool = False,
     nz: bool | None = None,
+    referee: Referee | None = None,
 ) -> Target:
     """With no device, the first of npu, cuda and cpu that is there. With no dtype, the usual one for it."""
     for option, value in zip(TARGET_OPTIONS, (fused, triton, int8, False if nz is None else nz), strict=True):
         if value not in (True, False):
             raise InputError(f"{option} must be true or false, not {value!r}.")
-    place = _device(device)
+    place, referee = _device(device), referee or Referee()
     if nz and place.type != "npu":
         raise InputError(f"NZ is a weight layout of Ascend, and the device is {place.type}. Leave that option out.")
     if place.type == "npu":
@@ -84,6 +89,8 @@ def open_target(
         npu.config.allow_internal_format = False
         family = family_of(npu.get_device_name(place))
         hardware, dtypes = family.name, family.dtypes
+        if family is UNKNOWN and fused:
+            referee.fallbacks.append(f"npu-tts has no fast path for the chip {npu.get_device_name(place)}")
     else:
         hardware, dtypes = place.type, _DTYPES[place.type]
 
@@ -91,6 +98,5 @@ def open_target(
     name = dtypes[0] if name == "auto" else _DTYPE_ALIASES.get(name, name)
     if name not in dtypes:
         raise InputError(f"{hardware} cannot run the dtype {name}. Use one of: {', '.join(dtypes)}.")
-    return Target(
-        place, getattr(torch, name), hardware, fused, [], _triton(place, hardware, triton and fused), int8, nz
-    )
+    runner = _triton(place, hardware, triton and fused, referee)
+    return Target(place, getattr(torch, name), hardware, fused, [], runner, int8, nz, referee)

@@ -55,7 +55,7 @@ class Engine:
         self.family, self.target = family_of(folder), target
         if unknown := options.keys() - set(self.family.decoder_options):
             raise InputError(f"{self.family.title} has no start-up option {', '.join(sorted(unknown))}.")
-        self.pool = GraphPool(target.device, None if graphs else 0, stage_graphs)
+        self.pool = GraphPool(target.device, None if graphs else 0, stage_graphs, target.referee)
         capacity = -(-max_length // LENGTH_STEP) * LENGTH_STEP
         self.buckets = Buckets.plan(slots, capacity, chunk_frames, self.pool.limit)
         self._waiting: deque[Job] = deque()

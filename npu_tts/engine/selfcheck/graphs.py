@@ -1,0 +1,72 @@
+"""The trial of a graph: from the same state, a replay must leave what the eager step leaves."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from npu_tts.engine.selfcheck.journal import Disagreement
+from npu_tts.graph import Graphed, GraphPool
+from npu_tts.ops.compare import distance
+
+_ALLOWED = 2  # tolerances
+_NOISE = 0.3
+
+
+def _address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+class State(TorchDispatchMode):
+    """The tensors that a step writes and did not make. It finds them while it is entered.
+
+    A slice of a larger tensor is left out. That is a layer of a KV cache: too large to copy, written the same way by
+    a repeated step, and read by the attention that follows.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._made: set[int] = set()
+        self._written: dict[int, Tensor] = {}
+        self._values: list[Tensor] = []
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
+        given = {_address(leaf) for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)}
+        for parameter, arg in zip(op._schema.arguments, args, strict=False):
+            if isinstance(arg, Tensor) and parameter.alias_info and parameter.alias_info.is_write:
+                whole = arg.nbytes == arg.untyped_storage().nbytes()
+                if whole and not arg.is_cpu and _address(arg) not in self._made:
+                    self._written[_address(arg)] = arg
+        result = op(*args, **kwargs or {})
+        self._made |= {_address(leaf) for leaf in tree_leaves(result) if isinstance(leaf, Tensor)} - given
+        return result
+
+    def stir(self, generator: torch.Generator) -> None:
+        """Draw the state that `after` starts from: noise, so that rows differ and no value is the capture's own."""
+        self._values = [
+            _NOISE * torch.randn(t.shape, generator=generator).to(t.dtype) if t.is_floating_point() else t.cpu()
+            for t in self._written.values()
+        ]
+
+    def after(self, step: Callable[[], Any]) -> Any:
+        """The step's outputs and the state that it leaves, on the host."""
+        for tensor, value in zip(self._written.values(), self._values, strict=True):
+            tensor.copy_(value)
+        return tree_map_only(Tensor, Tensor.cpu, (step(), [*self._written.values()]))
+
+
+def require_agreement(replays: list[Any], eager: Any, eager_again: Callable[[], Any]) -> None:
+    """A card may sum in another order each time. Then a replay may differ about as much as two eager steps do."""
+    error = max(distance(replay, eager) for replay in replays)
+    if error > _ALLOWED and all(error > 4 * distance(eager_again(), eager) for _ in range(3)):
+        raise Disagreement(f"replayed {error:.3g} tolerances from its eager step")
+
+
+def try_any_graph(device: torch.device) -> None:
+    """If this fails, no function and no operator is to blame."""
+    x = torch.arange(64.0)
+    got = Graphed(lambda x: x * 2 + 1, [(torch.zeros(64),)], pool=GraphPool(device))(x)
+    require_agreement([got], x * 2 + 1, lambda: x * 2 + 1)

@@ -1,0 +1,47 @@
+"""All that a verdict depends on. The weights' values and the model's folder are not among it."""
+
+import importlib
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import npu_tts
+from npu_tts.dryrun import faults
+from npu_tts.engine.selfcheck.order import Order
+from npu_tts.engine.selfcheck.store import digest
+from npu_tts.platform import releases
+from npu_tts.platform.host import in_dry_run
+
+_PACKAGES = ("torch", "torch-npu", "triton", "triton-ascend")
+_OUR_CODE = ("ops", "layers", "graph", "models", "engine/selfcheck")
+_VARIABLES = (
+    *("TASK_QUEUE_ENABLE", "ASCEND_LAUNCH_BLOCKING", "PYTORCH_NPU_ALLOC_CONF", "TORCH_NPU_USE_COMPATIBLE_IMPL"),
+    *("NPU_TTS_TRITON", faults.VARIABLE),
+)
+
+
+def _below_torch(device: torch.device) -> dict[str, Any]:
+    if device.type != "npu":
+        return {"cuda": torch.version.cuda}
+    version = importlib.import_module("torch_npu.npu.utils").get_cann_version
+    return {part.lower(): version(part) for part in ("CANN", "DRIVER")}
+
+
+def key_of(order: Order, off: frozenset[str]) -> dict[str, Any]:
+    device, package = torch.device(order.device), Path(npu_tts.__file__).parent
+    code = sorted(file for part in _OUR_CODE for file in (package / part).rglob("*.py"))
+    configs = sorted(file for pattern in ("config.json", "*/config.json") for file in order.folder.glob(pattern))
+    return {
+        "chip": torch.get_device_module(device).get_device_name(device),
+        "dry_run": in_dry_run(),
+        "versions": {
+            "npu-tts": f"{npu_tts.__version__} {digest(b''.join(map(Path.read_bytes, code)))[:16]}",
+            **{name: releases.installed(name) for name in _PACKAGES},
+            **_below_torch(device),
+        },
+        "variables": {name: os.environ[name] for name in _VARIABLES if name in os.environ},
+        "model": digest(b"".join(map(Path.read_bytes, configs)))[:16],
+        "settings": {"dtype": order.dtype, **order.forms, **order.settings, "off": sorted(off)},
+    }

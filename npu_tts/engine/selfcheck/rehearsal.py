@@ -1,0 +1,107 @@
+"""The child's side: build the engine that was ordered, with every fast path on trial. The first fault ends it."""
+
+import gc
+import os
+import pickle
+import traceback
+from collections.abc import Callable, Hashable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from npu_tts.engine.selfcheck import forms, graphs
+from npu_tts.engine.selfcheck.journal import UNKNOWN, Disagreement, Journal
+from npu_tts.engine.selfcheck.order import Order
+from npu_tts.errors import NpuTtsError
+from npu_tts.graph import GraphPool
+from npu_tts.ops.contract import Call, Form, Kernel, Operator
+from npu_tts.ops.referee import GRAPHS, Referee, form_path, graph_path
+
+
+class Examiner(Referee):
+    def __init__(self, known: Referee, journal: Journal) -> None:
+        super().__init__(known.barred, known.graph_limit, checked=True)
+        self._journal = journal
+        self._tried: set[Hashable] = set()
+        self._buckets: list[tuple[str, Any, graphs.State]] = []
+        self._stirred = False  # a warm-up is on zeros, where every form agrees and every draw is a tie
+
+    @torch.inference_mode()
+    def examine(self, order: Order) -> None:
+        target = order.target(self)
+        self._device = device = target.device
+        self._journal.wait = torch.get_device_module(device).synchronize
+        self._journal.write(path=UNKNOWN, doing="loading the model")
+        self._graphs = bool(order.settings["graphs"] and GraphPool(device, referee=self).limit)
+        if self._graphs:
+            with self._journal.trial(GRAPHS, "capturing a sum"):
+                graphs.try_any_graph(device)
+        engine = order.engine(target)
+        # Only now, since a later capture could spoil an earlier graph's memory.
+        self._stirred, generator = True, torch.Generator().manual_seed(0)
+        for function, bucket, state in self._buckets:
+            state.stir(generator)
+            self._try_bucket(function, bucket, state)
+        del engine
+
+    def admit(self, operator: Operator, form: Form, call: Call, kernel: Kernel) -> Kernel:
+        path = form_path(operator, form)
+        if self._is_new(path, repr(call)):
+            with self._journal.trial(path, "running its examples"):
+                forms.try_examples(operator, form, call, kernel, self._device, self._graphs)
+
+        def watched(*args: Any) -> Any:
+            """A capture follows a warm-up of the same shapes, so nothing here waits within one."""
+            if not self._is_new(path, self._stirred, forms.shapes_of(args)):
+                return kernel(*args)
+            with self._journal.trial(path, f"running at the shape {tuple(args[0].shape)}"):
+                return forms.try_in_place(operator, kernel, args) if self._stirred else kernel(*args)
+
+        return watched
+
+    def warm_up(self, function: str, build: Callable[[], Any]) -> Any:
+        with self._journal.trial(UNKNOWN, f"warming up {function}"), graphs.State() as state:
+            bucket = build()
+        self._buckets.append((function, bucket, state))
+        return bucket
+
+    def capture(self, function: str, record: Callable[[], None], graphs: int) -> None:
+        with self._journal.trial(graph_path(function), "being captured"):
+            record()
+        self._journal.write(graphs=self._journal.entry.graphs + graphs)
+
+    def _try_bucket(self, function: str, bucket: Any, state: graphs.State) -> None:
+        def eager() -> Any:
+            with self._journal.trial(UNKNOWN, f"running {function} eagerly"):
+                return state.after(bucket.eager)
+
+        if not bucket.captured:
+            eager()
+            return
+        with self._journal.trial(graph_path(function), "being replayed"):
+            # A replay first, so that it cannot read what the eager step cached. Then again: some faults need two.
+            first, want, second = state.after(bucket.replay), eager(), state.after(bucket.replay)
+            graphs.require_agreement([first, second], want, eager)
+
+    def _is_new(self, *key: Hashable) -> bool:
+        new = key not in self._tried
+        self._tried.add(key)
+        return new
+
+
+def main(order_file: str, journal_file: str) -> None:
+    journal = Journal(Path(journal_file))
+    gc.freeze()  # each capture collects garbage, and would search all of torch for it
+    try:
+        order, known = pickle.loads(Path(order_file).read_bytes())
+        Examiner(known, journal).examine(order)
+        journal.write(outcome="passed")
+    except Disagreement as error:
+        journal.write(outcome="wrong", message=str(error))
+    except NpuTtsError as error:
+        journal.write(outcome=type(error).__name__, message=str(error))
+    except Exception as error:  # a driver, a compiler and torch each have their own
+        traceback.print_exc()
+        journal.write(outcome="raised", message=f"{type(error).__name__}: {error}")
+    os._exit(0)  # a device that has failed may never finish an orderly exit

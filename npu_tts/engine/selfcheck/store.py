@@ -1,0 +1,127 @@
+"""Verdicts and compiled kernels on disk: a folder for each set of chip, versions and shapes."""
+
+import atexit
+import fcntl
+import hashlib
+import json
+import logging
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from npu_tts.engine.selfcheck.verdicts import Verdicts
+from npu_tts.platform.host import cache_folder
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+_MAX_BYTES = 8 << 20
+_POLL_SECONDS = 0.2
+
+
+def digest(value: Any) -> str:
+    data = value if isinstance(value, bytes) else json.dumps(value, sort_keys=True, default=repr).encode()
+    return hashlib.sha256(data).hexdigest()
+
+
+class Store:
+    """The folder for `key`. Use it only within `held`."""
+
+    def __init__(self, key: dict[str, Any]) -> None:
+        self._key = json.loads(json.dumps(key, default=repr))
+        self.folder = cache_folder() / "self-check" / digest(self._key)[:16]
+        self.unkept = ""  # why nothing will be there for the next start
+
+    @property
+    def kernels(self) -> Path:
+        return self.folder / "triton"
+
+    @property
+    def log(self) -> Path:
+        return self.folder / "log"
+
+    @property
+    def _file(self) -> Path:
+        return self.folder / "verdicts.json"
+
+    @contextmanager
+    def held(self, patience: float) -> Iterator[None]:
+        """Waits for another start that is checking the same. A folder that cannot be had is replaced by a copy."""
+        with ExitStack() as stack:
+            try:
+                self.folder.mkdir(parents=True, exist_ok=True)
+                tempfile.TemporaryFile(dir=self.folder).close()
+                _lock(stack.enter_context((self.folder / "lock").open("ab")), patience)
+                self.log.open("ab").close()
+            except OSError as error:
+                self.unkept = f"{self.folder} cannot be used ({error.strerror})"
+                copy = Path(tempfile.mkdtemp(prefix="npu-tts-"))
+                atexit.register(shutil.rmtree, copy, ignore_errors=True)
+                _copy_contents(self.folder, copy)
+                self.folder = copy
+            yield
+
+    def read(self) -> Verdicts:
+        """None so far, if the file or a compiled kernel is not as it was written."""
+        try:
+            with self._file.open("rb") as file:
+                content = json.loads(file.read(_MAX_BYTES))
+            if content["version"] != FORMAT_VERSION or content.pop("digest") != digest(content):
+                raise ValueError("its version or its checksum is wrong")
+            if content["key"] != self._key or not content["kernels"].items() <= self._kernel_digests().items():
+                raise ValueError("it does not match its folder")
+            return Verdicts(content["failed"], complete=content["complete"])
+        except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
+            if os.path.lexists(self._file):
+                logger.warning("The self-check runs again, since %s cannot be trusted: %s.", self._file, error)
+            shutil.rmtree(self.kernels, ignore_errors=True)
+            return Verdicts()
+
+    def write(self, verdicts: Verdicts) -> None:
+        """Whole or not at all. After a passing cause the record is incomplete, so the next start checks again."""
+        complete = verdicts.complete and not verdicts.passing and verdicts.graph_limit is None
+        content = {"version": FORMAT_VERSION, "key": self._key, "complete": complete, "failed": verdicts.lasting}
+        partial = self._file.with_suffix(".partial")
+        try:
+            content["kernels"] = self._kernel_digests()
+            partial.write_text(json.dumps(content | {"digest": digest(content)}, indent=2) + "\n")
+            partial.replace(self._file)
+        except OSError as error:
+            self.unkept = f"{self._file} cannot be written ({error.strerror})"
+
+    def forget(self) -> None:
+        with suppress(OSError):
+            self._file.unlink()
+
+    def _kernel_digests(self) -> dict[str, str]:
+        files = (path for path in self.kernels.rglob("*") if path.is_file())
+        return {str(path.relative_to(self.kernels)): digest(path.read_bytes()) for path in files}
+
+
+def _lock(file: Any, patience: float) -> None:
+    """The kernel frees it when its holder ends, however that ends."""
+    limit, told = time.monotonic() + patience, False
+    while True:
+        try:
+            return fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError as error:
+            if time.monotonic() > limit:
+                raise OSError(error.errno, f"another start has held it for {patience:g} s") from None
+        if not told:
+            logger.info("Waiting for another start's self-check.")
+            told = True
+        time.sleep(_POLL_SECONDS)
+
+
+def _copy_contents(source: Path, copy: Path) -> None:
+    """What can be read, without its permissions."""
+    with suppress(OSError):
+        for path in filter(Path.is_file, (source / "verdicts.json", *source.glob("triton/**/*"))):
+            place = copy / path.relative_to(source)
+            place.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, place)

@@ -1,0 +1,84 @@
+"""What the self-check has found, and what follows from a rehearsal that failed."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from npu_tts.engine.selfcheck.journal import STARTING, UNKNOWN, Entry
+from npu_tts.engine.selfcheck.switches import CHECK_VARIABLE, DEADLINE_VARIABLE
+from npu_tts.errors import InputError, NpuTtsError
+from npu_tts.ops.referee import FUSED, GRAPHS, graph_path
+
+# CANN's codes, and the words that vllm-ascend's acl_graph.py looks for.
+_NO_MEMORY = re.compile(r"out of memory|MemoryError|\b207001\b", re.IGNORECASE)
+_NO_STREAMS = re.compile(r"\b207008\b|insufficient_stream_resources|stream resources are insuff|alloc sq cq fail", re.I)
+_LONGEST_CAUSE = 200
+MEMORY_ADVICE = "Lower the batch size or the maximum length, or free the card: `npu-tts doctor` shows its memory."
+
+
+def out_of_memory(message: str) -> bool:
+    return bool(_NO_MEMORY.search(message))
+
+
+def brief(message: str) -> str:
+    """torch-npu's errors run to many lines."""
+    line = " ".join(message.split())
+    return line if len(line) <= _LONGEST_CAUSE else f"{line[:_LONGEST_CAUSE]}..."
+
+
+def _what_happened(entry: Entry) -> str:
+    if entry.outcome == "wrong":
+        return entry.message
+    if out_of_memory(entry.message):
+        return f"ran out of memory while {entry.doing}"
+    verb = {"hung": "hung for {}", "killed": "was killed", "died": "crashed ({})", "raised": "raised ({})"}
+    return f"{verb[entry.outcome].format(brief(entry.message))} while {entry.doing}"
+
+
+def _is_graph(path: str) -> bool:
+    return path == GRAPHS or path.startswith(graph_path(""))
+
+
+@dataclass
+class Verdicts:
+    lasting: dict[str, str] = field(default_factory=dict)  # why, by path
+    # What depends on the card's other tenants or on the host holds for this start only.
+    passing: dict[str, str] = field(default_factory=dict)
+    graph_limit: int | None = None
+    complete: bool = False  # all else has passed
+
+    @property
+    def barred(self) -> dict[str, str]:
+        return self.lasting | self.passing
+
+    @property
+    def findings(self) -> list[str]:
+        streams = [f"the device ran out of streams after {self.graph_limit} graphs"] * (self.graph_limit is not None)
+        return [*(f"{path} {reason}" for path, reason in self.barred.items()), *streams]
+
+    def add(self, entry: Entry, fused: bool, log: Path) -> None:
+        """Take one step down for the rehearsal that ended with `entry`. Raises where there is no step left."""
+        if entry.outcome not in ("wrong", "raised", "hung", "killed", "died"):
+            raise (InputError if entry.outcome == InputError.__name__ else NpuTtsError)(entry.message)
+        if _NO_STREAMS.search(entry.message) and (self.graph_limit is None or entry.graphs < self.graph_limit):
+            self.graph_limit = entry.graphs
+            return
+        happened, starved = _what_happened(entry), out_of_memory(entry.message)
+        path = entry.path or FUSED  # with no one path on trial, any fused operator may have done it
+        if entry.path == UNKNOWN and starved:
+            raise NpuTtsError(f"The device {happened}. {MEMORY_ADVICE}")
+        if path == STARTING:
+            raise NpuTtsError(
+                f"The self-check's process {happened}. Its output is in {log}. {CHECK_VARIABLE}=0 starts without it."
+            )
+        if path in self.barred or (path == FUSED and not fused):
+            advice = f" If it is only slow, raise {DEADLINE_VARIABLE}." * (entry.outcome == "hung")
+            raise NpuTtsError(f"Even on plain PyTorch, the device {happened}. The output is in {log}.{advice}")
+        if not _is_graph(path):  # the functions' graphs held this form, so they get another chance
+            for found in (self.lasting, self.passing):
+                for stale in [name for name in found if name.startswith(graph_path(""))]:
+                    del found[stale]
+        slow_disk = entry.path == UNKNOWN and entry.outcome == "hung"
+        passing = starved or slow_disk or entry.outcome == "killed" or bool(_NO_STREAMS.search(entry.message))
+        who = "the model " * (entry.path == UNKNOWN) or "it "
+        (self.passing if passing else self.lasting)[path] = f"failed the self-check: {who}{happened}"
