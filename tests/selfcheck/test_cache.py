@@ -142,6 +142,18 @@ def test_a_start_that_never_lets_go_is_not_waited_for(card):
         assert SWIGLU in card.start(deadline=0.05).barred
 
 
+def test_an_interrupted_check_keeps_what_it_has_found(card, monkeypatch):
+    def interrupted(*args):
+        if card.children:
+            raise KeyboardInterrupt
+        return card.rehearse(*args)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(judge, "rehearse", interrupted)
+        card.start()
+    assert SWIGLU in card.start().barred and card.children == 2
+
+
 def test_a_passing_cause_is_tried_again_and_a_lasting_one_is_not(card):
     card.faults.append(Entry("graph:frame", "being captured", outcome="raised", message="NPU out of memory."))
     assert set(card.start().barred) == {SWIGLU, "graph:frame"}

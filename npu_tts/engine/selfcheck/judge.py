@@ -13,6 +13,7 @@ from npu_tts.engine.selfcheck.order import Order
 from npu_tts.engine.selfcheck.store import Store
 from npu_tts.engine.selfcheck.switches import WHOLE_PATHS, Switches
 from npu_tts.engine.selfcheck.verdicts import Verdicts
+from npu_tts.errors import NpuTtsError
 from npu_tts.ops.referee import Referee
 
 logger = logging.getLogger(__name__)
@@ -46,7 +47,7 @@ def rule(order: Order, switches: Switches) -> Ruling:
     if store.unkept and not cached:
         summary += f", and not kept: {store.unkept}"
     for finding in findings:
-        logger.warning("Warning: %s.", finding)
+        logger.warning("Fault: %s.", finding)
     return Ruling(Referee(verdicts.barred | off, verdicts.graph_limit, True, summary, findings), seconds, store.forget)
 
 
@@ -54,13 +55,18 @@ def _examine(order: Order, off: dict[str, str], verdicts: Verdicts, store: Store
     """A fault may poison its process, so each one gets a new child. The last tries exactly what will be used."""
     logger.info("Checking the fast paths on this device. The log is %s.", store.log)
     store.log.write_bytes(b"")
-    while not verdicts.complete:
-        entry = rehearse(order, Referee(verdicts.barred | off, verdicts.graph_limit), deadline, store.log)
-        verdicts.complete = entry.outcome == "passed"
-        if not verdicts.complete:
-            verdicts.add(entry, order.forms["fused"], store.log)
-            logger.info("A fault in %s. Checking again, in a new process.", entry.path or "the model")
-    store.write(verdicts)  # not before: on a card where nothing works, no path is to blame
+    try:
+        while not verdicts.complete:
+            store.write(verdicts)  # a start that is cut short, as by a server's timeout, is carried on by the next
+            entry = rehearse(order, Referee(verdicts.barred | off, verdicts.graph_limit), deadline, store.log)
+            verdicts.complete = entry.outcome == "passed"
+            if not verdicts.complete:
+                verdicts.add(entry, order.forms["fused"], store.log)
+                logger.info("A fault in %s. Checking again, in a new process.", entry.path or "the model")
+    except NpuTtsError:
+        store.forget()  # on a card where nothing works, no path is to blame
+        raise
+    store.write(verdicts)
 
 
 def _keep_kernels_in(folder: Path) -> None:

@@ -15,7 +15,7 @@ STRICT_VARIABLE = "NPU_TTS_STRICT"
 OFF_VARIABLE = "NPU_TTS_OFF"
 DEADLINE_VARIABLE = "NPU_TTS_SELF_CHECK_SECONDS"
 WHOLE_PATHS = (GRAPHS, FUSED, "triton", "nz", "int8")  # each is also an argument of `load`
-_DEADLINE = 300.0
+_DEADLINE = 120.0  # vLLM-Omni gives a stage 300 s to start, and one hang should fit in that
 
 
 @dataclass(frozen=True)
