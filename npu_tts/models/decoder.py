@@ -13,6 +13,7 @@ from npu_tts.errors import InputError
 from npu_tts.graph import Buckets, Graphed, GraphPool
 from npu_tts.layers.kv_cache import PagedCache
 from npu_tts.layers.streaming import StreamState
+from npu_tts.models.probe import Probed
 from npu_tts.models.recent import Recent
 from npu_tts.profiler import stage
 
@@ -30,6 +31,7 @@ class FrameModel(Protocol):
     def frame(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         """Takes the decoder's `_frame_inputs`, then the KV length bucket.
 
+        Whatever it samples, rounds or solves for goes through `probe.choose`.
         Returns each row's frame, and its status (batch, status_width) in fp32, which is finite only if all was.
         """
 
@@ -91,7 +93,7 @@ class Decoder(ABC):
 
         idle = {n: self._frame_inputs([Row(slot) for slot in range(n)]) for n in batches}
         steps = [(torch.tensor([0]), *idle[n], length) for n in batches for length in lengths]
-        self._frame = Graphed(self._frame_step, steps, pool=pool, name="frame")
+        self._frame = Probed(self._frame_step, steps, pool=pool, name="frame")
         ends = [self._vocoder_inputs([*range(n)], frames) for n in batches for frames in chunks]
         self._vocode = Graphed(self._vocoder_step, ends, pool=pool, name="vocoder")
         self._capture_prefill(pool)
@@ -151,13 +153,14 @@ class Decoder(ABC):
     def step(self, count: int) -> dict[int, Chunk]:
         """Advance every joined slot by `count` frames, one of the chunk sizes, with one wait for the device."""
         slots = self._buckets.rows(self._streams)
+        prompts = [stream.prompt for stream in self._streams.values()]
         for index in range(count):  # replays do not block, so the next frame's noise is drawn while this one runs
             with stage("frame inputs"):
                 rows = [self._row(slot, index) for slot in slots]
                 length = self._buckets.length(max(row.position for row in rows) + 1)
                 inputs = torch.tensor([index]), *self._frame_inputs(rows), length
             with stage("frame"):  # the model's own stages lie within, unless one graph hides them
-                self._frame(*inputs)
+                self._frame.run_for(prompts, *inputs)
         with stage("vocoder"):
             audio, frames, status = (t.numpy() for t in self._vocode.fetch(*self._vocoder_inputs(slots, count)))
         return self._chunks(audio, frames, status)

@@ -10,6 +10,7 @@ from npu_tts.layers.linear import Linear
 from npu_tts.layers.sampler import Sampler
 from npu_tts.layers.transformer import Rotary, Stack
 from npu_tts.models.checkpoint import Weights
+from npu_tts.models.probe import choose
 from npu_tts.models.qwen3_tts.config import Config
 from npu_tts.models.qwen3_tts.predictor import Predictor
 from npu_tts.ops import EMBEDDING_SUM, Guards, Target
@@ -80,12 +81,13 @@ class Talker:
             state = self._states.index_select(0, slots)
             logits = [self._head(state)]
             penalties = self._penalties.index_select(0, slots)
-            code = self._sample_first(logits[0], first, 0, Guards(penalties, self._bans.index_select(0, may_end)))
+            guards = Guards(penalties, self._bans.index_select(0, may_end))
+            code = choose("first code", logits[0], lambda scores: self._sample_first(scores, first, 0, guards))
             self._penalties.index_copy_(0, slots, penalties.scatter_(1, code[:, None], first.penalty))
 
         def pick(group: int, scores: Tensor) -> Tensor:
             logits.append(scores)
-            return self._sample_rest(scores, rest, group - 1)
+            return choose("later codes", scores, lambda scores: self._sample_rest(scores, rest, group - 1))
 
         codes = self._predictor(state, code, pick)
         with stage("talker"):

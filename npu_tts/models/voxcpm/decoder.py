@@ -10,6 +10,7 @@ from npu_tts.errors import InputError
 from npu_tts.graph import Buckets, Graphed, GraphPool
 from npu_tts.graph.buckets import LONG_STRETCH, Stretch
 from npu_tts.models.decoder import Decoder, Row, Stream
+from npu_tts.models.probe import Probed
 from npu_tts.models.voxcpm import tensors
 from npu_tts.models.voxcpm.config import read_config
 from npu_tts.models.voxcpm.frontend import AUDIO, VoxPrompt
@@ -38,7 +39,7 @@ class VoxDecoder(Decoder):
         examples = [
             self._prefill_inputs(0, stretch, torch.tensor([0]), blank) for stretch in self._buckets.every_stretch()
         ]
-        self._prefill = Graphed(self._vox.prefill, examples, pool=pool, name="prefill")
+        self._prefill = Probed(self._vox.prefill, examples, pool=pool, name="prefill")
         block = torch.arange(CLIP_BLOCK), blank.expand(CLIP_BLOCK, -1, -1)
         self._embed = Graphed(self._vox.hear, [block], pool=pool, name="clip embedding")
 
@@ -51,7 +52,8 @@ class VoxDecoder(Decoder):
             for start in range(stretch.span.start, stretch.span.stop, CLIP_BLOCK):
                 if audio[start : start + CLIP_BLOCK].any():  # text needs no encoder
                     self._embed(torch.arange(CLIP_BLOCK) + start - stretch.span.start, patches[start:][:CLIP_BLOCK])
-            self._prefill(*self._prefill_inputs(slot, stretch, tokens[stretch.span], patches[prompt.length - 1]))
+            inputs = self._prefill_inputs(slot, stretch, tokens[stretch.span], patches[prompt.length - 1])
+            self._prefill.run_for([prompt], *inputs, positions=len(tokens[stretch.span]))
 
         stream = Stream(prompt, torch.Generator().manual_seed(prompt.seed % 2**64), prompt.patches[:0])
         for _ in range(prompt.drawn):

@@ -9,6 +9,7 @@ from npu_tts.graph.buckets import LONG_STRETCH, SHORT_STRETCH
 from npu_tts.layers.kv_cache import PagedCache
 from npu_tts.layers.transformer import Rotary, Rotation, Stack
 from npu_tts.models.checkpoint import Weights
+from npu_tts.models.probe import choose
 from npu_tts.models.voxcpm.config import Config
 from npu_tts.models.voxcpm.flow import Flow
 from npu_tts.ops import CacheView, Target
@@ -96,17 +97,18 @@ class VoxModel:
         slots, positions = control
         with stage("flow solve"):
             before = [kept.index_select(0, slots) for kept in self._states]
-            patch = self._flow(before[0], before[1], self._previous.index_select(0, slots), noise, guidance)
+            solved = self._flow(before[0], before[1], self._previous.index_select(0, slots), noise, guidance)
+            patch = choose("patch", solved)
             self._previous.index_copy_(0, slots, patch)
         with stage("local encoder"):
             heard = self._embed(patch)[:, None]
         with stage("base LM"):
-            stop = F.linear(F.silu(F.linear(before[0], *self._stop)), self._stop_head)
+            stop = F.linear(choose("stop", F.silu(F.linear(before[0], *self._stop))), self._stop_head)
             place = self._rotary(positions[:, None]), self.caches[0].view(slots, positions[:, None], length)
             base = self._advance_base(heard, None, *place)
             self._states[0].index_copy_(0, slots, base[:, 0])
         with stage("residual LM"):
-            residual = self._advance_residual(base, heard, *place)
+            residual = choose("residual state", self._advance_residual(base, heard, *place))
             self._states[1].index_copy_(0, slots, residual[:, 0])
             return patch.float(), torch.cat([stop.float(), residual.sum(2, dtype=torch.float32)], 1)
 
@@ -118,7 +120,8 @@ class VoxModel:
     def _advance_base(self, x: Tensor, audio: Tensor | None, rotation: Rotation, view: CacheView) -> Tensor:
         """The state is quantised at audio positions, which with no `audio` are all."""
         raw = self._base(x, rotation, self.caches[0].layers, view)
-        base = F.linear(quantise(F.linear(raw, *self._fsq_in), self._config.fsq_steps), *self._fsq_out)
+        levels = choose("base state", F.linear(raw, *self._fsq_in), lambda x: quantise(x, self._config.fsq_steps))
+        base = F.linear(levels, *self._fsq_out)
         return base if audio is None else torch.where(audio, base, raw)
 
     def _advance_residual(self, base: Tensor, heard: Tensor, rotation: Rotation, view: CacheView) -> Tensor:
