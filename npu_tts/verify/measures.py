@@ -1,0 +1,103 @@
+"""How far apart two runs are, and how far they may be. docs/verify.md gives the reason for each limit."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from npu_tts.models.probe import Tape
+from npu_tts.ops import Target
+
+# On trained weights each of two right bfloat16 paths is 5 roundings from the truth, which puts them 7 apart.
+_ROUNDINGS = 20
+_FLOAT32_ON_CPU = 1e-3
+_INT8 = 0.15  # its own error is 0.04 on trained weights, whatever the dtype
+_ONE_STEP, _AUDIO = 5, 2  # times the tolerance
+_PICKS = 0.02  # samplers may break a tie at the edge of top-k differently
+_QUIET = 0.03  # RMS. An error in a pause is weighed against quiet speech, not against the pause
+LENGTH_RATIO = 2.0
+
+
+class Measure(NamedTuple):
+    value: float
+    limit: float
+    where: str = ""
+
+    @property
+    def holds(self) -> bool:
+        return self.value <= self.limit  # NaN does not
+
+
+Measures = dict[str, Measure]
+
+
+@dataclass
+class Outcome:
+    """Of one case of a check."""
+
+    measures: Measures = field(default_factory=dict)
+    error: str | None = None
+    note: str | None = None
+
+    @property
+    def status(self) -> str:
+        if self.error or not all(measure.holds for measure in self.measures.values()):
+            return "failed"
+        return "passed" if self.measures else "skipped"
+
+    def add(self, measures: Measures, where: str = "") -> None:
+        """Keeps the worst of each name."""
+        for name, measure in measures.items():
+            if name not in self.measures or _badness(measure) > _badness(self.measures[name]):
+                self.measures[name] = measure._replace(where=", ".join(filter(None, (where, measure.where))))
+
+
+def _badness(measure: Measure) -> float:
+    return math.inf if math.isnan(measure.value) else measure.value - measure.limit
+
+
+def tolerance_of(target: Target) -> float:
+    """The relative RMS error that the steps of a request may have."""
+    if target.int8:
+        return _INT8
+    if target.dtype == torch.float32 and target.device.type == "cpu":
+        return _FLOAT32_ON_CPU
+    # A card's float32 convolutions keep only as many bits as float16 does: HF32 on Ascend, TF32 on CUDA.
+    return _ROUNDINGS * torch.finfo(torch.float16 if target.dtype == torch.float32 else target.dtype).eps / 2
+
+
+def of_steps(got: Tape, want: Tape, tolerance: float) -> Measures:
+    """Over the choices that both made. A tape runs on past its speech to the end of a chunk, so lengths may differ."""
+    errors, differing = defaultdict(list), []
+    for ours, theirs in zip(got, want, strict=False):
+        scores = theirs.scores.double()
+        errors[ours.name].append(float((ours.scores.double() - scores).norm() / scores.norm()))
+        if ours.picked is not None and theirs.picked is not None:
+            differing.append(float((ours.picked != theirs.picked).double().mean()))
+    if not differing:
+        raise RuntimeError("No step was recorded, so there is nothing to compare.")
+    worst = Outcome({"picks": Measure(float(np.mean(differing)), max(_PICKS, 1 / len(differing)))})
+    for name, each in errors.items():
+        steps, one = float(np.sqrt(np.mean(np.square(each)))), float(np.max(each))
+        worst.add({"steps": Measure(steps, tolerance), "one_step": Measure(one, _ONE_STEP * tolerance)}, name)
+    return worst.measures
+
+
+def of_audio(got: np.ndarray, want: np.ndarray, tolerance: float) -> Measures:
+    """`want` is (frames, samples), and `got` flat. The worst frame counts, since a click is lost in a mean."""
+    frames = min(len(want), got.size // want.shape[1])
+    measures = {"samples": Measure(abs(got.size - want.size), 0)}
+    if frames:
+        power = np.square(want[:frames], dtype=np.float64).mean(1)
+        gap = np.square(got[: want[:frames].size].reshape(frames, -1) - want[:frames], dtype=np.float64).mean(1)
+        errors = np.sqrt(gap / power.clip(max(power.mean(), _QUIET**2)))
+        measures["audio"] = Measure(float(errors.max()), _AUDIO * tolerance, f"frame {errors.argmax() + 1}")
+    return measures
+
+
+def of_lengths(first: int, second: int) -> Measures:
+    """For two speeches of one text that made their own choices."""
+    return {"length_ratio": Measure(max(first, second) / min(first, second), LENGTH_RATIO)}

@@ -1,0 +1,68 @@
+"""The two engines, and runs through them that keep each request's choices."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from npu_tts.engine import load
+from npu_tts.engine.synthesizer import prepare
+from npu_tts.errors import SynthesisError
+from npu_tts.models import Request
+from npu_tts.models.probe import Probe, Tape
+
+_PLAIN = {"batch_size": 1, "graphs": False, "fused": False, "triton": False, "int8": False, "nz": False}
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    request: Request
+    audio: np.ndarray  # (frames, samples); flat if it was streamed
+    tape: Tape
+
+
+class Recorded:
+    """A model with a probe on it. `options` are those of `load`."""
+
+    def __init__(self, folder: Path, **options: Any) -> None:
+        self._probe = Probe()
+        with self._probe.attaching():
+            self.synthesizer = load(folder, **options)
+        self.engine = self.synthesizer.engine
+
+    def together(self, requests: Sequence[Request], script: Tape | None = None) -> list[Run]:
+        """All are queued before the first step. They go straight to the engine, so that no text is split."""
+        prompts = [prepare(self.synthesizer.frontend, request) for request in requests]
+        jobs = []
+        try:
+            with self._probe.recording(script or ()) as tapes:
+                for prompt in prompts:
+                    jobs.append(self.engine.submit(prompt))
+                while not all(job.finish for job in jobs):
+                    self.engine.step()
+        finally:
+            for job in jobs:
+                self.engine.cancel(job)
+        if failed := next((job for job in jobs if job.error), None):
+            raise SynthesisError(failed.error)
+        return [
+            Run(request, np.concatenate(job.chunks), tapes[job.prompt.seed])
+            for request, job in zip(requests, jobs, strict=True)
+        ]
+
+    def streamed(self, request: Request) -> Run:
+        with self._probe.recording() as tapes:
+            audio = np.concatenate(list(self.synthesizer.stream(request)))
+        (tape,) = tapes.values()
+        return Run(request, audio, tape)
+
+    def following(self, run: Run) -> Run:
+        """The same request, whole and alone, with the choices of `run` dictated."""
+        return self.together([run.request], run.tape)[0]
+
+
+def plain_beside(folder: Path, **options: Any) -> Recorded:
+    """Eager PyTorch, a request at a time, so that a fault of one batch size cannot be in both paths."""
+    return Recorded(folder, **options | _PLAIN)

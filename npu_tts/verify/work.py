@@ -1,0 +1,112 @@
+"""The requests that a checkpoint is verified on. Which of them it takes is found by asking its frontend."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from itertools import count, product
+from typing import Any
+
+import numpy as np
+
+from npu_tts.bench.work import TEXTS
+from npu_tts.engine.audio import read_clip
+from npu_tts.engine.synthesizer import prepare
+from npu_tts.errors import InputError
+from npu_tts.models import Clip, Frontend, Request
+from npu_tts.models.clips import MAX_SECONDS
+from npu_tts.models.interface import MAX_TEXT_CHARACTERS
+
+_INSTRUCTION = "A calm, clear voice, at an even pace."
+_TRANSCRIPT = "Ah, oh."
+_PAUSE_SECONDS = 0.7
+
+
+def _hum(seconds: float = 1.5, rate: int = 24000) -> Clip:
+    """A stand-in for a voice: the harmonics of a pitch that rises and falls."""
+    time = np.arange(int(seconds * rate)) / rate
+    phase = 2 * np.pi * (140 * time + 4 * np.sin(5 * time))
+    wave = sum(np.sin(n * phase) / n for n in range(1, 25)) * np.sin(np.pi * time / seconds)
+    return Clip((0.15 * wave).astype(np.float32), rate)
+
+
+def _of_another_length(clip: Clip) -> Clip:
+    """With a pause added, so that its transcript still holds. One that has no room for that is cut."""
+    pause = int(_PAUSE_SECONDS * clip.rate)
+    if len(clip.samples) + pause > MAX_SECONDS * clip.rate:
+        return Clip(clip.samples[:-pause], clip.rate)
+    return Clip(np.concatenate([clip.samples, np.zeros_like(clip.samples[:pause])]), clip.rate)
+
+
+def _text(index: int) -> str:
+    """Texts differ from their first word on, which is all that a few frames may read."""
+    lap, place = divmod(index, len(TEXTS))
+    return f"{lap}. {TEXTS[place]}" if lap else TEXTS[place]
+
+
+class Work:
+    """`voices` holds the settings of each way to ask this checkpoint. The first is the user's, or its simplest."""
+
+    def __init__(self, frontend: Frontend, settings: dict[str, Any], seed: int) -> None:
+        self._frontend, self._seeds = frontend, count(seed)
+        clip = read_clip(settings["ref_audio"]) if "ref_audio" in settings else _hum()
+        if settings:
+            usual = settings | ({"ref_audio": clip} if "ref_audio" in settings else {})
+            prepare(frontend, Request.of(TEXTS[0], **usual))
+        else:
+            usual = self._simplest([{}, {"instruct": _INSTRUCTION}, {"ref_audio": clip}])
+        self.voices: dict[str, dict[str, Any]] = {"usual voice": usual}
+        self.clip = None
+        if self._clones():
+            self.clip = "given" if "ref_audio" in settings else "synthetic"
+            cloning = {"ref_audio": clip, "ref_text": settings.get("ref_text", _TRANSCRIPT)}
+            self.voices["cloned"] = cloning
+            self.voices["cloned, other clip length"] = cloning | {"ref_audio": _of_another_length(clip)}
+
+    def longest_prompt(self) -> int:
+        """In positions, of any `request`."""
+        texts = (_text(100 * len(TEXTS) + place) for place in range(len(TEXTS)))
+        requests = (Request.of(text, **settings) for text, settings in product(texts, self.voices.values()))
+        return max(prepare(self._frontend, request).length for request in requests)
+
+    def request(self, index: int, frames: int | None, voice: str = "usual voice") -> Request:
+        """Each has a seed of its own."""
+        return Request.of(_text(index), seed=next(self._seeds), max_frames=frames, **self.voices[voice])
+
+    def rows(self, size: int, frames: int) -> list[Request]:
+        """A batch of different texts, in each voice by turns."""
+        voices = list(self.voices)
+        return [self.request(size + row, frames, voices[row % len(voices)]) for row in range(size)]
+
+    def long(self, over: int, within: int, frames: int) -> Request | None:
+        """A request whose prompt takes more than `over` positions, and at most `within`."""
+        short = self.request(0, frames)
+        for options in ({}, {"whole_text": True}):  # a model that is fed its text frame by frame has a short prompt
+            with suppress(InputError):
+                for text in _growing():
+                    request = replace(short, text=text, options=options)
+                    if over < prepare(self._frontend, request).length <= within:
+                        return request
+        return None
+
+    def _simplest(self, candidates: list[dict[str, Any]]) -> dict[str, Any]:
+        for settings in candidates[:-1]:
+            with suppress(InputError):
+                prepare(self._frontend, Request.of(TEXTS[0], **settings))
+                return settings
+        prepare(self._frontend, Request.of(TEXTS[0], **candidates[-1]))
+        return candidates[-1]
+
+    def _clones(self) -> bool:
+        try:
+            return self._frontend.clips is not None
+        except InputError:
+            return False
+
+
+def _growing() -> Iterator[str]:
+    text = TEXTS[0]
+    for index in count(1):
+        if len(text) > MAX_TEXT_CHARACTERS:
+            return
+        yield text
+        text += f" {_text(index)}"
