@@ -101,7 +101,7 @@ def verdicts(chip: str, dtypes: list[str] | None, only: tuple[str, ...]) -> Iter
         assert form.objection(call) is None, f"{operator.name}: {case} is outside the contract"
         launches = [form.kernel(*args) for args in operator.calls(call)]
         faults = ((cuda_fault if on_cuda else ascend_fault)(launch, name) for launch in launches)
-        title = f"{chip:<8}{operator.name:<17}{dtype_name(call.dtype):<10}{case}, {len(launches)} variants"
+        title = f"{chip:<7} {operator.name:<17}{dtype_name(call.dtype):<10}{case}, {len(launches)} variants"
         yield title, next(filter(None, faults), None)
 
 
