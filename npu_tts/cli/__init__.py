@@ -3,7 +3,6 @@
 import logging
 import sys
 from importlib import import_module
-from importlib.util import find_spec
 
 import click
 
@@ -17,11 +16,11 @@ class _Commands(click.Group):
     """Each command is the function of its name in the file of its name, imported only when it is called."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return [name for name in _COMMANDS if find_spec(f"npu_tts.cli.{name.replace('-', '_')}")]
+        return list(_COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         name = cmd_name.replace("-", "_")
-        return getattr(import_module(f"npu_tts.cli.{name}"), name) if cmd_name in self.list_commands(ctx) else None
+        return getattr(import_module(f"npu_tts.cli.{name}"), name) if cmd_name in _COMMANDS else None
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

@@ -6,6 +6,7 @@ from collections.abc import Container
 from dataclasses import replace
 from typing import Any, ClassVar
 
+import numpy as np
 from vllm_omni.entrypoints.openai.tts_adapters import ARTTSAdapter, PreparedRequest
 
 from npu_tts.engine.parts import plan
@@ -53,8 +54,9 @@ class EngineAdapter(ARTTSAdapter):
             raise InputError(
                 "This model clones from one clip: give ref_audio as one string, or upload the voice again."
             )
-        samples, rate, _ = await self.ctx.server._resolve_ref_audio_array(source)
-        return Clip(samples, rate)
+        server = self.ctx.server  # 0.28 has only the loader that gives a list
+        samples, rate, _ = await getattr(server, "_resolve_ref_audio_array", server._resolve_ref_audio)(source)
+        return Clip(np.asarray(samples, np.float32), rate)
 
     def extra_options(self, request: Any, known: Container[str]) -> dict[str, Any]:
         """Upstream ignores the extra parameters that it does not know, and clients send those of other models."""

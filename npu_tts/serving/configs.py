@@ -70,7 +70,9 @@ def choose(model_name: str, settings: dict[str, Any], speech_api: bool) -> dict[
     )
     _report(result, may_switch=bool(given) and speech_api and not theirs and release in WITH_OUR_PIPELINE)
     key = "stage_configs_path" if "stage_args" in result.config else "deploy_config"
-    longer = {name: seconds for name, seconds in _PATIENCE.items() if result.ours and speech_api and name not in settings}
+    longer = {
+        name: seconds for name, seconds in _PATIENCE.items() if result.ours and speech_api and name not in settings
+    }
     return {other: None for other in _FILE_KEYS if settings.get(other)} | {key: path} | longer
 
 
