@@ -48,7 +48,8 @@ class Probe:
 
         A `script` is dictated to the block's one request, for as long as it lasts.
         """
-        self.tapes = tapes = defaultdict(list)
+        tapes: dict[int, Tape] = defaultdict(list)
+        self.tapes = tapes
         self.script = iter(script)
         try:
             yield tapes
