@@ -11,7 +11,8 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints/torch-npu-2.13.txt
 PYTEST := scripts/loopback-only.sh $(BIN)/python -m pytest
 # Two workers with a thread each. A file stays on one worker, so that its tests share their server.
-PYTEST_2 := OMP_NUM_THREADS=1 $(PYTEST) -n 2 --dist loadfile
+# Ordered by their number of tests, the longest file would come last and leave a worker idle.
+PYTEST_2 := OMP_NUM_THREADS=1 $(PYTEST) -n 2 --dist loadfile --no-loadscope-reorder
 CARD := $(wildcard /dev/davinci*)
 
 .PHONY: demo serve bench test test-quick test-all test-slow lint serving-env release-envs triton-env

@@ -110,7 +110,8 @@ def test_a_name_is_only_taken_out_of_free_text(monkeypatch, planted_names):
 def test_speech_that_never_ends_fails(checkpoint, tmp_path, only_speeches):
     done = invoke(checkpoint("voxcpm-0.5b", frames=0), "-o", tmp_path, "--speeches", 1, "--flow-steps", 2)
     assert type(done.exception) is NpuTtsError
-    assert "On the fast path: The speech had not ended" in report_in(tmp_path)["checks"][0]["error"]
+    error = report_in(tmp_path)["checks"][0]["error"]
+    assert error.startswith("On the fast path: Part 1 of") and "The speech had not ended" in error
     assert "Nothing was timed" in done.stdout
 
 
