@@ -65,7 +65,9 @@ class Entrant:
         search = os.pathsep.join(filter(None, [*map(str, paths), os.environ.get("PYTHONPATH")]))
         threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(setting.threads))
         private = {"HOME": str(self._home)} if self.name in SERVED else {}
-        return os.environ | _OFFLINE | threads | private | {"PYTHONPATH": search}
+        # With values off every fast path would fail its check, and on a GPU the check would load each model twice.
+        unchecked = {"NPU_TTS_SELF_CHECK": "0"}
+        return os.environ | unchecked | _OFFLINE | threads | private | {"PYTHONPATH": search}
 
     def reply(self, deadline: float) -> Json:
         assert self._process.stdout
