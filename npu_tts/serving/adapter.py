@@ -13,7 +13,8 @@ from npu_tts.engine.parts import plan
 from npu_tts.errors import InputError
 from npu_tts.models import Clip, Family, Request
 from npu_tts.models.checkpoint import locate
-from npu_tts.serving import finish, wire
+from npu_tts.platform.releases import before
+from npu_tts.serving import active_release, finish, wire
 
 
 class EngineAdapter(ARTTSAdapter):
@@ -29,6 +30,8 @@ class EngineAdapter(ARTTSAdapter):
         self._config = ctx.engine_client.model_config
         self._frontend = self.family.frontend(locate(self._config.model, self._config.revision))
         finish.report_on(ctx.server)
+        if active_release() in before(30):
+            finish.raise_failures(ctx.engine_client)
 
     async def translate(self, request: Any, defaults: Any) -> Request:
         """`defaults` are the stage's sampling parameters."""
