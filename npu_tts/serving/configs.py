@@ -17,6 +17,7 @@ from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 from npu_tts.config import bundled, document, models
 from npu_tts.config.omni import Flags, Wishes, schema
 from npu_tts.config.omni.complete import Completed, complete
+from npu_tts.config.omni.flags import FILE_KEYS
 from npu_tts.errors import InputError, NpuTtsError
 from npu_tts.platform import hardware
 from npu_tts.platform.hardware import Hardware
@@ -26,7 +27,6 @@ from npu_tts.serving import active_release, logger, register
 _WRITTEN = "NPU_TTS_SERVED_CONFIG"  # tells the engine, and further API servers, that this file has been through here
 # A first start compiles kernels and loads the model twice, for the self-check. Upstream allows 300 and 600 seconds.
 _PATIENCE = {"stage_init_timeout": 1800, "init_timeout": 1800}
-_FILE_KEYS = "deploy_config", "stage_configs_path"
 
 
 def without_defaults(settings: dict[str, Any]) -> dict[str, Any]:
@@ -37,7 +37,7 @@ def without_defaults(settings: dict[str, Any]) -> dict[str, Any]:
 
 def choose(model_name: str, settings: dict[str, Any], speech_api: bool) -> dict[str, Any]:
     """The arguments to change. A program that builds its own `Omni` writes prompts for the stock stages."""
-    release, given = active_release(), [os.fspath(settings[key]) for key in _FILE_KEYS if settings.get(key)]
+    release, given = active_release(), [os.fspath(settings[key]) for key in FILE_KEYS if settings.get(key)]
     assert release is not None
     register()
     model = _model(model_name, settings.get("revision"))
@@ -73,7 +73,7 @@ def choose(model_name: str, settings: dict[str, Any], speech_api: bool) -> dict[
     longer = {
         name: seconds for name, seconds in _PATIENCE.items() if result.ours and speech_api and name not in settings
     }
-    return {other: None for other in _FILE_KEYS if settings.get(other)} | {key: path} | longer
+    return {other: None for other in FILE_KEYS if settings.get(other)} | {key: path} | longer
 
 
 def _model(name: str, revision: str | None) -> models.Model | None:

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from npu_tts.config import document
+from npu_tts.config.omni.flags import FILE_KEYS
 from npu_tts.errors import InputError
 
-FILE_KEYS = "deploy_config", "stage_configs_path"
 _EVERYWHERE = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}
 
 

@@ -10,10 +10,11 @@ from npu_tts import doctor
 from npu_tts.config import bundled, document, models
 from npu_tts.config.omni import Flags, Wishes
 from npu_tts.config.omni.complete import complete
+from npu_tts.config.omni.flags import FILE_KEYS
 from npu_tts.errors import InputError, NpuTtsError
 from npu_tts.platform import hardware, releases
 from npu_tts.platform.variables import is_on
-from npu_tts.supervisor.arguments import FILE_KEYS, Endpoint, typed
+from npu_tts.supervisor.arguments import Endpoint, typed
 
 logger = logging.getLogger(__name__)
 

@@ -11,6 +11,7 @@ from npu_tts.config.document import Place, Section
 from npu_tts.config.omni import schema
 
 COMMAND_LINE = Place("the command line")
+FILE_KEYS = "deploy_config", "stage_configs_path"  # the arguments that name a config file
 _JUDGED = (schema.STAGE_KEYS & schema.TYPES.keys()) - {"trust_remote_code", "model_arch"}
 _JUDGED |= {"async_chunk", "quantization_config", "worker_cls"}
 
