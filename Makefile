@@ -15,7 +15,7 @@ PYTEST := scripts/loopback-only.sh $(BIN)/python -m pytest
 PYTEST_2 := OMP_NUM_THREADS=1 $(PYTEST) -n 2 --dist loadfile --no-loadscope-reorder
 CARD := $(wildcard /dev/davinci*)
 
-.PHONY: demo serve bench test test-quick test-all test-slow lint serving-env release-envs triton-env
+.PHONY: demo serve bench test test-quick test-all test-slow lint serving-env release-envs triton-env trained-weights
 
 ifeq ($(CARD),)
 demo: $(VENV)/.installed
@@ -38,7 +38,7 @@ endif
 bench: $(VENV)/.tools serving-env
 	scripts/loopback-only.sh $(BIN)/python -m benchmarks $(ARGS)
 
-test: lint release-envs triton-env
+test: lint release-envs triton-env trained-weights
 	$(PYTEST_2) -m "not slow"
 
 test-quick: lint
@@ -46,10 +46,13 @@ test-quick: lint
 
 test-all: test test-slow
 
-# Real sizes run one at a time, for their memory. Where the hub refuses a model, its test skips.
-test-slow: $(VENV)/.tools release-envs triton-env .venv-faster/.installed
-	scripts/triton-env.sh $(TRITON_ENV) $(VENV) cuda
+# Where the hub refuses a model, its tests skip.
+trained-weights: $(VENV)/.tools
 	-$(BIN)/hf download --quiet HuggingFaceTB/SmolLM2-135M-Instruct --include '*.json' merges.txt model.safetensors
+
+# Real sizes run one at a time, for their memory.
+test-slow: trained-weights release-envs triton-env .venv-faster/.installed
+	scripts/triton-env.sh $(TRITON_ENV) $(VENV) cuda
 	-$(BIN)/hf download --quiet openai/whisper-tiny --include '*.json' '*.txt' '*.safetensors'
 	$(PYTEST_2) -m slow -k "not test_real_size"
 	$(PYTEST) -m slow -k test_real_size

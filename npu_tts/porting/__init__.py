@@ -1,0 +1,1 @@
+"""Speeding up a model that npu-tts does not know."""
