@@ -36,9 +36,10 @@ def serve(
     if model.startswith("-"):
         raise click.UsageError("Give MODEL before vLLM's arguments.")
     wishes = Wishes.of_environment()
-    wishes = replace(
-        wishes, profile=profile or wishes.profile, devices=parse_devices(devices) if devices else wishes.devices
-    )
+    if profile:
+        wishes = replace(wishes, profile=profile, explicit_profile=True)
+    if devices:
+        wishes = replace(wishes, devices=parse_devices(devices))
     status = supervise(
         model,
         [arg for arg in args if arg != "--omni"],

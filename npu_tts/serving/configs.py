@@ -2,7 +2,6 @@
 
 import atexit
 import os
-import re
 import shutil
 import tempfile
 from dataclasses import fields, replace
@@ -14,11 +13,12 @@ import yaml
 from vllm.engine.arg_utils import EngineArgs
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
-from npu_tts.config import bundled, document, models
+from npu_tts.config import models
 from npu_tts.config.omni import Flags, Wishes, schema
-from npu_tts.config.omni.complete import Completed, complete
+from npu_tts.config.omni.complete import Completed
 from npu_tts.config.omni.flags import FILE_KEYS
-from npu_tts.errors import InputError, NpuTtsError
+from npu_tts.config.omni.startup import Startup, files_in
+from npu_tts.errors import NpuTtsError
 from npu_tts.platform import hardware
 from npu_tts.platform.hardware import Hardware
 from npu_tts.platform.releases import WITH_OUR_PIPELINE
@@ -37,26 +37,16 @@ def without_defaults(settings: dict[str, Any]) -> dict[str, Any]:
 
 def choose(model_name: str, settings: dict[str, Any], speech_api: bool) -> dict[str, Any]:
     """The arguments to change. A program that builds its own `Omni` writes prompts for the stock stages."""
-    release, given = active_release(), [os.fspath(settings[key]) for key in FILE_KEYS if settings.get(key)]
+    release, given = active_release(), files_in(settings)
     assert release is not None
     register()
     model = _model(model_name, settings.get("revision"))
     if model is None or len(given) > 1 or given == [os.environ.get(_WRITTEN)]:  # upstream refuses two files
         return {}
-    aligned = settings.get("forced_aligner") or settings.get("forced_aligner_config")  # a further stock stage
-    wishes = replace(Wishes.of_environment(), stock=bool(aligned) or not speech_api)
-    file = document.read(bundled.locate(given[0])) if given else None
-    theirs = bundled.original(file, model) if file else None
-    if theirs and "NPU_TTS_PROFILE" not in os.environ and re.search("high_concurrency|batch", theirs.name):
-        wishes = replace(wishes, profile="throughput")
-
+    startup = Startup.of(model, settings, replace(Wishes.of_environment(), stock=not speech_api))
     cards = _hardware(shared=settings.get("stage_id") is not None)
     flags = Flags.among(settings if release in schema.DEPLOY else without_defaults(settings))
-    try:
-        result = complete(None if theirs else file, model, cards, release, flags, wishes)
-    except InputError as error:
-        raise InputError(f"npu-tts refuses to start: {error}") from None
-    _refuse_errors(result)
+    result, theirs = startup.config(cards, release, flags), startup.replaced
     path = _write(result.config)
     if result.ours:  # upstream's default, for a pipeline that it does not know, polls for every chunk
         os.environ.setdefault("VLLM_OMNI_EVENT_DRIVEN_ORCH", "1")
@@ -96,12 +86,6 @@ def _hardware(shared: bool) -> Hardware:
         logger.warning("npu-smi shows no card, so npu-tts plans for an idle one of %g GiB.", idle.total_gib)
         return idle
     return replace(found, chip=idle.chip, free_gib=() if shared else found.free_gib)
-
-
-def _refuse_errors(result: Completed) -> None:
-    if errors := [str(finding) for finding in result.findings if finding.severity == "error"]:
-        way_out = "NPU_TTS_DISABLE=1 starts vLLM-Omni without this check."
-        raise InputError("\n".join(["npu-tts refuses to start with this config:", *errors, way_out]))
 
 
 def _report(result: Completed, may_switch: bool) -> None:

@@ -7,10 +7,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from npu_tts import doctor
-from npu_tts.config import bundled, document, models
+from npu_tts.config import models
 from npu_tts.config.omni import Flags, Wishes
-from npu_tts.config.omni.complete import complete
-from npu_tts.config.omni.flags import FILE_KEYS
+from npu_tts.config.omni.startup import Startup
 from npu_tts.errors import InputError, NpuTtsError
 from npu_tts.platform import hardware, releases
 from npu_tts.platform.variables import is_on
@@ -56,11 +55,6 @@ def lint(model_name: str, settings: Mapping[str, Any], wishes: Wishes) -> tuple[
             "The config is not linted: that needs a card, a known model and a known release, with the plugin on."
         )
         return wishes.devices
-    name = next((settings[key] for key in FILE_KEYS if isinstance(settings.get(key), str)), None)
-    file = document.read(bundled.locate(name)) if name else None
-    own = None if file is None or bundled.original(file, model) else file
-    result = complete(own, model, cards, release, Flags.among(typed(dict(settings))), wishes)
-    if errors := [str(finding) for finding in result.findings if finding.severity == "error"]:
-        raise InputError("\n".join(["The config has an error:", *errors]))
+    result = Startup.of(model, settings, wishes).config(cards, release, Flags.among(typed(dict(settings))))
     logger.info("The config has no error.")
     return result.devices

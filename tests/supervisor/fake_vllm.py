@@ -10,9 +10,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 FOLDER = Path(os.environ["FOLDER"])
-PROFILE = os.environ["NPU_TTS_PROFILE"]
+PROFILE = os.environ.get("NPU_TTS_PROFILE")
 fault, _, profiles = os.environ.get("FAULT", "").partition(":")
-fault = fault if PROFILE in profiles else ""
+fault = fault if (PROFILE or "latency") in profiles else ""
 STAGE = """
 import signal, time
 signal.signal(signal.SIGTERM, signal.SIG_IGN)

@@ -94,6 +94,22 @@ def test_ready_comes_after_the_canaries_and_a_signal_ends_all(serve, number):
     assert served.events("signal") == [{"signal": number}]
 
 
+@pytest.mark.parametrize(("args", "passed_on"), [([], None), (["--profile", "latency"], "latency")])
+def test_upstreams_file_for_high_concurrency_selects_throughput_unless_a_profile_is_named(
+    serve, tmp_path, args, passed_on
+):
+    deploy = tmp_path / "site" / "vllm_omni" / "deploy"
+    deploy.mkdir(parents=True)
+    (deploy.parent / "__init__.py").touch()
+    (deploy / "qwen3_tts.yaml").write_text("stages: [{stage_id: 0}]")
+    (deploy / "qwen3_tts_high_concurrency.yaml").write_text("base_config: qwen3_tts.yaml")
+    served = serve(
+        "--deploy-config", "qwen3_tts_high_concurrency.yaml", *args, PYTHONPATH=f"{ROOT}{os.pathsep}{tmp_path}/site"
+    )
+    assert served.process.stdout.readline().endswith(f"profile {passed_on or 'throughput'}\n")
+    assert served.events("argv")[0]["profile"] == passed_on
+
+
 @pytest.mark.parametrize(
     ("fault", "said"),
     [
@@ -195,6 +211,7 @@ def test_lint_judges_file_and_flags_and_finds_the_devices(npu_smi, monkeypatch, 
     assert lint("--max-num-seqs", "4", "--max-model-len", "8k") == (1,)
     with pytest.raises(InputError, match="the command line: error: quantization"):
         lint("--max-num-seqs", "4", "--quantization", "fp8")
+    assert lint("--max-num-seqs", "4", "--quantization", "ascend", "--forced-aligner", "aligner") == (1,)  # stock
 
 
 def test_where_the_server_listens(tmp_path):

@@ -25,14 +25,20 @@ class Wishes:
     length: int = LENGTH
     dtype: str | None = None
     stock: bool = False  # upstream's stages in any profile
+    explicit_profile: bool = False  # so even the default one beats what a file of upstream's would select
+
+    @property
+    def names_profile(self) -> bool:
+        return self.explicit_profile or self.profile != Wishes.profile
 
     @classmethod
     def of_environment(cls) -> "Wishes":
         """A server's, which has no flags of ours."""
-        profile = os.environ.get("NPU_TTS_PROFILE") or cls.profile
-        if profile not in PROFILES:
+        profile = os.environ.get("NPU_TTS_PROFILE")
+        if profile and profile not in PROFILES:
             raise InputError(f"NPU_TTS_PROFILE is {profile}. Use one of: {', '.join(PROFILES)}.")
-        return cls(profile, parse_devices(os.environ.get("NPU_TTS_DEVICES") or "0"))
+        devices = parse_devices(os.environ.get("NPU_TTS_DEVICES") or "0")
+        return cls(profile or cls.profile, devices, explicit_profile=bool(profile))
 
 
 @dataclass(frozen=True)

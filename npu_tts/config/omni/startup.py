@@ -1,0 +1,55 @@
+"""From a server's arguments to the config that it runs. The plugin acts on this, and `npu-tts serve` foresees it."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from npu_tts.config import bundled, document
+from npu_tts.config.document import Section
+from npu_tts.config.models import Model
+from npu_tts.config.omni.complete import Completed, complete
+from npu_tts.config.omni.flags import FILE_KEYS, Flags
+from npu_tts.config.omni.plan import Wishes
+from npu_tts.errors import InputError
+from npu_tts.platform.hardware import Hardware
+
+_FOR_THROUGHPUT = re.compile("high_concurrency|batch")  # in the names of upstream's files
+
+
+def files_in(settings: Mapping[str, Any]) -> list[str]:
+    return [os.fspath(name) for key in FILE_KEYS if isinstance(name := settings.get(key), str | os.PathLike) and name]
+
+
+@dataclass(frozen=True)
+class Startup:
+    model: Model
+    wishes: Wishes
+    own: Section | None = None  # the user's file
+    replaced: Path | None = None  # the file of upstream's that was named instead
+
+    @classmethod
+    def of(cls, model: Model, settings: Mapping[str, Any], wishes: Wishes) -> "Startup":
+        if settings.get("forced_aligner") or settings.get("forced_aligner_config"):  # a further stock stage
+            wishes = replace(wishes, stock=True)
+        if not (names := files_in(settings)):
+            return cls(model, wishes)
+        file = document.read(bundled.locate(names[0]))
+        if (theirs := bundled.original(file, model)) is None:
+            return cls(model, wishes, own=file)
+        if not wishes.names_profile and _FOR_THROUGHPUT.search(theirs.name):
+            wishes = replace(wishes, profile="throughput")
+        return cls(model, wishes, replaced=theirs)
+
+    def config(self, hardware: Hardware, release: int, flags: Flags) -> Completed:
+        """Raises InputError with every finding that is an error."""
+        try:
+            result = complete(self.own, self.model, hardware, release, flags, self.wishes)
+        except InputError as error:
+            raise InputError(f"npu-tts refuses to start: {error}") from None
+        if errors := [str(finding) for finding in result.findings if finding.severity == "error"]:
+            way_out = "NPU_TTS_DISABLE=1 starts vLLM-Omni without this check."
+            raise InputError("\n".join(["npu-tts refuses to start with this config:", *errors, way_out]))
+        return result
