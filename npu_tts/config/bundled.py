@@ -24,15 +24,15 @@ def locate(name: str) -> Path:
 
 def original(file: Section, model: Model) -> Path | None:
     """The file of upstream's that this is, or is an unchanged copy of."""
+    files = _files(model)
     if "base_config" in file:
         base = Path(file.place.file).parent / str(file["base_config"])
-        same_base = base.is_file() and any(document.read(base) == theirs for _, theirs in _files(model))
-        if not same_base:
+        if not base.is_file() or document.read(base) not in files.values():
             return None
-    return next((path for path, theirs in _files(model) if theirs == file), None)
+    return next((path for path, theirs in files.items() if theirs == file), None)
 
 
-def _files(model: Model) -> list[tuple[Path, Section]]:
+def _files(model: Model) -> dict[Path, Section]:
     paths = [path for folder in _FOLDERS for path in sorted((home() / folder).glob(f"{model.kind.stock}*.yaml"))]
-    files = [(path, document.read(path)) for path in paths]
-    return [(path, file) for path, file in files if file.pick(("stages", "stage_args", "base_config"))]
+    files = {path: document.read(path) for path in paths}
+    return {path: file for path, file in files.items() if file.pick(("stages", "stage_args", "base_config"))}
