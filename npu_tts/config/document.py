@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 
 from npu_tts.errors import InputError
+from npu_tts.platform.marks import marked_encoding
 
 MAX_BYTES = 256 << 10
 MAX_DEPTH = 32
@@ -121,14 +122,13 @@ def read(path: Path) -> Section:
 
 def _decode(data: bytes) -> str:
     """In a file that is not Unicode, such as GBK, what is not ASCII is blanked: it may stand in comments only."""
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return data.decode("utf-32", "replace")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", "replace")
+    if (encoding := marked_encoding(data) or "utf-8") != "utf-8":
+        return data.decode(encoding, "replace")
+    data = data.removeprefix(codecs.BOM_UTF8)
     try:
-        return data.decode("utf-8-sig")
+        return data.decode()
     except UnicodeDecodeError:
-        return data.removeprefix(codecs.BOM_UTF8).decode("ascii", "replace")
+        return data.decode("ascii", "replace")
 
 
 def parse(text: str, name: str) -> Section:

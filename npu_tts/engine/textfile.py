@@ -1,26 +1,19 @@
 """Reading a file of texts, one to a line."""
 
-import codecs
 import re
 from pathlib import Path
 
 from npu_tts.engine.gbk import is_gbk
 from npu_tts.errors import InputError
+from npu_tts.platform.marks import marked_encoding
 
 MAX_BYTES = 64 << 20
-_MARKS = {  # UTF-32's mark starts with UTF-16's, so it goes first
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
 _INVISIBLE = "\ufeff\u200b\x1a"  # the last is the end mark of DOS
 _CONTROL = re.compile("[\x01-\x08\x0e-\x1b]")
 
 
 def _encoding_of(data: bytes) -> str:
-    if marked := next((name for mark, name in _MARKS.items() if data.startswith(mark)), None):
+    if marked := marked_encoding(data):
         return marked
     try:
         data.decode()
