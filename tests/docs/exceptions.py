@@ -1,0 +1,34 @@
+"""The commands that are not simply run as they stand. Any other must run, and exit with 0."""
+
+import re
+
+# These are only parsed.
+NOT_RUN = {
+    r"make\b": "It installs into the clone. CI runs `make test`, and tests/serving runs `make serve`",
+    r"pip install\b": "It needs an index. tests/test_package.py installs with none",
+    r"pytest\b": "It is a part of this suite",
+    r"sgl-omni\b": "It needs a card, and a model that has no random checkpoint",
+    r"python -m benchmarks -o gpu\.json": "It needs a GPU",
+}
+# These are parsed by `make test`, and run by `make test-slow`. So is a block whose fence says `slow`.
+SERVERS = r"(\w+=\S* )*(vllm|npu-tts) serve\b"
+CLIENTS = r".*\blocalhost:8000\b"
+SLOW = {
+    SERVERS: "It starts the real server",
+    CLIENTS: "It needs that server",
+    r".*npu-tts (verify|bench)\b": "It speaks dozens of times",
+    r".*--fault\b": "It needs the self-check, which loads the model again for each fault",
+    r".*kernels/precision\.py": "It runs trained weights under the dry run",
+    r"python -m benchmarks\b": "It starts every peer",
+}
+# Added to a command that would take many minutes.
+SHORTENED = {r"python -m benchmarks\b": "--part cpu --model voxcpm-0.5b --rounds 1"}
+# Trained models, and the smaller ones in Hugging Face's cache that play them. The Makefile downloads those.
+TRAINED = {
+    "HuggingFaceTB/SmolLM2-135M-Instruct": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "openai/whisper-small": "openai/whisper-tiny",
+}
+
+
+def first_match(patterns, command):
+    return next((pattern for pattern in patterns if re.match(pattern, command.strip(), re.DOTALL)), None)
