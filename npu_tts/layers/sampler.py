@@ -11,6 +11,7 @@ from torch import Tensor
 
 from npu_tts import ops
 from npu_tts.errors import InputError
+from npu_tts.ops.sampling import noise_width
 
 
 @dataclass(frozen=True)
@@ -56,21 +57,21 @@ class Rows(NamedTuple):
 
     settings: ops.Settings
     penalty: Tensor  # (batch, 1)
-    noise: tuple[Tensor, ...]  # (batch, vocabulary) for each draw
+    noise: tuple[Tensor, ...]  # (batch, noise width) for each draw
 
 
 class Sampler:
     """Makes `draws` draws a frame. A `guarded` one takes penalties and bans, and its rows may switch top-k off."""
 
     def __init__(self, target: ops.Target, site: str, vocabulary: int, draws: int = 1, guarded: bool = False) -> None:
-        self._vocabulary = vocabulary
-        self._gumbel = target.choose(ops.GUMBEL, site, torch.float32, width=draws * vocabulary)
+        self.noise_width = noise_width(vocabulary)  # of one draw
+        self._gumbel = target.choose(ops.GUMBEL, site, torch.float32, width=draws * self.noise_width)
         self._next = target.choose(ops.NEXT_TOKEN, site, vocabulary=vocabulary, guarded=guarded)
 
     def rows(self, packed: Tensor, uniform: Tensor) -> Rows:
-        """`uniform` is (batch, draws * vocabulary) fp32 in [0, 1)."""
+        """`uniform` is (batch, draws * noise_width) fp32 in [0, 1)."""
         coldness, top_k, top_p, penalty, noisy = packed
-        noise = self._gumbel(uniform, noisy).split(self._vocabulary, 1)
+        noise = self._gumbel(uniform, noisy).split(self.noise_width, 1)
         return Rows(ops.Settings(coldness, top_k.int(), top_p), penalty[:, None], noise)
 
     def __call__(self, logits: Tensor, rows: Rows, draw: int = 0, guards: ops.Guards | None = None) -> Tensor:

@@ -1,7 +1,7 @@
 """From logits to ids: repetition penalty, bans, temperature, then `sampling`. Sizes: `vocabulary`, `guarded`.
 
-logits is (batch, vocabulary) in the model's dtype. noise, factors and bans are fp32 of that shape, and the rows of
-noise may have gaps between them. Only a `guarded` call has factors and bans, and only its rows may switch top-k off.
+logits is (batch, vocabulary) in the model's dtype. factors and bans are fp32 of that shape. noise is as in `sampling`,
+and its rows may have gaps. Only a `guarded` call has factors and bans, and only its rows may switch top-k off.
 """
 
 import functools
@@ -64,10 +64,11 @@ def examples(c: Call, draw: Draw) -> Iterator[tuple[Any, ...]]:
     yield 2 * draw(*shape), settings, 100 * draw(*shape).float(), guards if c.guarded else None
 
 
+_ONE_ROUND = {f"a vocabulary of at most {sampling.ONE_ROUND}": lambda c: c.vocabulary <= sampling.ONE_ROUND}
 NEXT_TOKEN = Operator(
     "next_token",
     functools.partial(_in_steps, sampling.reference),
-    (Form("triton", plan, TRITON, {"a vocabulary of at most 4096": lambda c: c.vocabulary <= 4096}),),
+    (Form("triton", plan, TRITON, _ONE_ROUND),),
     parts,
     examples,
 )

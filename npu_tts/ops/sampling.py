@@ -3,18 +3,39 @@
 logits and noise are (batch, vocabulary) fp32, top_p is (batch,) fp32, and top_k is (batch,) int32 within
 1..MAX_TOP_K, or None for no top-k. Ties with the k-th value stay in, as in transformers. Returns (batch,) ids.
 
-Noise is indexed by token id, not by rank, so two near-equal logits that swap places do not swap their luck.
+Noise is indexed by token id, not by rank, so two near-equal logits that swap places do not swap their luck. For a
+large vocabulary the host would spend longer on that noise than the device on a step. There the draw has two rounds,
+for a group of ids and then for a member, and a row of noise is only `noise_width` wide. The chances are the same.
 """
 
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from npu_tts.ops.contract import FLOATS, Call, Draw, Form, Operator
 
 MAX_TOP_K = 1024  # npu_top_k_top_p's limit, held on every device so that a request is valid on all or on none
+ONE_ROUND = 4096  # the largest vocabulary with a number of noise for each id
+_GROUP = 256
+
+
+def noise_width(vocabulary: int) -> int:
+    return vocabulary if vocabulary <= ONE_ROUND else _GROUP + -(-vocabulary // _GROUP)
+
+
+def _draw(kept: Tensor, noise: Tensor) -> Tensor:
+    """`kept` holds minus infinity for what the filters dropped."""
+    if noise.shape == kept.shape:
+        return (kept + noise).argmax(-1)
+    vocabulary = kept.shape[1]
+    chances = F.pad(kept.softmax(-1), (0, -vocabulary % _GROUP)).unflatten(1, (-1, _GROUP))
+    group = (chances.sum(-1).log() + noise[:, _GROUP:]).argmax(-1)
+    members = chances.gather(1, group[:, None, None].expand(-1, 1, _GROUP))[:, 0]
+    member = (members.log() + noise[:, :_GROUP]).argmax(-1)
+    return member.add(group, alpha=_GROUP).clamp(max=vocabulary - 1)  # NaN, too, must give an id
 
 
 def reference(logits: Tensor, top_k: Tensor | None, top_p: Tensor, noise: Tensor) -> Tensor:
@@ -24,12 +45,12 @@ def reference(logits: Tensor, top_k: Tensor | None, top_p: Tensor, noise: Tensor
     chances = ranked.softmax(-1)
     beyond = (chances.cumsum(-1) - chances >= top_p[:, None]) & (top_p[:, None] < 1)
     lowest = ranked.masked_fill(beyond | (ranked == -torch.inf), torch.inf).amin(-1, keepdim=True)
-    return (logits.masked_fill(logits < lowest, -torch.inf) + noise).argmax(-1)
+    return _draw(logits.masked_fill(logits < lowest, -torch.inf), noise)
 
 
 def ascend(logits: Tensor, top_k: Tensor | None, top_p: Tensor, noise: Tensor) -> Tensor:
     """npu_top_k_top_p_sample would save two kernels, but it is documented as unfit for graphs."""
-    return (torch.ops.npu.npu_top_k_top_p(logits, top_p, top_k) + noise).argmax(-1)
+    return _draw(torch.ops.npu.npu_top_k_top_p(logits, top_p, top_k), noise)
 
 
 def on_host(logits: Tensor, top_k: Tensor | None, top_p: Tensor, noise: Tensor) -> Tensor:
@@ -37,9 +58,9 @@ def on_host(logits: Tensor, top_k: Tensor | None, top_p: Tensor, noise: Tensor) 
     if min(top_p.tolist()) < 1:
         return reference(logits, top_k, top_p, noise)
     if top_k is None:
-        return (logits + noise).argmax(-1)
+        return _draw(logits, noise)
     lowest = logits.topk(max(top_k.tolist())).values.gather(1, top_k.long()[:, None] - 1)
-    return (logits + noise).masked_fill_(logits < lowest, -torch.inf).argmax(-1)
+    return _draw(logits.masked_fill(logits < lowest, -torch.inf), noise)
 
 
 def examples(c: Call, draw: Draw) -> Iterator[tuple[Any, ...]]:

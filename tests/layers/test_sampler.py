@@ -15,11 +15,11 @@ SETTINGS = [Sampling(0.9, 50, 1.0), Sampling(1.7, 10, 0.8), Sampling(0.6, 0, 0.9
 
 
 def sample(target, logits, settings):
-    uniform = torch.rand(len(settings), len(logits), generator=torch.Generator().manual_seed(1))
     sampler = Sampler(target, "test", len(logits), guarded=True)
+    uniform = torch.rand(len(settings), sampler.noise_width, generator=torch.Generator().manual_seed(1))
     rows = sampler.rows(pack(settings).to(target.device), uniform.to(target.device))
     logits = logits.to(target.device).expand(len(settings), -1)
-    return sampler(logits, rows, 0, Guards(torch.ones_like(rows.noise[0]), torch.zeros_like(rows.noise[0]))).cpu()
+    return sampler(logits, rows, 0, Guards(torch.ones_like(logits), torch.zeros_like(logits))).cpu()
 
 
 @pytest.mark.device
@@ -33,6 +33,17 @@ def test_rows_of_one_batch_follow_their_own_distributions(target):
         counts, kept = ids.bincount(minlength=96), chances > 0
         assert torch.equal(counts > 0, kept), settings
         assert chisquare(counts[kept], DRAWS * chances[kept]).pvalue > 1e-3, settings
+
+
+def test_a_large_vocabulary_keeps_its_chances_on_far_less_noise(target):
+    """The likely ids share some groups unevenly, and the last group is not full."""
+    likely, logits = torch.tensor([0, 1, 2, 255, 256, 3000, 3001, 4199]), torch.full((4200,), -30.0)
+    logits[likely] = torch.tensor([0.0, 1.0, -1.0, 0.5, 0.2, 1.5, -0.5, 0.8])
+    assert Sampler(target, "test", 150_000).noise_width == 842
+    counts = sample(target, logits, [Sampling(top_k=0)] * 3000).bincount(minlength=4200)[likely]
+    assert counts.sum() == 3000
+    assert chisquare(counts, 3000 * logits[likely].double().softmax(0)).pvalue > 1e-3
+    assert set(sample(target, logits, [Sampling(top_k=3)] * 100).tolist()) == {1, 3000, 4199}
 
 
 @pytest.mark.device
