@@ -10,33 +10,39 @@ from npu_tts.errors import InputError, NpuTtsError, SynthesisError
 from npu_tts.profiler import stage
 
 if TYPE_CHECKING:
-    from npu_tts.engine import Speech, Synthesizer, load
+    from npu_tts.engine import Completion, LanguageModel, Speech, Synthesizer, load, load_language_model
     from npu_tts.graph import Graphed, GraphPool
     from npu_tts.models import EncodedClip, Request
 
 __version__ = "0.1.0"
 __all__ = [
+    "Completion",
     "EncodedClip",
     "GraphPool",
     "Graphed",
     "InputError",
+    "LanguageModel",
     "NpuTtsError",
     "Request",
     "Speech",
     "SynthesisError",
     "Synthesizer",
     "load",
+    "load_language_model",
     "stage",
 ]
 
 _HOMES = {
+    "Completion": "engine",
     "EncodedClip": "models",
     "GraphPool": "graph",
     "Graphed": "graph",
+    "LanguageModel": "engine",
     "Request": "models",
     "Speech": "engine",
     "Synthesizer": "engine",
     "load": "engine",
+    "load_language_model": "engine",
 }
 
 

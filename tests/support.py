@@ -108,3 +108,13 @@ def clear_of_ties(model, request):
             if min(margins, default=1) > 1e-4:
                 return seeded, speech
     raise AssertionError("every seed has a tie")
+
+
+def trained_weights():
+    """The folder of a small trained Llama, which `make test` downloads."""
+    from huggingface_hub import try_to_load_from_cache
+
+    found = try_to_load_from_cache("HuggingFaceTB/SmolLM2-135M-Instruct", "model.safetensors")
+    if not isinstance(found, str):
+        pytest.skip("SmolLM2 is not in Hugging Face's cache. Run `make trained-weights`.")
+    return Path(found).parent

@@ -2,6 +2,8 @@
 
 import importlib.util
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 
 import torch
 
@@ -100,3 +102,11 @@ def open_target(
         raise InputError(f"{hardware} cannot run the dtype {name}. Use one of: {', '.join(dtypes)}.")
     runner = _triton(place, hardware, triton and fused, referee)
     return Target(place, getattr(torch, name), hardware, fused, [], runner, int8, nz, referee)
+
+
+@contextmanager
+def on_device(device: torch.device) -> Iterator[None]:
+    """Inference mode and the current device hold for one thread only, and any thread may call an engine."""
+    selected = nullcontext() if device.type == "cpu" else torch.get_device_module(device).device(device)
+    with torch.inference_mode(), selected:
+        yield

@@ -3,29 +3,23 @@
 import logging
 import time
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+from npu_tts.engine.device import on_device
 from npu_tts.engine.job import Job
 from npu_tts.engine.parts import Script
+from npu_tts.engine.sizes import check_sizes, plan_graphs
 from npu_tts.engine.summary import describe, setup
 from npu_tts.errors import InputError
-from npu_tts.graph import Buckets, GraphPool
 from npu_tts.models import Chunk, Prompt, family_of
 from npu_tts.ops import Target
 from npu_tts.profiler import ranges
 
 logger = logging.getLogger(__name__)
-
-MAX_SLOTS = 256
-LENGTH_STEP = 256
-MAX_LENGTH = 32768
-MAX_CHUNK_FRAMES = 32
 
 
 class Engine:
@@ -45,22 +39,14 @@ class Engine:
     ) -> None:
         """`options` are the model's own start-up settings."""
         started = time.perf_counter()
-        for name, value, most in (
-            ("batch size", slots, MAX_SLOTS),
-            ("maximum length", max_length, MAX_LENGTH),
-            ("chunk size", chunk_frames, MAX_CHUNK_FRAMES),
-        ):
-            if not isinstance(value, int) or not 1 <= value <= most:
-                raise InputError(f"The {name} must be a whole number from 1 to {most}, not {value!r}.")
+        check_sizes(slots, max_length, chunk_frames)
         self.family, self.target = family_of(folder), target
         if unknown := options.keys() - set(self.family.decoder_options):
             raise InputError(f"{self.family.title} has no start-up option {', '.join(sorted(unknown))}.")
-        self.pool = GraphPool(target.device, None if graphs else 0, stage_graphs, target.referee)
-        capacity = -(-max_length // LENGTH_STEP) * LENGTH_STEP
-        self.buckets = Buckets.plan(slots, capacity, chunk_frames, self.pool.limit)
+        self.pool, self.buckets = plan_graphs(target, slots, max_length, chunk_frames, graphs, stage_graphs)
         self._waiting: deque[Job] = deque()
         self._running: dict[int, Job] = {}
-        with self._on_device():
+        with on_device(self.target.device):
             self._decoder = self.family.decoder(folder, target, self.pool, self.buckets, **options)
         self.sample_rate = self._decoder.sample_rate
         self._options, self._introduced = options, False
@@ -100,13 +86,13 @@ class Engine:
     def cancel(self, job: Job) -> None:
         """Free the job's slot or place in the queue. A finished job is left as it is."""
         if job.finish is None:
-            with self._on_device():
+            with on_device(self.target.device):
                 self._end(job, "cancelled")
 
     def step(self) -> None:
         """Admit whoever fits, then give every running job its next chunk, with one wait for the device."""
         buckets, steady = self.buckets, self.buckets.chunks[-1]
-        with self._on_device():
+        with on_device(self.target.device):
             while self._waiting and len(self._running) < buckets.slots:
                 slot = self._idle_slot()
                 self._decoder.join(slot, self._waiting[0].prompt)
@@ -132,7 +118,7 @@ class Engine:
         """The vocoder alone. It borrows a slot, so running jobs are stepped until one is idle."""
         while len(self._running) == self.buckets.slots:
             self.step()
-        with self._on_device():
+        with on_device(self.target.device):
             return self._decoder.decode(self._idle_slot(), latents)
 
     def _idle_slot(self) -> int:
@@ -204,11 +190,3 @@ class Engine:
         else:
             del self._running[slot]
             self._decoder.leave(slot)
-
-    @contextmanager
-    def _on_device(self) -> Iterator[None]:
-        """Both of these hold for one thread only, and any thread may call."""
-        device = self.target.device
-        selected = nullcontext() if device.type == "cpu" else torch.get_device_module(device).device(device)
-        with torch.inference_mode(), selected:
-            yield

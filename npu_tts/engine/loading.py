@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch
 from npu_tts.engine.device import open_target
 from npu_tts.engine.engine import Engine
 from npu_tts.engine.selfcheck.judge import Ruling, rule
-from npu_tts.engine.selfcheck.order import Order
+from npu_tts.engine.selfcheck.order import E, Order
 from npu_tts.engine.selfcheck.switches import Switches
 from npu_tts.engine.selfcheck.verdicts import MEMORY_ADVICE, brief, out_of_memory
 from npu_tts.engine.synthesizer import Synthesizer, prepare
@@ -21,7 +21,13 @@ from npu_tts.models.checkpoint import locate
 from npu_tts.ops import Target
 
 
-def open_engine(
+def open_engine(folder: Path, target: Target, **settings: Any) -> Engine:
+    """How both `load` and the server start an engine."""
+    return open_checked(Engine, folder, target, **settings)
+
+
+def open_checked(
+    build: Callable[..., E],
     folder: Path,
     target: Target,
     *,
@@ -29,10 +35,10 @@ def open_engine(
     strict: bool | None = None,
     off: str | Iterable[str] = (),
     **settings: Any,
-) -> Engine:
-    """How both `load` and the server start an engine: on those of `target`'s fast paths that pass the self-check."""
+) -> E:
+    """`build(folder, target, **settings)`, on those of `target`'s fast paths that pass the self-check."""
     started, switches = time.perf_counter(), Switches.read(self_check, strict, off)
-    order = Order.of(folder, target, settings, switches.off)
+    order = Order.of(build, folder, target, settings, switches.off)
     ruling = rule(order, switches)
     target = order.target(ruling.referee)
     _refuse_fallbacks(switches, target)

@@ -15,17 +15,24 @@ _WORTH_PACKING = 1 << 19  # elements from which oneDNN wins even on one row, des
 
 
 class Linear:
-    """A linear layer with no bias.
+    """A linear layer.
 
     `reread` says that a frame reads it many times, which is where int8 pays, and `several` that even one request
     gives it several tokens at a time.
     """
 
     def __init__(
-        self, target: ops.Target, site: str, weight: Tensor, reread: bool = False, several: bool = False
+        self,
+        target: ops.Target,
+        site: str,
+        weight: Tensor,
+        reread: bool = False,
+        several: bool = False,
+        bias: Tensor | None = None,
     ) -> None:
         self._kernel: Kernel = F.linear
         self._arguments: Sequence[object]
+        self._added = bias = None if bias is None else target.put(bias)  # after a kernel that takes no bias
         self.nbytes = weight.numel() * target.dtype.itemsize
         if target.int8 and reread:
             outputs, inputs = weight.shape
@@ -34,9 +41,9 @@ class Linear:
             self.nbytes = outputs * (inputs + target.dtype.itemsize)
             target.note("weights", site, "int8")
         elif target.device.type == "npu":
-            self._arguments = [_for_ascend(target, site, target.put(weight))]
+            self._arguments, self._added = [_for_ascend(target, site, target.put(weight)), bias], None
         elif target.device.type != "cpu" or target.dtype != torch.float32 or not target.fused:
-            self._arguments = [target.put(weight)]
+            self._arguments, self._added = [target.put(weight), bias], None
         elif (several or weight.numel() >= _WORTH_PACKING) and torch.backends.mkldnn.is_available():
             self._kernel = torch.ops.mkldnn._linear_pointwise.default
             self._arguments = [torch.ops.mkldnn._reorder_linear_weight(weight.float(), 16), None, "none", [], ""]
@@ -46,7 +53,8 @@ class Linear:
             target.note("weights", site, "transposed")
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._kernel(x, *self._arguments)
+        y = self._kernel(x, *self._arguments)
+        return y if self._added is None else y.add_(self._added)
 
 
 def _tiled(weight: Tensor) -> Tensor:

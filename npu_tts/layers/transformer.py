@@ -38,6 +38,7 @@ class StackShape:
     branch_gain: float = 1.0  # muP's factor on each residual branch
     rope_factors: tuple[float, ...] = ()  # LongRoPE divides each rate by its own
     rope_gain: float = 1.0
+    biased: tuple[str, ...] = ()  # the projections that have a bias, such as "self_attn.q"
 
     def rates(self) -> Tensor:
         """Radians per position for each pair of dimensions, in fp32."""
@@ -58,6 +59,7 @@ class StackShape:
             "mlp.up_proj.weight": (self.ffn, self.width),
             "mlp.down_proj.weight": (self.width, self.ffn),
         }
+        layer |= {f"{name}_proj.bias": layer[f"{name}_proj.weight"][:1] for name in self.biased}
         if self.qk_norm:
             layer |= {f"self_attn.{x}_norm.weight": (self.head_dim,) for x in "qk"}
         if self.layer_scale:
@@ -70,15 +72,18 @@ class _Layer:
     """One layer's weights, with QKV and gate-up merged and each branch's scale folded into its last linear."""
 
     def __init__(
-        self, target: ops.Target, shape: StackShape, read: Callable[[str], Tensor], linear: Callable[[Tensor], Linear]
+        self, target: ops.Target, shape: StackShape, read: Callable[[str], Tensor], linear: Callable[..., Linear]
     ) -> None:
         def merged(*names: str) -> Linear:
-            return linear(torch.cat([read(f"{name}_proj.weight") for name in names]))
+            bias = torch.cat([read(f"{name}_proj.bias") for name in names]) if names[0] in shape.biased else None
+            return linear(torch.cat([read(f"{name}_proj.weight") for name in names]), bias=bias)
 
         def scaled(name: str, branch: str) -> Linear:
             weight = read(f"{branch}.{name}_proj.weight")
+            bias = read(f"{branch}.{name}_proj.bias") if f"{branch}.{name}" in shape.biased else None
             if not shape.layer_scale and shape.branch_gain == 1:
-                return linear(weight)
+                return linear(weight, bias=bias)
+            assert bias is None, "no model scales a branch that has a bias"
             scale = read(f"{branch}_layer_scale.scale")[:, None] if shape.layer_scale else 1.0
             return linear(weight.float() * (scale * shape.branch_gain))
 

@@ -26,8 +26,11 @@ logger = logging.getLogger(__name__)
 _MAPPED_BYTES = 32 << 20
 
 
-def locate(model: str | os.PathLike[str], revision: str | None = None) -> Path:
-    """The folder of `model`, which is a folder or a hub id. As in vLLM, VLLM_USE_MODELSCOPE picks the hub."""
+def locate(model: str | os.PathLike[str], revision: str | None = None, only: list[str] | None = None) -> Path:
+    """The folder of `model`, which is a folder or a hub id. As in vLLM, VLLM_USE_MODELSCOPE picks the hub.
+
+    `only` holds patterns of the files to download.
+    """
     name = os.fspath(model)
     if Path(name).expanduser().is_dir():
         return Path(name).expanduser()
@@ -39,7 +42,7 @@ def locate(model: str | os.PathLike[str], revision: str | None = None) -> Path:
             import modelscope as hub
         else:
             import huggingface_hub as hub
-        return Path(hub.snapshot_download(name, revision=revision))
+        return Path(hub.snapshot_download(name, revision=revision, **{"allow_patterns": only} if only else {}))
     except Exception as error:  # each hub and each HTTP client has its own family of errors
         cause = str(error).strip().partition("\n")[0]
         source = "ModelScope" if modelscope else "Hugging Face"

@@ -9,7 +9,7 @@ from npu_tts.config.files import stage_config
 from npu_tts.config.omni import Wishes, chunks, memory
 from npu_tts.config.omni.rules.our_pipeline import LIMITS
 from npu_tts.config.resolution import PROFILES
-from npu_tts.engine import engine
+from npu_tts.engine import sizes
 from npu_tts.errors import InputError
 from npu_tts.models import qwen3_tts, voxcpm
 from npu_tts.platform import hardware, releases
@@ -132,4 +132,4 @@ def test_the_table_holds_the_models_real_sizes(model):
 
 
 def test_the_limits_are_the_engines():
-    assert list(LIMITS.values()) == [engine.MAX_SLOTS, engine.MAX_LENGTH, engine.MAX_CHUNK_FRAMES]
+    assert list(LIMITS.values()) == [sizes.MAX_SLOTS, sizes.MAX_LENGTH, sizes.MAX_CHUNK_FRAMES]

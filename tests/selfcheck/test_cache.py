@@ -46,7 +46,7 @@ class Card:
         return next(self.cache.glob("self-check/*/verdicts.json"))
 
     def start(self, deadline=5):
-        order = Order(self.cache, "npu:0", "bfloat16", {"fused": True}, {})
+        order = Order(object, self.cache, "npu:0", "bfloat16", {"fused": True}, {})
         return judge.rule(order, Switches("", False, frozenset(), deadline)).referee
 
 

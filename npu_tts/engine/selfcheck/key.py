@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 import npu_tts
 from npu_tts.dryrun import faults
@@ -33,6 +34,7 @@ def key_of(order: Order, off: frozenset[str]) -> dict[str, Any]:
     device, package = torch.device(order.device), Path(npu_tts.__file__).parent
     code = sorted(file for part in _OUR_CODE for file in (package / part).rglob("*.py"))
     configs = sorted(file for pattern in ("config.json", "*/config.json") for file in order.folder.glob(pattern))
+    settings = tree_map_only(torch.Tensor, lambda tensor: f"a tensor of {tuple(tensor.shape)}", order.settings)
     return {
         "chip": torch.get_device_module(device).get_device_name(device),
         "dry_run": in_dry_run(),
@@ -43,5 +45,5 @@ def key_of(order: Order, off: frozenset[str]) -> dict[str, Any]:
         },
         "variables": {name: os.environ[name] for name in _VARIABLES if name in os.environ},
         "model": digest(b"".join(map(Path.read_bytes, configs)))[:16],
-        "settings": {"dtype": order.dtype, **order.forms, **order.settings, "off": sorted(off)},
+        "settings": {"dtype": order.dtype, **order.forms, **settings, "off": sorted(off)},
     }
