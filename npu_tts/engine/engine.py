@@ -100,9 +100,10 @@ class Engine:
             if not self._running:
                 return
             # All slots move together, at the pace of the stream with the least audio in hand.
+            jobs = self._running.values()
             frames = min(
-                buckets.chunk_within(min(job.frames + (job.first_chunk or steady) for job in self._running.values())),
-                buckets.chunk_covering(max(job.limit - job.frames for job in self._running.values())),
+                buckets.chunk_within(min(job.lead + job.frames + (job.first_chunk or steady) for job in jobs)),
+                buckets.chunk_covering(max(job.lead + job.limit - job.frames for job in jobs)),
             )
             try:
                 chunks = self._decoder.step(frames)
@@ -112,7 +113,9 @@ class Engine:
                 raise
             self._note_step(frames, chunks)
             for slot, chunk in chunks.items():
-                self._deliver(self._running[slot], chunk)
+                job = self._running[slot]
+                job.lead = max(0, job.lead - frames)
+                self._deliver(job, chunk)
 
     def decode(self, latents: np.ndarray) -> np.ndarray:
         """The vocoder alone. It borrows a slot, so running jobs are stepped until one is idle."""
@@ -173,7 +176,7 @@ class Engine:
 
     def _overrun(self, job: Job, seconds: float) -> str:
         so_far = f"The speech had not ended after {job.pass_frames} frames ({seconds:.0f} s)"
-        if job.prompt.length + job.pass_frames == self.buckets.capacity:
+        if job.prompt.overhead + job.pass_frames == self.buckets.capacity:
             return f"{so_far}, which filled its slot. Try another seed, or raise the maximum length."
         return f"{so_far}, far too long for its text. Try another seed, or set a frame limit to keep what comes."
 

@@ -31,9 +31,10 @@ class Job:
 
     def _begin(self, prompt: Prompt) -> None:
         self.prompt, self.audible = prompt, False
+        self.lead = prompt.lead  # frames still to be made before the first one sounds
         self._before = self.frames, len(self.chunks), len(self.latents)
         cap = prompt.max_frames or self.frames + prompt.runaway_frames
-        self.limit = min(cap, self.frames + self.capacity - prompt.length)  # `frames` at which this pass is taken out
+        self.limit = min(cap, self.frames + self.capacity - prompt.overhead)  # `frames` at which this pass ends
 
     @property
     def pass_frames(self) -> int:

@@ -42,13 +42,13 @@ def plan(frontend: Frontend, request: Request, capacity: int) -> Script:
     """
     whole = frontend.prepare(request)
     frames = frontend.frames_per_token * frontend.count_tokens(request.text)
-    if whole.length + max(2, min(frames, request.max_frames or frames)) <= capacity:
+    if whole.overhead + max(2, min(frames, request.max_frames or frames)) <= capacity:
         return Script((whole,))
 
     def prompt(text: str, number: int = 0) -> Prompt:
         return frontend.prepare(replace(request, text=text.strip(), seed=whole.seed + number))
 
-    tokens = (capacity - prompt(".").length - _SLACK) // (1 + _MARGIN * frontend.frames_per_token)
+    tokens = (capacity - prompt(".").overhead - _SLACK) // (1 + _MARGIN * frontend.frames_per_token)
     if tokens < _FEWEST_TOKENS:
         whole.check_fits(capacity)
         return Script((whole,))

@@ -1,6 +1,7 @@
 """Causal convolutions that keep their left context by slot, so that a stream recomputes nothing."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,7 +10,7 @@ from torch import Tensor
 from npu_tts.ops import Target
 from npu_tts.ops.contract import Kernel
 
-Block = Callable[[Tensor, Tensor], Tensor]  # (batch, channels, time) and the slots, to the same layout
+Block = Callable[[Tensor, Any], Tensor]  # (batch, channels, time) and the slots or a `Moment`, to the same layout
 
 
 class StreamState:
@@ -37,21 +38,30 @@ class StreamState:
             tensor.index_copy_(0, slot, part.view(1, *tensor.shape[1:]))
 
 
+class History:
+    """Puts the last `steps` of a slot's signal in front of its next ones."""
+
+    def __init__(self, state: StreamState, channels: int, steps: int) -> None:
+        self._kept = state.add(channels, steps) if steps else None
+
+    def __call__(self, x: Tensor, slots: Tensor) -> Tensor:
+        if self._kept is not None:
+            x = torch.cat([self._kept.index_select(0, slots), x], 2)
+            self._kept.index_copy_(0, slots, x[:, :, -self._kept.shape[2] :])
+        return x
+
+
 class CausalConv:
     """weight is (out, in / groups, kernel), as in Conv1d."""
 
     def __init__(self, state: StreamState, weight: Tensor, bias: Tensor, dilation: int = 1, groups: int = 1) -> None:
         self._weight, self._bias = state.target.put(weight), state.target.put(bias)
         self._dilation, self._groups = dilation, groups
-        context = (weight.shape[2] - 1) * dilation
-        self._history = state.add(weight.shape[1] * groups, context) if context else None
+        self._history = History(state, weight.shape[1] * groups, (weight.shape[2] - 1) * dilation)
 
     def __call__(self, x: Tensor, slots: Tensor) -> Tensor:
         """(batch, in, time) to (batch, out, time)."""
-        if self._history is not None:
-            x = torch.cat([self._history.index_select(0, slots), x], 2)
-            self._history.index_copy_(0, slots, x[:, :, -self._history.shape[2] :])
-        return F.conv1d(x, self._weight, self._bias, dilation=self._dilation, groups=self._groups)
+        return F.conv1d(self._history(x, slots), self._weight, self._bias, dilation=self._dilation, groups=self._groups)
 
 
 class CausalUpsample:
@@ -78,7 +88,7 @@ def snake(target: Target, kernel: Kernel, frequency: Tensor, gain: Tensor) -> Bl
 
 
 def chain(*blocks: Block) -> Block:
-    def run(x: Tensor, slots: Tensor) -> Tensor:
+    def run(x: Tensor, slots: Any) -> Tensor:
         for block in blocks:
             x = block(x, slots)
         return x

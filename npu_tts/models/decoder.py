@@ -170,12 +170,19 @@ class Decoder(ABC):
         chunks, count = {}, len(frames)
         for row, (slot, stream) in enumerate(self._streams.items()):
             spoken = self._spoken(stream, frames[:, row], status[:, row])
-            kept, sound = count if spoken is None else spoken, np.isfinite(status[:, row]).all(1)
-            finite = bool(sound[: kept + 1].all() and np.isfinite(audio[row, :kept]).all())
-            chunks[slot] = Chunk(audio[row, :kept].clip(-1, 1), frames[:kept, row].copy(), spoken is not None, finite)
+            sound = np.isfinite(status[:, row]).all(1)
+            wave, latents = self._sound(slot, stream, audio[row], frames[:, row], spoken)
+            finite = bool(sound[: None if spoken is None else spoken + 1].all() and np.isfinite(wave).all())
+            chunks[slot] = Chunk(wave.clip(-1, 1), latents.copy(), spoken is not None, finite)
             stream.tainted |= not sound.all()
             stream.frames += count
         return chunks
+
+    def _sound(
+        self, slot: int, stream: Stream, audio: np.ndarray, frames: np.ndarray, spoken: int | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The audio that a step adds to a speech, and the frames that it is the sound of."""
+        return audio[:spoken], frames[:spoken]
 
     @stage("vocoder")
     def decode(self, slot: int, frames: np.ndarray) -> np.ndarray:

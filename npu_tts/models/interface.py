@@ -86,6 +86,12 @@ class Prompt:
     seed: int
     max_frames: int | None  # the caller's cap: reaching it is no failure
     runaway_frames: int  # without such a cap, speech that goes on past this has failed
+    lead: int = field(default=0, kw_only=True)  # frames that are made before the first one sounds
+
+    @property
+    def overhead(self) -> int:
+        """The positions of a slot that hold no speech."""
+        return self.length + self.lead
 
     def retry(self, frames: int) -> "Prompt | None":
         """The prompt for another attempt, if speech of this length is not to be trusted and one is left."""
@@ -96,9 +102,9 @@ class Prompt:
         raise NotImplementedError
 
     def check_fits(self, capacity: int) -> None:
-        if self.length + 2 > capacity:
+        if self.overhead + 2 > capacity:
             raise InputError(
-                f"The prompt takes {self.length:,} positions, and a slot holds {capacity:,} for prompt and speech "
+                f"The prompt takes {self.overhead:,} positions, and a slot holds {capacity:,} for prompt and speech "
                 "together. Shorten the clip, its transcript or the instruction, or raise the maximum length."
             )
 
@@ -119,14 +125,15 @@ class Frontend(Protocol):
         """Whether two passes with these settings speak in the same voice."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Family:
     name: str
     title: str
-    recognises: Callable[[Mapping[str, Any]], bool]  # given config.json
     frontend: Callable[[Path], Frontend]
     decoder: Callable[..., Decoder]  # given the folder, a Target, a GraphPool, the Buckets and any options
-    decoder_options: tuple[str, ...]  # settings that are fixed at start-up
     prompt: type[Prompt]
-    releases: Mapping[str, str]  # each released name, and a short one for it
-    synthesise_checkpoint: Callable[[str, Path, str, int, int | None], None]
+    decoder_options: tuple[str, ...] = ()  # settings that are fixed at start-up
+    request_options: tuple[str, ...] = ()  # of a port: those that a server takes from a request's `extra_params`
+    recognises: Callable[[Mapping[str, Any]], bool] = lambda config: False  # given config.json; a port has its own
+    releases: Mapping[str, str] = field(default_factory=dict)  # for `make-checkpoint`: each name, and a short one
+    synthesise_checkpoint: Callable[[str, Path, str, int, int | None], None] | None = None

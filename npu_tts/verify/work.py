@@ -66,7 +66,7 @@ class Work:
         """In positions, of any `request`."""
         texts = (_text(100 * len(TEXTS) + place) for place in range(len(TEXTS)))
         requests = (Request.of(text, **settings) for text, settings in product(texts, self.voices.values()))
-        return max(prepare(self._frontend, request).length for request in requests)
+        return max(prepare(self._frontend, request).overhead for request in requests)
 
     def request(self, index: int, frames: int | None, voice: str = "usual voice") -> Request:
         """Each has a seed of its own."""
@@ -84,7 +84,8 @@ class Work:
             with suppress(InputError):
                 for text in _growing():
                     request = replace(short, text=text, options=options)
-                    if over < prepare(self._frontend, request).length <= within:
+                    prompt = prepare(self._frontend, request)
+                    if over < prompt.length and prompt.overhead <= within:
                         return request
         return None
 
