@@ -34,9 +34,7 @@ def needs(folder: Path) -> dict[str, object]:
     """What a checkpoint cannot speak without."""
     import numpy as np
 
-    from npu_tts.models.checkpoint import read_json
-
-    task = read_json(folder / "config.json").get("tts_model_type")
+    task = (models.reader(folder)("config.json") or {}).get("tts_model_type")
     if task == "base":
         print("This checkpoint clones a voice. The demo has no clip, so it gives it a hum.")
         return {"ref_audio": (0.2 * np.sin(np.arange(48000) * 0.04), 24000)}

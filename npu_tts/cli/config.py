@@ -99,8 +99,9 @@ def resolve(
         resolution = omni.resolve(known, hardware, release, omni.Wishes(profile, numbers), served_as=model)
     else:
         raise InputError(
-            f"{model} is not known as Qwen3-TTS or VoxCPM. Give a downloaded folder or one of: "
-            f"{', '.join(each.hub_id for each in models.MODELS)}. For sglang-omni's models, give --sglang-omni-version."
+            f"{model} is not a model that npu-tts knows. Give a downloaded folder or one of: "
+            f"{', '.join(each.hub_id for each in models.every_model())}. "
+            "For sglang-omni's models, give --sglang-omni-version."
         )
     _tell([*assumed, *resolution.notes])
     _deliver(resolution, output, force, {"assumed": assumed} if as_json else None)

@@ -1,6 +1,7 @@
 """`npu-tts speak`."""
 
-from contextlib import nullcontext
+import json
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,18 @@ import click
 from npu_tts.platform.host import hide_unusable_torch_npu
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+
+def _options(context: click.Context, parameter: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any]:
+    """A value is read as JSON where it can be, and as text otherwise."""
+    options = {}
+    for name, equals, value in (pair.partition("=") for pair in pairs):
+        if not name or not equals:
+            raise click.BadParameter(f"{name + equals + value!r} is not NAME=VALUE.")
+        options[name] = value
+        with suppress(ValueError, RecursionError):
+            options[name] = json.loads(value)
+    return options
 
 
 @click.command()
@@ -30,7 +43,7 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 @click.option("--encoding", help="Of --input-file. [default: by its byte order mark, or UTF-8, or GBK]")
 @click.option("--batch-size", type=int, help="Lines to speak at once. [default: up to 8]")
 @click.option("--stream", is_flag=True, help="Write the audio as it is made, starting with one frame.")
-@click.option("--greedy", is_flag=True, help="Qwen3-TTS: always take the likeliest code.")
+@click.option("--greedy", is_flag=True, help="Always take the likeliest code. Not for VoxCPM.")
 @click.option("--seed", type=int, help="Every line gets this seed. [default: random]")
 @click.option("--temperature", type=float, help="[default: the checkpoint's]")
 @click.option("--top-k", type=int, help="[default: the checkpoint's]")
@@ -38,6 +51,9 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 @click.option("--repetition-penalty", type=float, help="[default: the checkpoint's]")
 @click.option("--guidance", type=float, help="VoxCPM: how closely to follow the text. [default: 2]")
 @click.option("--flow-steps", type=int, help="VoxCPM: steps of the flow solver. [default: 10]")
+@click.option(
+    "--option", "options", multiple=True, metavar="NAME=VALUE", callback=_options, help="One of the model's own."
+)
 @click.option("--max-frames", type=int, help="Stop after this many frames. Replaces the guard against runaway speech.")
 @click.option("--max-length", type=int, default=4096, show_default=True, help="Positions for prompt and speech.")
 @click.option("--dtype", help="bfloat16, float16 or float32. [default: bfloat16; float16 on 310P, float32 on cpu]")
@@ -88,7 +104,7 @@ def speak(
 
     lines = read_lines(input_file, encoding) if input_file else [(0, text or "")]
     settings = {name: value for name, value in settings.items() if value is not None}
-    options: dict[str, Any] = {} if flow_steps is None else {"flow_steps": flow_steps}
+    at_start: dict[str, Any] = {} if flow_steps is None else {"flow_steps": flow_steps}
     speaking.check_output(output, folder=input_file is not None)
     synthesizer = load(
         model,
@@ -106,7 +122,7 @@ def speak(
         max_length=max_length,
         graphs=not eager,
         stage_graphs=timings,
-        **options,
+        **at_start,
     )
     with print_timings(synthesizer.engine.target.device) if timings else nullcontext():
         if input_file:

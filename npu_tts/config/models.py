@@ -1,10 +1,12 @@
 """What a config needs to know of a model, with no torch and no network."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from npu_tts.config import ports
 from npu_tts.errors import InputError
 from npu_tts.platform.model_files import read_json
 from npu_tts.platform.releases import since
@@ -12,13 +14,14 @@ from npu_tts.platform.releases import since
 
 @dataclass(frozen=True)
 class Kind:
-    """Models that one stock pipeline serves."""
+    """Models that one stock pipeline serves, or the releases of one port, which has none."""
 
     stock: str  # that pipeline
     family: str  # ours
     stock_releases: range
     architectures: tuple[str, ...]  # of its stages
     files: tuple[tuple[str, ...], ...]  # that a checkpoint needs, each with its alternatives
+    port: ports.Port | None = None
 
     @property
     def ours(self) -> str:
@@ -54,6 +57,8 @@ class Model:
     kv_values: int  # per position
     frame_rate: float  # frames per second of speech
     clones_only: bool = False
+    clones: bool = True
+    own_files: tuple[tuple[str, ...], ...] = ()  # beside its kind's
 
     @property
     def name(self) -> str:
@@ -61,7 +66,8 @@ class Model:
 
 
 def _qwen(name: str, parameters: int) -> Model:
-    return Model(f"Qwen/Qwen3-TTS-12Hz-{name}", QWEN3_TTS, parameters, 170_557_441, 57_344, 12.5, name.endswith("Base"))
+    clones = name.endswith("Base")
+    return Model(f"Qwen/Qwen3-TTS-12Hz-{name}", QWEN3_TTS, parameters, 170_557_441, 57_344, 12.5, clones, clones)
 
 
 # A test holds these against the models' own tensor lists.
@@ -91,6 +97,44 @@ def described_by(config: Mapping[str, Any]) -> Model | None:
     return _BY_NAME["voxcpm2"] if architecture == "voxcpm2" else None
 
 
+@functools.cache
+def _kind(port: ports.Port) -> Kind:
+    return Kind(f"npu_tts_{port.name}", port.name, range(0), (), (), port)
+
+
+def _model(port: ports.Port, release: ports.Release) -> Model:
+    sizes = release.parameters, release.vocoder_parameters, release.kv_values
+    return Model(release.hub_id, _kind(port), *sizes, release.frame_rate, False, release.clones, release.files)
+
+
+def every_kind() -> tuple[Kind, ...]:
+    return *KINDS, *map(_kind, ports.registered())
+
+
+def every_model() -> tuple[Model, ...]:
+    return *MODELS, *(_model(port, release) for port in ports.registered() for release in port.releases)
+
+
+def reader(folder: Path) -> ports.Reader:
+    return functools.cache(lambda name: read_json(folder / name) if (folder / name).exists() else None)
+
+
+def ported(read: ports.Reader) -> Model | None:
+    return next((_model(port, release) for port in ports.registered() if (release := port.describes(read))), None)
+
+
+def described(read: ports.Reader) -> Model | None:
+    """As `described_by`, with the ports, which may read other files too."""
+    return described_by(read("config.json") or {}) or ported(read)
+
+
+def in_folder(folder: Path) -> Model | None:
+    """Raises InputError if it is no model's folder at all."""
+    if (model := described(reader(folder))) is None:
+        read_json(folder / "config.json")
+    return model
+
+
 def folder_of(name: str) -> Path | None:
     """A folder, or a hub id's folder in Hugging Face's cache."""
     if Path(name).expanduser().is_dir():
@@ -99,16 +143,21 @@ def folder_of(name: str) -> Path | None:
         raise InputError(f"{name} is neither a folder nor a hub id such as {MODELS[0].hub_id}.")
     from huggingface_hub import try_to_load_from_cache
 
-    try:
-        found = try_to_load_from_cache(name, "config.json")
-    except ValueError as error:
-        raise InputError(f"{name} is neither a folder nor a hub id: {error}") from None
-    return Path(found).parent if isinstance(found, str) else None
+    for file in ("config.json", *(f"{p.config_folder}/config.json" for p in ports.registered() if p.config_folder)):
+        try:
+            found = try_to_load_from_cache(name, file)
+        except ValueError as error:
+            raise InputError(f"{name} is neither a folder nor a hub id: {error}") from None
+        if isinstance(found, str):
+            return Path(found).parents[file.count("/")]
+    return None
 
 
 def find(name: str) -> Model | None:
-    """By its config.json or its released name. None if it is some other model."""
-    if name.lower() in _BY_NAME and not Path(name).is_dir():
-        return _BY_NAME[name.lower()]
+    """By its config files or its released name. None if it is some other model."""
+    if not Path(name).is_dir():
+        for model in MODELS if name.lower() in _BY_NAME else every_model():
+            if name.lower() in (model.hub_id.lower(), model.name.lower()):
+                return model
     folder = folder_of(name)
-    return described_by(read_json(folder / "config.json")) if folder else None
+    return in_folder(folder) if folder else None

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from npu_tts.config import models
 from npu_tts.doctor.check import Check
 from npu_tts.errors import InputError
-from npu_tts.platform.model_files import check_whole, read_json
+from npu_tts.platform.model_files import check_whole
 
 
 def checks(name: str) -> Iterator[Check]:
@@ -14,13 +14,13 @@ def checks(name: str) -> Iterator[Check]:
         yield Check("model", "note", f"{name} is not in Hugging Face's cache, so its files were not checked.")
         return
     try:
-        model = models.described_by(read_json(folder / "config.json"))
+        model = models.in_folder(folder)
     except (InputError, OSError) as error:
         yield Check("model", "error", str(error))
         return
     if model is None:
-        yield Check("model", "warning", f"{folder} is not Qwen3-TTS or VoxCPM, so missing files cannot be told.")
-    needed = model.kind.files if model else ()
+        yield Check("model", "warning", f"{folder} is not a model that npu-tts knows, so missing files cannot be told.")
+    needed = model.kind.files + model.own_files if model else ()
     paths = [next((folder / n for n in names if (folder / n).exists()), folder / names[0]) for names in needed]
     faults = []
     for path in paths or sorted(folder.glob("*.safetensors")):

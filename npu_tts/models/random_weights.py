@@ -44,6 +44,8 @@ def wire_clock(model: dict[str, Tensor], prefix: str, shape: StackShape, frames:
     for name, tensor in model.items():
         if name.startswith(prefix) and name.endswith(("o_proj.weight", "down_proj.weight")):
             tensor[MARK] = 0
+        elif name.startswith(f"{prefix}layers.0.") and name.endswith("_proj.bias"):  # the clock's head lies within
+            tensor[: shape.head_dim] = 0
     if not frames:
         return
     # Take the pair of dimensions that turns about one radian in that time, and aim the query to cross the key then.
@@ -54,6 +56,8 @@ def wire_clock(model: dict[str, Tensor], prefix: str, shape: StackShape, frames:
     for weight, norm in ((q, "q_norm"), (k, "k_norm")):
         weight.view(-1, dim, shape.width)[:, pair] = 0
         weight[:dim] = 0
+        if shape.biased:
+            model[f"{attention}.{norm[0]}_proj.bias"].view(-1, dim)[:, pair] = 0
         if shape.qk_norm:
             model[f"{attention}.{norm}.weight"][pair] = 6
     q[pair[0], STEADY], q[pair[1], STEADY] = -64 * math.sin(angle), -64 * math.cos(angle)

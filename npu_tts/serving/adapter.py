@@ -21,7 +21,7 @@ class EngineAdapter(ARTTSAdapter):
     """A family's subclass says how the API's fields map to a `Request`."""
 
     name: ClassVar[str]  # also of its pipeline and its stage
-    family: ClassVar[Family]
+    family: Family
     architecture: ClassVar[str]  # one that vLLM knows, to get through its config checks; it is never built
     detect_priority = 0  # ahead of an upstream adapter that claims that architecture
 
@@ -60,6 +60,13 @@ class EngineAdapter(ARTTSAdapter):
         server = self.ctx.server  # 0.28 has only the loader that gives a list
         samples, rate, _ = await getattr(server, "_resolve_ref_audio_array", server._resolve_ref_audio)(source)
         return Clip(np.asarray(samples, np.float32), rate)
+
+    def take_uploaded_voice(self, request: Any) -> bool:
+        """If the request names a voice that was uploaded, it gets that clip and its transcript."""
+        uploaded = request.voice in self.ctx.server.uploaded_speakers
+        if uploaded and (refusal := self.ctx.server._apply_uploaded_speaker(request)):
+            raise InputError(refusal)
+        return uploaded
 
     def extra_options(self, request: Any, known: Container[str]) -> dict[str, Any]:
         """Upstream ignores the extra parameters that it does not know, and clients send those of other models."""

@@ -67,11 +67,14 @@ def choose(model_name: str, settings: dict[str, Any], speech_api: bool) -> dict[
 
 
 def _model(name: str, revision: str | None) -> models.Model | None:
-    try:
-        config = get_hf_file_to_dict("config.json", name, revision=revision)
-    except Exception:  # not ours to judge: upstream goes on to other ways, and reports what it cannot read
-        return None
-    return models.described_by(config) if isinstance(config, dict) else None
+    def read(file: str) -> dict[str, Any] | None:
+        try:
+            content = get_hf_file_to_dict(file, name, revision=revision)
+        except Exception:  # not ours to judge: upstream goes on to other ways, and reports what it cannot read
+            return None
+        return content if isinstance(content, dict) else None
+
+    return models.described(read)
 
 
 def _hardware(shared: bool) -> Hardware:

@@ -28,9 +28,7 @@ class VoxCPMAdapter(EngineAdapter, VoxCPM2Adapter):
             raise InputError("""flow_steps is fixed at start-up. Serve with --hf-overrides '{"flow_steps": N}'.""")
         if request.speaker_embedding is not None:
             raise InputError("VoxCPM has no speaker embeddings. Give ref_audio.")
-        server = self.ctx.server
-        if request.voice in server.uploaded_speakers and (refusal := server._apply_uploaded_speaker(request)):
-            raise InputError(refusal)
+        self.take_uploaded_voice(request)
         options, transcript = self.extra_options(request, OPTIONS), request.ref_text
         clip: Any = None
         if request.ref_audio is not None:

@@ -35,7 +35,7 @@ def _clip(seconds: float) -> str:
 def requests(model: models.Model | None) -> Iterator[tuple[str, dict[str, Any]]]:
     """By name. The first is the warm-up."""
     body: dict[str, Any] = {"input": TEXT, "response_format": "pcm", "max_new_tokens": MAX_FRAMES}
-    clones = model is not None and (model.clones_only or model.kind is not models.QWEN3_TTS)
+    clones = model is not None and model.clones
     cloning = {"task_type": "Base", "x_vector_only_mode": True} if model and model.clones_only else {}
     if model and model.name.endswith("VoiceDesign"):
         body |= {"task_type": "VoiceDesign", "instructions": "A calm, clear voice."}

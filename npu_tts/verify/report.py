@@ -26,15 +26,16 @@ def _sha256(path: Path) -> str:
 def begin(engine: Engine, folder: Path, plan: Json) -> Json:
     """A folder's name is the user's, so the checkpoint is known by digests. A hub shows the one of the weights."""
     about = facts.of_engine(engine)
-    files = (path for path in folder.iterdir() if path.suffix in (".safetensors", ".bin"))
-    weights = max(files, key=lambda path: path.stat().st_size)
+    files = (path for pattern in ("*.safetensors", "*.bin") for path in folder.rglob(pattern))
+    weights = max(files, key=lambda path: (path.parent == folder, path.stat().st_size))
+    config = next((path for path in (weights.with_name("config.json"), folder / "config.json") if path.exists()), None)
     return {
         "version": FORMAT_VERSION,
         "complete": False,
         "passed": False,
         "date": datetime.now(timezone.utc).date().isoformat(),
         **about,
-        "checkpoint": {"config_sha256": _sha256(folder / "config.json"), "weights_sha256": _sha256(weights)},
+        "checkpoint": {"config_sha256": config and _sha256(config), "weights_sha256": _sha256(weights)},
         "plan": plan,
         "checks": [],
     }

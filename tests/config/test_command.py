@@ -65,7 +65,7 @@ def test_the_cards_are_asked_unless_a_chip_is_named(npu_smi):
 @pytest.mark.parametrize(
     ("args", "said"),
     [
-        (["resolve", "someone/else"], "not known as Qwen3-TTS or VoxCPM"),
+        (["resolve", "someone/else"], "not a model that npu-tts knows"),
         (["resolve", "./nowhere"], "neither a folder nor a hub id"),
         (["resolve", QWEN.hub_id, "--devices", "7-0"], "not a list of devices"),
         (["resolve", QWEN.hub_id, "--omni-version", "0.14.0"], "knows vLLM-Omni 0.16 to 0.32"),

@@ -38,7 +38,8 @@ class Case:
 
     def stock(self, kind: Kind) -> bool:
         """Whether upstream's own stages serve a model of this kind."""
-        return self.kind is kind and not self.ours and self.top.get("pipeline", kind.stock) == kind.stock
+        named = self.top.get("pipeline", kind.stock) == kind.stock
+        return self.kind is kind and not self.ours and not kind.port and named
 
     def stage(self, stage_id: int, kind: Kind) -> Iterator[Section]:
         """That stage, if it is one of upstream's for this kind of model."""
@@ -52,7 +53,9 @@ class Case:
     @property
     def frame_rate(self) -> float | None:
         rates = {
-            model.frame_rate for model in ([self.model] if self.model else models.MODELS) if model.kind is self.kind
+            model.frame_rate
+            for model in ([self.model] if self.model else models.every_model())
+            if model.kind is self.kind
         }
         return min(rates, default=None)
 
@@ -103,7 +106,7 @@ def ranks(stage: Section) -> int:
 def _kind_in(loaded: Deployment) -> Kind | None:
     """From what the file says of its model, where it says anything."""
     first = loaded.stages.get(0, Section(loaded.top.place))
-    for kind in reversed(models.KINDS):
+    for kind in reversed(models.every_kind()):
         if loaded.top.get("pipeline") in (kind.stock, kind.ours) or first.get("model_arch") in kind.architectures:
             return kind
     if "voxcpm2_runtime_config" in str(first.get("hf_overrides")):

@@ -41,8 +41,9 @@ def tree(plan: Plan) -> dict[str, Any]:
         **FIXED,
         "hf_overrides": engine,
     }
-    if plan.model.kind is models.QWEN3_TTS:
-        stage["default_sampling_params"] = Why(QWEN_SAMPLING, "The makers' defaults, with no fixed seed.")
+    kind = plan.model.kind
+    if sampling := QWEN_SAMPLING if kind is models.QWEN3_TTS else kind.port and kind.port.sampling:
+        stage["default_sampling_params"] = Why(dict(sampling), "The makers' defaults, with no fixed seed.")
     return {
         "pipeline": Why(plan.model.kind.ours, "One stage, on the npu-tts engine."),
         "async_chunk": Why(False, "A hand-over between stages. This pipeline streams without it."),

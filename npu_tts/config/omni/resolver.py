@@ -45,8 +45,9 @@ def _on_ours(plan: Plan) -> bool:
     if release in WITH_OUR_PIPELINE and not wishes.stock:
         return wishes.profile != "safe" or not stock_runs(model, plan.hardware, release)
     if release not in model.kind.stock_releases:
+        others = "" if model.kind.port else f": {spell(model.kind.stock_releases)} have it"
         raise InputError(
-            f"The stock stages of vLLM-Omni 0.{release} lack {model.name}: {spell(model.kind.stock_releases)} have it. "
+            f"The stock stages of vLLM-Omni 0.{release} lack {model.name}{others}. "
             f"Use `vllm serve` on vLLM-Omni {spell(WITH_OUR_PIPELINE)}, where npu-tts serves it, or npu_tts.load."
         )
     return False

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import npu_tts
+from npu_tts.config import ports
 from npu_tts.dryrun import faults
 from npu_tts.engine.selfcheck.order import Order
 from npu_tts.engine.selfcheck.store import digest
@@ -17,6 +19,7 @@ from npu_tts.platform.host import in_dry_run
 
 _PACKAGES = ("torch", "torch-npu", "triton", "triton-ascend")
 _OUR_CODE = ("ops", "layers", "graph", "models", "engine/selfcheck")
+_CONFIGS = ("config.json", "*/config.json", "*/config.yaml")
 _VARIABLES = (
     *("TASK_QUEUE_ENABLE", "ASCEND_LAUNCH_BLOCKING", "PYTORCH_NPU_ALLOC_CONF", "TORCH_NPU_USE_COMPATIBLE_IMPL"),
     *("NPU_TTS_TRITON", faults.VARIABLE),
@@ -30,10 +33,17 @@ def _below_torch(device: torch.device) -> dict[str, Any]:
     return {part.lower(): version(part) for part in ("CANN", "DRIVER")}
 
 
+def _code_of(port: ports.Port) -> list[Path]:
+    """The files beside its family's, if this process uses it."""
+    file = getattr(sys.modules.get(port.family.partition(":")[0]), "__file__", None)
+    return sorted(Path(file).parent.glob("*.py")) if file else []
+
+
 def key_of(order: Order, off: frozenset[str]) -> dict[str, Any]:
     device, package = torch.device(order.device), Path(npu_tts.__file__).parent
     code = sorted(file for part in _OUR_CODE for file in (package / part).rglob("*.py"))
-    configs = sorted(file for pattern in ("config.json", "*/config.json") for file in order.folder.glob(pattern))
+    code += [file for port in ports.registered() for file in _code_of(port) if not file.is_relative_to(package)]
+    configs = sorted(file for pattern in _CONFIGS for file in order.folder.glob(pattern))
     settings = tree_map_only(torch.Tensor, lambda tensor: f"a tensor of {tuple(tensor.shape)}", order.settings)
     return {
         "chip": torch.get_device_module(device).get_device_name(device),

@@ -7,11 +7,10 @@ from numbers import Integral, Real
 from pathlib import Path
 
 import numpy as np
-from tokenizers import Tokenizer
 
 from npu_tts.errors import InputError
-from npu_tts.models.checkpoint import require
 from npu_tts.models.interface import SLOW_SECONDS_PER_TOKEN, Prompt, Request
+from npu_tts.models.text import read_tokenizer
 from npu_tts.models.voxcpm.clips import VoxClipEncoder
 from npu_tts.models.voxcpm.config import AUDIO_START, REFERENCE_END, REFERENCE_START, read_config
 from npu_tts.profiler import stage
@@ -22,7 +21,6 @@ OPTIONS = ("guidance", "attempts", "with_reference")
 _SUSPECT_PER_TOKEN, _GRACE = 6, 10
 _SPACE = re.compile(r"\s+")
 _HAN_WORD = re.compile("[\u4e00-\u9fff]{2,}")
-_MARKER = re.compile(r"<\|.*\|>")
 
 
 @dataclass(frozen=True)
@@ -47,16 +45,7 @@ class VoxFrontend:
     def __init__(self, folder: Path) -> None:
         self.config = read_config(folder)
         self.clips = VoxClipEncoder(folder, self.config)
-        path = require(folder / "tokenizer.json")
-        try:
-            self._tokenizer = Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
-        except Exception as error:  # the Rust library raises the base class
-            raise InputError(f"{path} is not a tokenizer: {error}") from None
-        added = self._tokenizer.get_added_tokens_decoder().values()  # a file need not call each marker special
-        self._tokenizer.add_special_tokens([token.content for token in added if _MARKER.fullmatch(token.content)])
-        self._tokenizer.encode_special_tokens = True  # so that a marker in the user's text stays text
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
+        self._tokenizer = read_tokenizer(folder / "tokenizer.json")
         frame_rate = self.config.vae.out_rate / (self.config.patch * math.prod(self.config.vae.decoder_strides))
         self.frames_per_token = round(SLOW_SECONDS_PER_TOKEN * frame_rate)
 

@@ -63,7 +63,7 @@ def other_model(case: Case) -> Faults:
     if case.model is None:
         return
     kind, first = case.model.kind, case.stages.get(0, case.top)
-    others = {name for other in models.KINDS for name in (other.stock, other.ours, *other.architectures)}
+    others = {name for other in models.every_kind() for name in (other.stock, other.ours, *other.architectures)}
     for section, key in ((case.top, "pipeline"), (first, "model_arch")):
         if section.get(key) in others - {kind.stock, kind.ours, *kind.architectures}:
             message = f"{key} is {section[key]}, which cannot load {case.model.name}."
@@ -73,12 +73,13 @@ def other_model(case: Case) -> Faults:
 @rule("vllm_omni/config/config_factory.py", since(20))
 def unknown_pipeline(case: Case) -> Faults:
     name = case.top.get("pipeline")
-    known = {name for kind in models.KINDS for name in (kind.stock, kind.ours)}
+    known = {name for kind in models.every_kind() for name in (kind.stock, kind.ours)}
     if name == "qwen3_tts_fused":
         message = "pipeline qwen3_tts_fused runs on CUDA only, so the server cannot start."
         yield error(case.top, "pipeline", message, f"Use {models.QWEN3_TTS.ours}, our single stage for Ascend.")
     elif name and name not in known and (case.kind or case.ours):
-        names = f"{case.kind.ours} or {case.kind.stock}" if case.kind else "a name that `npu-tts config resolve` writes"
+        usual = {case.kind.ours, case.kind.stock} if case.kind else {"a name that `npu-tts config resolve` writes"}
+        names = " or ".join(sorted(usual))
         report = error if case.ours else note  # another plugin may register it
         yield report(
             case.top, "pipeline", f"pipeline {name} is not a known one, so the start may fail.", f"Use {names}."
@@ -122,5 +123,5 @@ def unsupported_chip(case: Case) -> Faults:
 @rule("npu_tts/config/models.py")
 def unknown_model(case: Case) -> Faults:
     if case.kind is None:
-        message = "The model is not known as Qwen3-TTS or VoxCPM, so only the rules for every model were applied."
-        yield note(case.top, "model", message, "If it is one of them, give its folder or released id with --model.")
+        message = "The model is not one that npu-tts knows, so only the rules for every model were applied."
+        yield note(case.top, "model", message, "If it should be, give its folder or released id with --model.")

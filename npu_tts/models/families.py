@@ -1,0 +1,58 @@
+"""Which families there are, and which one a checkpoint or a release's name belongs to."""
+
+import pkgutil
+from collections.abc import Iterator
+from itertools import chain
+from pathlib import Path
+
+from npu_tts.config import models, ports
+from npu_tts.errors import InputError
+from npu_tts.models import qwen3_tts, voxcpm
+from npu_tts.models.checkpoint import read_json
+from npu_tts.models.interface import Family
+
+FAMILIES: tuple[Family, ...] = (qwen3_tts.FAMILY, voxcpm.FAMILY)  # the others are ports, imported on first use
+
+
+def family_in(port: ports.Port) -> Family:
+    try:
+        return pkgutil.resolve_name(port.family)
+    except (AttributeError, ImportError, ValueError) as error:
+        raise InputError(f"{port.title} is registered, and its {port.family} cannot be imported: {error}") from error
+
+
+def family_of(folder: Path) -> Family:
+    """The family of the checkpoint in `folder`, by its config files alone."""
+    config = models.reader(folder)("config.json") or {}
+    for family in FAMILIES:
+        if family.recognises(config):
+            return family
+    if (model := models.ported(models.reader(folder))) and model.kind.port:
+        return family_in(model.kind.port)
+    config = read_json(folder / "config.json")
+    found = {key: config[key] for key in ("model_type", "tokenizer_type", "architecture") if key in config}
+    known = ", ".join([*(family.title for family in FAMILIES), *(port.title for port in ports.registered())])
+    raise InputError(f"{folder / 'config.json'} describes a model that npu-tts lacks: {found}. It has: {known}.")
+
+
+def _releases() -> Iterator[tuple[Family, str, str]]:
+    for family in chain(FAMILIES, map(family_in, ports.registered())):
+        yield from ((family, release, alias) for release, alias in family.releases.items())
+
+
+def make_checkpoint(name: str, folder: Path, size: str = "tiny", seed: int = 0, frames: int | None = None) -> None:
+    """Write seeded random weights in the layout of the release `name`. They make noise, not speech.
+
+    The noise ends after about `frames` frames, or never if that is 0. Each family has its own default.
+    """
+    if size not in ("tiny", "deep", "real"):
+        raise InputError(f"Unknown size {size!r}. Use tiny, deep or real.")
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} exists and is not an empty folder. Name a new one: nothing is overwritten.")
+    wanted = name.rpartition("/")[2].lower()
+    for family, release, alias in _releases():
+        if wanted in (release.lower(), alias) and family.synthesise_checkpoint:
+            family.synthesise_checkpoint(release, folder, size, seed, frames)
+            return
+    known = ", ".join(f"{release} ({alias})" for _, release, alias in _releases())
+    raise InputError(f"Unknown release {name!r}. Use one of: {known}.")
