@@ -30,7 +30,7 @@ def checkpoint(tmp_path_factory):
             frames = VOX_CLOCK if name.startswith("voxcpm") else CLOCK
         path = home / f"{name}-{size}-{frames}"
         if not path.exists():
-            make_checkpoint(name if name.startswith("voxcpm") else f"qwen-{name}", path, size, frames=frames)
+            make_checkpoint(name if name.startswith(("voxcpm", "spark")) else f"qwen-{name}", path, size, frames=frames)
         return path
 
     return folder

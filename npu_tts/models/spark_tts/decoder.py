@@ -1,0 +1,95 @@
+"""The device half: each step of the language model fills in one code of a slot's frame, and the vocoder hears it."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from npu_tts.graph import Buckets, Graphed, GraphPool
+from npu_tts.layers.sampler import Sampling
+from npu_tts.models import language
+from npu_tts.models.decoder import Row, Stream
+from npu_tts.models.language import Backbone, Head, Turn
+from npu_tts.models.lookahead import LookaheadDecoder
+from npu_tts.models.spark_tts.choices import Choices
+from npu_tts.models.spark_tts.clips import check_codes
+from npu_tts.models.spark_tts.config import Config, codec_folder, language_folder, read_config
+from npu_tts.models.spark_tts.prompt import KINDS, SPEECH, VOICE, SparkPrompt
+from npu_tts.models.spark_tts.tensors import open_codec
+from npu_tts.models.spark_tts.vocoder import BiCodec
+from npu_tts.ops import Target
+
+
+class _Speaker:
+    """A frame is a semantic code and the voice's codes. Each slot keeps its latest, so a voice builds up in place."""
+
+    status_width = 1
+
+    def __init__(self, target: Target, folder: Path, config: Config, buckets: Buckets) -> None:
+        shape = language.read_config(folder)
+        self.choices, read = Choices(folder, shape, config), language.open_weights(folder, shape)
+        head = Head.of(shape, read, self.choices.tokens)
+        self.backbone = Backbone(target, shape, read, buckets, head, self.choices.allowed)
+        self.caches, self.weight_bytes = [self.backbone.cache], self.backbone.weight_bytes
+        self.blank_frame = torch.tensor([config.codes] + [0] * config.speaker_encoder.token_num)
+        self._codes = target.put(self.choices.codes)
+        self._frames = target.put(self.blank_frame.repeat(buckets.slots, 1))
+
+    def begin(self, slot: Tensor, frame: Tensor) -> None:
+        self._frames.index_copy_(0, slot, frame)
+
+    def frame(self, places: Tensor, control: Tensor, *inputs: Any) -> tuple[Tensor, Tensor]:
+        """`places` (batch, frame width) is True where this step's code goes. Once a speech has ended, it stays so."""
+        chosen, status = self.backbone.step(control, *inputs)
+        before = self._frames.index_select(0, control[0])
+        frames = torch.where(
+            places & (before != self.choices.end), self._codes.index_select(0, chosen)[:, None], before
+        )
+        self._frames.index_copy_(0, control[0], frames)
+        return frames, status
+
+
+class SparkDecoder(LookaheadDecoder):
+    def __init__(self, folder: Path, target: Target, pool: GraphPool, buckets: Buckets) -> None:
+        home = codec_folder(folder)
+        self._config = config = read_config(home)
+        vocoder = BiCodec(target, config, open_codec(home, config), buckets.slots)
+        self._speaker = _Speaker(target, language_folder(folder), config, buckets)
+        super().__init__(self._speaker, vocoder, pool, buckets)
+
+    def _capture_prefill(self, pool: GraphPool) -> None:
+        self._speaker.backbone.capture_prefill(pool)
+        example = torch.tensor([0]), self._speaker.blank_frame[None]
+        self._begin = Graphed(self._speaker.begin, [example], pool=pool, name="voice")
+
+    def _start(self, slot: int, prompt: SparkPrompt) -> Stream:
+        backbone, choices = self._speaker.backbone, self._speaker.choices
+        ids = choices.ids(prompt.tokens())
+        backbone.start(slot, backbone.embed(ids), choices.among(ids), Sampling(**prompt.sampling), prompt.seed)
+        self._begin(torch.tensor([slot]), torch.tensor([[self._config.codes, *(prompt.voice or self._blank[1:])]]))
+        return Stream(prompt, None, np.zeros(0))  # as the makers', the vocoder does not hear a clip's speech
+
+    def _frame_inputs(self, rows: list[Row]) -> tuple[Tensor, ...]:
+        turns, places = [], np.zeros((len(rows), len(self._speaker.blank_frame)), bool)
+        for (slot, stream, frame, position), place in zip(rows, places, strict=True):
+            preamble = stream.prompt.preamble() if stream else ()
+            kind = preamble[frame] if frame < len(preamble) else SPEECH
+            if kind in (SPEECH, VOICE):
+                place[0 if kind == SPEECH else 1 + frame - preamble.index(VOICE)] = True
+            turns.append(Turn(slot, position, KINDS.index(kind)))
+        return torch.from_numpy(places), *self._speaker.backbone.inputs(turns)
+
+    def _spoken(self, stream: Stream, frames: np.ndarray, status: np.ndarray) -> int | None:
+        ended = frames[:, 0] == self._speaker.choices.end
+        return int(ended.argmax()) if ended.any() else None
+
+    def _silent(self, frame: np.ndarray) -> np.ndarray:
+        return np.array([self._config.codes, *frame[1:]])
+
+    def decode(self, slot: int, frames: np.ndarray) -> np.ndarray:
+        if frames.ndim == 2 and frames.shape[1] > 1:  # any other shape is refused below
+            check_codes(frames[:, 0], self._config.codes, "The semantic codes")
+            check_codes(frames[:, 1:], self._config.voice_codes, "The voice's codes")
+        return super().decode(slot, frames)

@@ -1,0 +1,51 @@
+"""A registered model under plain `vllm serve --omni`, on the real torch-npu."""
+
+import json
+
+import pytest
+
+from tests.serving.server import embedded_audio, inline, samples, serve
+from tests.support import assert_same_audio
+
+pytestmark = pytest.mark.server
+
+ARGS = "--max-num-seqs 2 --max-model-len 512"
+TEXT = "Oli otya?"
+
+
+@pytest.fixture(scope="module")
+def server(checkpoint, tmp_path_factory):
+    with serve(checkpoint("spark-tts"), tmp_path_factory.mktemp("server"), ARGS) as started:
+        yield started
+
+
+def test_served_audio_is_the_embedded_engines(server, checkpoint, clip, tmp_path):
+    requests = {
+        "id": {"text": TEXT, "voice": "248", "seed": 1},
+        "described": {"text": TEXT, "voice": "male", "seed": 2, "max_frames": 9, "pitch": "low", "temperature": 1.5},
+        "cloned": {"text": TEXT, "ref_audio": clip, "ref_text": "Hm.", "seed": 3, "max_frames": 9},
+    }
+    want = embedded_audio(checkpoint("spark-tts"), tmp_path, requests, batch_size=1, max_length=512)
+    assert "on its own pipeline" in server.log
+    streamed = server.speech(input=TEXT, voice="248", seed=1, stream=True, stream_format="audio", response_format="pcm")
+    assert_same_audio(samples(streamed.read()), want["id"])
+    extra = {"pitch": "low", "temperature": 1.5}
+    assert_same_audio(
+        server.audio(input=TEXT, voice="Male", seed=2, max_new_tokens=9, extra_params=extra), want["described"]
+    )
+    cloning = {"input": TEXT, "seed": 3, "max_new_tokens": 9}
+    assert_same_audio(server.audio(**cloning, ref_audio=inline(clip), ref_text="Hm."), want["cloned"])
+    assert server.upload({"name": "Ann", "consent": "yes", "ref_text": "Hm."}, {"audio_sample": clip}).status == 200
+    assert_same_audio(server.audio(**cloning, voice="Ann"), want["cloned"])
+
+
+def test_voices_are_listed_and_a_wrong_one_is_refused(server):
+    assert {"female", "male"} <= set(json.load(server.open("/v1/audio/voices"))["voices"])
+    refusal = server.speech(input=TEXT, voice="ryan")
+    assert refusal.status == 400 and b"Unknown voice" in refusal.read()
+
+
+@pytest.mark.slow
+def test_a_fine_tune_has_its_config_at_the_top(checkpoint, tmp_path):
+    with serve(checkpoint("spark-salt"), tmp_path, ARGS) as tuned:
+        assert len(tuned.audio(input=TEXT, voice="248", max_new_tokens=7)) == 7 * 320
