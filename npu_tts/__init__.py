@@ -29,6 +29,7 @@ __all__ = [
     "Synthesizer",
     "load",
     "load_language_model",
+    "optimize",
     "stage",
 ]
 
@@ -43,6 +44,7 @@ _HOMES = {
     "Synthesizer": "engine",
     "load": "engine",
     "load_language_model": "engine",
+    "optimize": "porting",
 }
 
 

@@ -1,0 +1,44 @@
+"""Tensors that are worked out from weights once, and again when the weights change."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from npu_tts.porting.forms import capturing
+
+_WITNESSES = 32
+
+
+def _stamp(source: Tensor) -> tuple[Any, ...]:
+    """A write through `.data` leaves the version as it was. On the host, where looking is free, a few values tell."""
+    values = source.detach().flatten()[:: 1 + source.numel() // _WITNESSES].tolist() if source.is_cpu else None
+    return source._version, source.data_ptr(), values
+
+
+def _stamps(result: Any) -> list[tuple[Any, ...]]:
+    """A folded weight is handed out, so it may be written to."""
+    return [_stamp(result)] if isinstance(result, Tensor) else []
+
+
+class Derived:
+    def __init__(self, compute: Callable[..., Any]) -> None:
+        self._compute = compute
+        self._kept: list[Any] = []  # the stamps, the result, and what watches their memory
+
+    def __call__(self, *sources: Tensor) -> Any:
+        if any(source.is_inference() for source in sources):  # these count no versions
+            return self._compute(*sources)
+        stamps, kept = [_stamp(source) for source in sources], self._kept[:]
+        if kept and kept[0] == stamps + _stamps(kept[1]):
+            return kept[1]
+        with torch.inference_mode(False), torch.no_grad():
+            result = self._compute(*sources)
+        if not capturing(sources[0].device):  # a capture computes nothing
+            # A move or a cast frees the sources. The result goes with them, before their addresses can be reused.
+            forget = self._kept.clear
+            watchers = [weakref.ref(source.untyped_storage(), lambda _: forget()) for source in sources]
+            self._kept[:] = stamps + _stamps(result), result, watchers
+        return result

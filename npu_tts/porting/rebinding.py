@@ -1,0 +1,177 @@
+"""Swaps for functions that a method calls, such as RoPE and attention in the middle of a layer's `forward`.
+
+One instance gets a copy of the method that sees other values for a few global names. All else in it, such as the KV
+cache, the masks and the norms of q and k, stays the model's own code.
+"""
+
+import dis
+import functools
+import inspect
+from collections.abc import Iterator
+from types import CellType, CodeType, FunctionType
+from typing import Any
+
+import torch
+from torch import nn
+
+from npu_tts.porting.swap import SCALARS, Attached, Declined, Swap, replaced
+
+
+class _Scope(dict[str, Any]):
+    """A few names, over a module's live globals."""
+
+    def __init__(self, names: dict[str, Any], behind: dict[str, Any]) -> None:
+        super().__init__({name: value for name, value in behind.items() if name.startswith("__")} | names)
+        self._behind = behind
+
+    def __missing__(self, name: str) -> Any:
+        return self._behind[name]
+
+
+class Overlay:
+    """An object with a few attributes replaced."""
+
+    def __init__(self, behind: Any, **attributes: Any) -> None:
+        vars(self).update(attributes, _behind=behind)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._behind, name)
+
+
+def _holds(cell: CellType, value: Any) -> bool:
+    try:
+        return cell.cell_contents is value
+    except ValueError:  # an empty cell
+        return False
+
+
+def _rebound(function: Any, names: dict[str, Any]) -> FunctionType:
+    """A decorator's wrapper is copied too, around the copy of what it wraps."""
+    if not isinstance(function, FunctionType):
+        raise Declined("its method has a decorator that cannot be copied")
+    scope, cells = function.__globals__, function.__closure__
+    if inner := getattr(function, "__wrapped__", None):
+        holds = [_holds(cell, inner) for cell in cells or ()]
+        if not any(holds):
+            raise Declined("its method has a decorator that cannot be copied")
+        copied = CellType(_rebound(inner, names))
+        cells = tuple(copied if held else cell for cell, held in zip(cells or (), holds, strict=True))
+    elif _names(function.__code__, "STORE_GLOBAL"):
+        raise Declined("its method sets a global")
+    else:
+        scope = _Scope(names, scope)
+    result = FunctionType(function.__code__, scope, function.__name__, function.__defaults__, cells)
+    result.__kwdefaults__ = function.__kwdefaults__
+    return functools.update_wrapper(result, function)  # type: ignore[return-value]
+
+
+@functools.cache
+def _names(code: CodeType, instruction: str) -> tuple[str, ...]:
+    names = [step.argval for step in dis.get_instructions(code) if step.opname == instruction]
+    names += [name for inner in code.co_consts if isinstance(inner, CodeType) for name in _names(inner, instruction)]
+    return tuple(dict.fromkeys(names))
+
+
+def methods(module: nn.Module) -> Iterator[tuple[str, Any]]:
+    """Those that its author wrote, without their decorators."""
+    kinds = [kind for kind in type(module).__mro__ if not kind.__module__.startswith(("torch.", "builtins"))]
+    for name in dict.fromkeys(name for kind in kinds for name in vars(kind) if not name.startswith("__")):
+        found = inspect.getattr_static(type(module), name)
+        if isinstance(found, FunctionType | staticmethod) and isinstance(inner := inspect.unwrap(found), FunctionType):
+            yield name, inner
+
+
+def globals_read(function: FunctionType) -> dict[str, Any]:
+    scope = function.__globals__
+    return {name: scope[name] for name in _names(function.__code__, "LOAD_GLOBAL") if name in scope}
+
+
+@functools.cache
+def roots(code: CodeType, attribute: str) -> set[str]:
+    """The globals from which the code reaches `attribute`, as it does from `torch` in `torch.nn.functional.relu`."""
+    found, root = set(), None
+    for step in dis.get_instructions(code):
+        if step.opname == "LOAD_GLOBAL":
+            root = step.argval
+        elif step.opname not in ("LOAD_ATTR", "LOAD_METHOD", "EXTENDED_ARG"):
+            root = None
+        elif root and step.argval == attribute:
+            found.add(root)
+    return found
+
+
+class Rebound(Attached):
+    def __init__(self, owner: Any, name: str, swaps: list["InnerSwap"] | None = None) -> None:
+        super().__init__(owner, name)
+        self.swaps = swaps or []
+        self._source: Any = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.owner, self.name, self.swaps)
+
+    def update(self, swaps: list["InnerSwap"]) -> None:
+        self.swaps, self._source = swaps, None
+        (self.attach if swaps else self.detach)()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        owner = self.owner
+        source = getattr(type(owner), self.name)
+        if torch.compiler.is_compiling():
+            return source(owner, *args, **kwargs)
+        if source is not self._source:
+            self._copy, self._source = _rebound(source, {s.symbol: s.stand_in() for s in self.swaps}), source
+        return self._copy(owner, *args, **kwargs)
+
+
+class InnerSwap(Swap):
+    """Stands behind the global `symbol`, for the method `name` of one module."""
+
+    def __init__(self, owner: Any, name: str, symbol: str) -> None:
+        super().__init__(owner, name)
+        self.symbol = symbol
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.owner, self.name, self.symbol)
+
+    @functools.cached_property
+    def _scope(self) -> dict[str, Any]:
+        return inspect.unwrap(getattr(type(self.owner), self.name)).__globals__
+
+    @property
+    def original(self) -> Any:
+        return self._scope[self.symbol]
+
+    def stand_in(self) -> Any:
+        return self
+
+    def require_rebindable(self) -> None:
+        if replaced(self.owner, self.name) or isinstance(vars(self.owner).get(self.name), Swap):
+            raise Declined(f"something else has replaced its {self.name}")
+        _rebound(inspect.getattr_static(type(self.owner), self.name), {})
+
+    def attach(self) -> None:
+        found = vars(self.owner).get(self.name)
+        method = found if isinstance(found, Rebound) else Rebound(self.owner, self.name)
+        method.update([*method.swaps, self])
+
+    def detach(self) -> None:
+        super().detach()
+        if self.owner is not None and isinstance(method := vars(self.owner).get(self.name), Rebound):
+            method.update([swap for swap in method.swaps if swap is not self])
+
+
+class Opaque:
+    """A probe's stand-in for an argument that must not matter. Any use of it raises."""
+
+    __slots__ = ()
+
+    def __bool__(self) -> bool:
+        raise TypeError("it depends on an argument that the fused operator does not take")
+
+
+_OPAQUE = Opaque()
+
+
+def constant(value: Any) -> Any:
+    """An argument as a probe passes it, and as a plan is keyed by it."""
+    return value if type(value) in SCALARS else _OPAQUE

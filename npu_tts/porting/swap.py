@@ -1,0 +1,207 @@
+"""What stands in for a method of one object. No class and no global is changed, so no other model is."""
+
+import functools
+import logging
+import weakref
+from collections.abc import Callable, Hashable, Iterable
+from types import MethodType
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from npu_tts.ops.compare import distance
+from npu_tts.ops.contract import FLOATS, Kernel, Operator, dtype_name
+from npu_tts.porting import forms
+
+logger = logging.getLogger(__name__)
+
+SCALARS = frozenset({bool, int, float, str, type(None)})
+DEVICES = ("npu", "cuda", "cpu")
+_PLAIN = (Tensor, nn.Parameter)
+_MAX_PLANS = 32
+_AUDIT_TOLERANCES = 4  # both sides round, and a merged matmul sums in another order
+
+
+class Declined(Exception):
+    """Why the model's own code must run."""
+
+
+class NothingToGain(Declined):
+    """The model's own code is as good for this call, so nobody is warned."""
+
+
+class NotYet(Declined):
+    """The next such call may do better."""
+
+
+class Attached:
+    """An instance attribute that hides a method. It holds its owner weakly, so that `del model` frees the weights."""
+
+    def __init__(self, owner: Any, name: str) -> None:
+        self._owner, self.name = weakref.ref(owner), name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy belongs to the owner's copy, and confirms its matches anew."""
+        return type(self), (self.owner, self.name)
+
+    @property
+    def owner(self) -> Any:
+        return self._owner()
+
+    def method(self, owner: Any) -> Kernel:
+        """The hidden method, bound to the owner or its twin."""
+        found = next(vars(kind)[self.name] for kind in type(owner).__mro__ if self.name in vars(kind))
+        return found.__get__(owner, type(owner))
+
+    @property
+    def __wrapped__(self) -> Kernel:
+        """For `inspect.signature`, by which transformers decides what to pass."""
+        return self.method(self.owner)
+
+    def attach(self) -> None:
+        vars(self.owner)[self.name] = self
+
+    def detach(self) -> None:
+        if self.owner is not None and vars(self.owner).get(self.name) is self:
+            del vars(self.owner)[self.name]
+
+
+class Swap(Attached):
+    """Runs a fused operator for each kind of call on which it has matched the model's own code, and that code else."""
+
+    operator: ClassVar[str]
+
+    def __init__(self, owner: Any, name: str = "forward") -> None:
+        super().__init__(owner, name)
+        self.forms: list[str] = []
+        self.fallbacks: list[str] = []
+        self.off = self.audited = self.failed_audit = False
+        self._plans: dict[Hashable, Kernel | Declined] = {}
+
+    def recognise(self) -> str:
+        """What the model's own code computes, in words, if that is this operator. Changes nothing."""
+        raise NotImplementedError
+
+    def kind_of_call(self, *args: Any, **kwargs: Any) -> Hashable:
+        """All that a plan depends on. It runs at every call."""
+        raise NotImplementedError
+
+    def plan(self, *args: Any, **kwargs: Any) -> Kernel:
+        """Confirm the match on samples like these arguments, and return the fast path for them."""
+        raise NotImplementedError
+
+    def own(self, *args: Any, **kwargs: Any) -> Any:
+        return self.method(self.owner)(*args, **kwargs)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.off or torch.compiler.is_compiling() or torch.jit.is_tracing():
+            return self.own(*args, **kwargs)
+        try:
+            result = self._fast_path(args, kwargs)(*args, **kwargs)
+        except Declined as why:
+            self.fall_back(why)
+        else:
+            return self._audit(result, self.own(*args, **kwargs)) if self.audited else result
+        return self.own(*args, **kwargs)
+
+    def _fast_path(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Kernel:
+        kind = self.kind_of_call(*args, **kwargs)
+        if (plan := self._plans.get(kind)) is None:
+            if len(self._plans) >= _MAX_PLANS:
+                raise Declined(f"it has had over {_MAX_PLANS} kinds of call")
+            try:
+                plan = self.plan(*args, **kwargs)
+            except NotYet:
+                raise
+            except Exception as error:
+                plan = declined(error)
+            self._plans[kind] = plan
+        if isinstance(plan, Declined):
+            raise type(plan)(*plan.args)
+        return plan
+
+    def _audit(self, ours: Any, theirs: Any) -> Any:
+        self.failed_audit |= distance(ours, theirs) > _AUDIT_TOLERANCES
+        return theirs
+
+    def fall_back(self, why: Declined) -> None:
+        if str(why) not in self.fallbacks:
+            self.fallbacks.append(str(why))
+            if not isinstance(why, NothingToGain):
+                _warn_once(f"{self.operator} runs the model's own code for a call: {why}")
+
+    def choose(self, operator: Operator, device: torch.device, dtype: torch.dtype, **sizes: int) -> forms.Chosen:
+        require_no_capture(device)
+        chosen = forms.choose(operator, device, dtype, **sizes)
+        self.note(chosen.form, device, dtype, chosen.reason)
+        if chosen.reason and device.type == "npu":
+            _warn_once(f"{self.operator} takes the form {chosen.form!r}: {chosen.reason}")
+        return chosen
+
+    def note(self, form: str, device: torch.device, dtype: torch.dtype, reason: str = "") -> None:
+        text = f"{form} on {forms.hardware(device)} in {dtype_name(dtype)}" + f" ({reason})" * bool(reason)
+        if text not in self.forms:
+            self.forms.append(text)
+
+    def refresh(self) -> None:
+        """Forget all that was worked out from the weights."""
+        self._plans.clear()
+
+    def detach(self) -> None:
+        self.off = True  # another library may have wrapped it since
+        self.refresh()
+        super().detach()
+
+
+def declined(error: Exception) -> Declined:
+    """For an error in examining anybody's code. It drops the traceback, which holds the arguments."""
+    if isinstance(error, Declined):
+        return type(error)(*error.args)
+    cause = str(error).strip().partition("\n")[0][:100]
+    return Declined(f"it fails on sample input ({type(error).__name__}: {cause})")
+
+
+def require_no_capture(device: torch.device) -> None:
+    if forms.capturing(device):
+        raise NotYet("it cannot be set up during a capture; call the model once before")
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    logger.warning("npu_tts.optimize: %s.", message)
+
+
+def require_inference(x: Tensor, others: Iterable[Tensor] = ()) -> None:
+    """Decline a call that the fused operators are not for."""
+    device, recording = x.device, torch.is_grad_enabled()
+    if (kind := device.type) not in DEVICES:
+        raise NothingToGain(f"there are no fused operators on {kind}")
+    if torch.is_autocast_enabled(kind):
+        raise Declined("autocast is on; cast the model instead")
+    for tensor in (x, *others):
+        if recording and tensor.requires_grad:
+            raise Declined("autograd is recording; call the model under torch.no_grad()")
+        if type(tensor) not in _PLAIN:
+            raise Declined(f"a tensor is a {type(tensor).__name__}")
+        if tensor.device != device:
+            raise Declined("its tensors are on several devices")
+    if x.layout is not torch.strided or x.is_nested:
+        raise Declined("the input is sparse or nested")
+    if x.dtype not in FLOATS:
+        raise Declined(f"no fused operator takes {dtype_name(x.dtype)}")
+    if not x.numel() or not x.dim():
+        raise NothingToGain("the input is empty or a scalar")
+
+
+def settings(module: Any) -> tuple[Any, ...]:
+    """The attributes that may steer a module's code, such as `training` and an epsilon."""
+    return tuple([value for value in vars(module).values() if type(value) in SCALARS])
+
+
+def replaced(owner: Any, name: str) -> bool:
+    """Whether someone else has hidden this method. transformers 4 leaves the method itself there."""
+    found: Callable[..., Any] | None = vars(owner).get(name)
+    if found is None or isinstance(found, Attached):
+        return False
+    return found != MethodType(getattr(type(owner), name), owner)

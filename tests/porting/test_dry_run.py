@@ -1,0 +1,50 @@
+"""Runs `on_npu.py` on the real torch-npu, and with it the tiny models on transformers 5."""
+
+import re
+import sys
+
+import pytest
+
+from tests.support import NPU_TTS, ROOT, dry_run, run, serving_python
+
+pytestmark = pytest.mark.dryrun
+_SPOILED = """
+import torch, npu_tts
+norm, x = torch.nn.RMSNorm(32).npu(), torch.ones(2, 32).npu()
+print(npu_tts.optimize(norm))
+with torch.no_grad():
+    assert torch.allclose(norm(x).cpu(), torch.ones(2, 32))
+"""
+
+
+def checks(folder, chip, python, *selection):
+    command = python, "-m", "pytest", "-xq", "tests/porting/on_npu.py", *selection
+    done, report = dry_run(folder, *command, chip=chip, python=python, cwd=ROOT)
+    assert re.search(r"^\d+ passed", done.stdout, re.MULTILINE), done.stdout
+    assert report["cpu_fallbacks"] == 0
+    assert not [found for found in report["findings"] if found["kind"] == "contract_violation"]
+
+
+def test_910b(tmp_path):
+    checks(tmp_path, "910B3", sys.executable)
+
+
+def test_310p(tmp_path):
+    checks(tmp_path, "310P", sys.executable, "-k", "not halved")
+
+
+@pytest.mark.server
+def test_a3_on_transformers_5(tmp_path):
+    checks(tmp_path, "A3", serving_python(), "tests/porting/test_transformers.py", "-k", "not greedy")
+
+
+@pytest.mark.slow
+def test_the_launches_on_310p(tmp_path):
+    checks(tmp_path, "310P", sys.executable, "-k", "halved")
+
+
+@pytest.mark.slow
+def test_a_vendor_form_that_fails_its_trial_is_not_used(tmp_path):
+    done = run(*NPU_TTS, "dry-run", "--fault", "wrong:npu_rms_norm", "--", sys.executable, "-c", _SPOILED)
+    assert "form: reference on 910B in float32 (npu_rms_norm was" in done.stdout
+    assert "from the reference in its trial run" in done.stderr
