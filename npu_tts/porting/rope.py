@@ -69,9 +69,6 @@ class _Rope(Swap):
     def function(self, probed: bool = False) -> Kernel:
         raise NotImplementedError
 
-    def own(self, *args: Any, **kwargs: Any) -> Any:
-        return self.function()(*args, **kwargs)
-
     def recognise(self) -> str:
         """The usual calls are tried. One whose other arguments have no defaults is confirmed only with their values."""
         function, reasons = self.function(), []
@@ -185,6 +182,9 @@ def _rotate(
 class RopeFunctionSwap(_Rope, InnerSwap):
     def function(self, probed: bool = False) -> Kernel:
         return self.original
+
+    def own(self, *args: Any, **kwargs: Any) -> Any:
+        return self.original(*args, **kwargs)
 
     def recognise(self) -> str:
         self.require_rebindable()

@@ -4,7 +4,7 @@ import functools
 import logging
 import weakref
 from collections.abc import Callable, Hashable, Iterable
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any, ClassVar
 
 import torch
@@ -51,8 +51,10 @@ class Attached:
 
     def method(self, owner: Any) -> Kernel:
         """The hidden method, bound to the owner or its twin."""
-        found = next(vars(kind)[self.name] for kind in type(owner).__mro__ if self.name in vars(kind))
-        return found.__get__(owner, type(owner))
+        return self._hidden().__get__(owner, type(owner))
+
+    def _hidden(self) -> Any:
+        return next(vars(kind)[self.name] for kind in type(self.owner).__mro__ if self.name in vars(kind))
 
     @property
     def __wrapped__(self) -> Kernel:
@@ -92,6 +94,8 @@ class Swap(Attached):
         raise NotImplementedError
 
     def own(self, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(function := self._hidden(), FunctionType):  # torch.compile 2.10 cannot follow a binding
+            return function(self.owner, *args, **kwargs)
         return self.method(self.owner)(*args, **kwargs)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

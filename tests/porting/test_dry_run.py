@@ -1,4 +1,4 @@
-"""Runs `on_npu.py` on the real torch-npu, and with it the tiny models on transformers 5."""
+"""Runs `on_npu.py` on the real torch-npu, and with it the tiny models on transformers 5 and torch 2.10."""
 
 import re
 import sys
@@ -35,7 +35,8 @@ def test_310p(tmp_path):
 
 @pytest.mark.server
 def test_a3_on_transformers_5(tmp_path):
-    checks(tmp_path, "A3", serving_python(), "tests/porting/test_transformers.py", "-k", "not greedy")
+    others = "tests/porting/test_transformers.py", "tests/porting/test_lifecycle.py"
+    checks(tmp_path, "A3", serving_python(), *others, "-k", "not greedy")
 
 
 @pytest.mark.slow
