@@ -5,7 +5,7 @@ Every call still goes through the real torch-npu and is counted. Device memory i
 
 from typing import Any
 
-from npu_tts.dryrun.hooks import after_import
+from npu_tts.platform.imports import after_import
 
 
 @after_import("npu_tts.dryrun.shadow")

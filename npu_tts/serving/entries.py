@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from npu_tts.config import bundled
-from npu_tts.dryrun.hooks import after_import
 from npu_tts.errors import NpuTtsError
+from npu_tts.platform.imports import after_import
 from npu_tts.serving import active_release, logger
 
 _COMMAND = "vllm_omni.entrypoints.cli.serve", "OmniServeCommand", "cmd"

@@ -6,8 +6,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from npu_tts.dryrun.hooks import after_import
 from npu_tts.platform.host import DRY_RUN_VARIABLE
+from npu_tts.platform.imports import after_import
 from npu_tts.platform.releases import installed, minor_of
 
 _LOOPBACK = "127.0.0.1"

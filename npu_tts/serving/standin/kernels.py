@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from npu_tts.dryrun import runtime, shadow, vendor
-from npu_tts.dryrun.hooks import after_import
 from npu_tts.dryrun.vendor.elementwise import normalise, rotate
+from npu_tts.platform.imports import after_import
 
 _libraries: list[torch.library.Library] = []  # an operator lasts as long as its library
 
