@@ -2,16 +2,17 @@
 
 import atexit
 import hashlib
-import importlib.util
 import os
 import re
 import shutil
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
+from npu_tts.dryrun import wheels
 from npu_tts.dryrun.report import TOTALS
-from npu_tts.errors import InputError, NpuTtsError
+from npu_tts.errors import NpuTtsError
 from npu_tts.platform.host import cache_folder
 
 KERNEL_LIST = "kernels.txt"  # the name of each counter after the totals
@@ -23,7 +24,7 @@ _EMPTY_LIBRARIES = (
     *("acl_op_compiler", "acl_tdt_channel", "ge_runner", "graph", "hccl", "nnopbase", "opapi"),
     *("ascend_hal", "msprofiler"),  # for torch-npu's profiler, which then records the host's side alone
 )
-_HANDLES = ("Tensor", "Scalar", "IntArray", "FloatArray", "BoolArray", "TensorList", "ScalarList")
+_HANDLES = ("Scalar", "IntArray", "FloatArray", "BoolArray", "ScalarList")
 _CREATORS = (
     *(f"aclCreate{kind}" for kind in (*_HANDLES, "DataBuffer", "TensorDesc")),
     *("aclopCreateAttr", "aclprofCreateConfig"),
@@ -40,15 +41,10 @@ _LOOKED_UP = (
 )
 
 
-def stand_in() -> Path:
-    """The folder of the stand-in libraries. They are built on first use and kept."""
-    spec = importlib.util.find_spec("torch_npu")
-    if spec is None or spec.origin is None:
-        raise InputError(
-            "The dry run needs torch-npu. Install a CPU build of torch 2.13 or 2.10, then npu-tts's `dryrun` extra."
-        )
-    wheel = Path(spec.origin).with_name("lib")
-    stat = (wheel / "libtorch_npu.so").stat()
+def stand_in(wheel: Path | None = None) -> Path:
+    """The folder of the stand-in for a torch-npu's libraries. It is built on first use and kept."""
+    wheel = wheel or wheels.libraries_for(sys.executable)
+    stat = (wheel / wheels.MAIN_LIBRARY).stat()
     recipe = repr((str(wheel), stat.st_size, stat.st_mtime_ns, TOTALS)).encode()
     digest = hashlib.sha256(recipe + _RUNTIME.read_bytes() + Path(__file__).read_bytes()).hexdigest()
     folder = cache_folder() / f"dry-run-{digest[:16]}"
@@ -99,8 +95,8 @@ def _tool(*command: str | Path) -> str:
 
 def _build(wheel: Path, folder: Path) -> None:
     folder.mkdir()
-    binary = (wheel / "libtorch_npu.so").read_bytes()
-    named = {name.decode() for name in re.findall(rb"(aclnn\w+)GetWorkspaceSize\0", binary)}
+    binary = (wheel / wheels.MAIN_LIBRARY).read_bytes()
+    named = {name.decode() for name in re.findall(rb"(aclnn\w+|aclStft)GetWorkspaceSize\0", binary)}
     # Without the format-cast operators, whose sizes only CANN can work out, torch-npu takes its older route.
     operators = sorted(name for name in named if not name.startswith("aclnnNpuFormatCast"))
     linked = _tool("nm", "--dynamic", "--undefined-only", *sorted(wheel.glob("*.so")))
@@ -114,7 +110,7 @@ def _build(wheel: Path, folder: Path) -> None:
     source = [
         f"enum {{ {counters}, OPERATORS, COUNTERS = OPERATORS + {len(operators)} }};",
         runtime,
-        *(f"int {name}(void) {{ return standin_launch(OPERATORS + {i}); }}" for i, name in enumerate(operators)),
+        *(f"int {name}(void) {{ return launch_for_torch_npu(OPERATORS + {i}); }}" for i, name in enumerate(operators)),
         *(f"void *{name}(void) {{ return new_handle(); }}" for name in _CREATORS),
         *(f"int {name}(void) {{ return OK; }}" for name in sorted(no_ops)),
     ]

@@ -9,6 +9,8 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from npu_tts.dryrun import faults, sabotage
+from npu_tts.dryrun.findings import Progress
+from npu_tts.dryrun.frozen import Watch
 from npu_tts.dryrun.hooks import follow
 from npu_tts.dryrun.runtime import library
 
@@ -26,6 +28,7 @@ class _Recorder(threading.local):
     tape: list[Any] | None = None
     outer: list[Any] | None = None
     saw_wait = False
+    watch: Watch | None = None
 
 
 _recorder = _Recorder()
@@ -35,6 +38,11 @@ _stream: deque[Any] = deque()
 
 def capturing() -> bool:
     return _recorder.tape is not None
+
+
+def watch() -> Watch | None:
+    """That of the graph being captured."""
+    return _recorder.watch
 
 
 def issue(step: Step) -> None:
@@ -65,11 +73,14 @@ def _drain() -> None:
 
 def _capture_begin(_: None, graph: Any, *args: Any) -> None:
     graph.dry_run_tape = _recorder.tape = []
+    graph.dry_run_watch = _recorder.watch = Watch()
 
 
 def _replay(_: None, graph: Any) -> None:
     if _stream:
         raise RuntimeError("dry run: the last replay still waits for its task update, so a card would hang here")
+    graph.dry_run_watch.replayed()
+    Progress.work += 1
     tape = graph.dry_run_tape
     _stream.extend(tape[: len(tape) // 2] if sabotage.strike(faults.REPLAY, len(tape)) else tape)
     _drain()
@@ -80,8 +91,8 @@ def _external_wait(*args: Any) -> None:
 
 
 def _group_begin(*args: Any) -> None:
-    assert _recorder.tape is not None
-    group = _TaskGroup()
+    assert _recorder.tape is not None and _recorder.watch
+    group, _recorder.watch.is_updated = _TaskGroup(), True
     group.awaits_update, _recorder.saw_wait = _recorder.saw_wait, False
     _recorder.tape.append(group)
     _recorder.outer, _recorder.tape = _recorder.tape, group
@@ -103,7 +114,7 @@ def _update_end(*args: Any) -> None:
     _drain()
 
 
-def attach(npu: Any) -> None:
+def attach(npu: Any, on_end: Callable[[], None]) -> None:
     begin, end = npu.NPUGraph.capture_begin, npu.NPUGraph.capture_end
 
     def capture_begin(graph: Any, *args: Any, **kwargs: Any) -> None:
@@ -111,7 +122,8 @@ def attach(npu: Any) -> None:
         begin(graph, *args, **kwargs)
 
     def capture_end(graph: Any) -> None:
-        _recorder.tape = None  # also when ending fails
+        _recorder.tape = _recorder.watch = None  # also when ending fails
+        on_end()
         end(graph)
 
     npu.NPUGraph.capture_begin, npu.NPUGraph.capture_end = capture_begin, capture_end

@@ -1,6 +1,7 @@
 """Starts a command under the stand-in. Nothing outside that command's environment changes."""
 
 import os
+import re
 import signal
 import subprocess
 import tempfile
@@ -8,8 +9,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from npu_tts.dryrun import build, faults
-from npu_tts.dryrun.report import Report, Tally
+from npu_tts.dryrun import build, faults, transfer, wheels
+from npu_tts.dryrun.budget import Budget
+from npu_tts.dryrun.report import STEPS_VARIABLE, Report, Tally
 from npu_tts.errors import InputError
 from npu_tts.platform import host
 from npu_tts.platform.chips import Chip
@@ -35,6 +37,13 @@ def _environment(libraries: Path, run: Path, chip: Chip, injected: Sequence[str]
     }
 
 
+def _options(steps: Sequence[str], cuda: bool | None) -> dict[str, str]:
+    for step in steps:
+        if not re.fullmatch(r"\w+(\.\w+)*", step):
+            raise InputError(f"{step!r} is not a step. Name a function, Class.method, or the class of a module.")
+    return {STEPS_VARIABLE: " ".join(dict.fromkeys(steps))} | ({} if cuda is None else {transfer.VARIABLE: f"{cuda:d}"})
+
+
 @contextmanager
 def _signals_go_to(child: subprocess.Popen[bytes]) -> Iterator[None]:
     def forward(number: int, _: object) -> None:
@@ -54,7 +63,14 @@ def _signals_go_to(child: subprocess.Popen[bytes]) -> Iterator[None]:
 
 
 def run(
-    command: Sequence[str], chip: Chip, report: Path | None = None, injected: Sequence[str] = ()
+    command: Sequence[str],
+    chip: Chip,
+    report: Path | None = None,
+    injected: Sequence[str] = (),
+    *,
+    steps: Sequence[str] = (),
+    budgets: Sequence[Budget] = (),
+    cuda: bool | None = None,
 ) -> tuple[int, Report]:
     """The command's exit status and totals. A `report` file is kept current meanwhile, so a server can be watched."""
     injected = [*filter(None, os.environ.get(faults.VARIABLE, "").split(",")), *injected]
@@ -65,22 +81,24 @@ def run(
     if report and not os.access(report if report.exists() else report.absolute().parent, os.W_OK):
         raise InputError(f"The report {report} cannot be written. Name a file in a folder that exists.")
     live = report.resolve() if report and (report.is_file() or not report.exists()) else None
-    libraries = build.stand_in()
+    wheel = wheels.libraries_for(command[0])
+    libraries = build.stand_in(wheel)
+    options = _options(steps, cuda) | {wheels.VARIABLE: str(wheel)}
     with tempfile.TemporaryDirectory(prefix="npu-tts-") as folder:
         tally = Tally.create(Path(folder), chip.name, (libraries / build.KERNEL_LIST).read_text().split())
         try:
-            child = subprocess.Popen(command, env=_environment(libraries, Path(folder), chip, injected))
+            child = subprocess.Popen(command, env=_environment(libraries, Path(folder), chip, injected) | options)
         except OSError as error:
             raise InputError(f"Cannot start {command[0]}: {error.strerror}.") from None
         with child, _signals_go_to(child):
             written = None
             while child.returncode is None:
-                if live and (current := tally.read()) != written:
+                if live and (current := tally.read(budgets)) != written:
                     current.write(live)
                     written = current
                 with suppress(subprocess.TimeoutExpired):
                     child.wait(_REFRESH_SECONDS)
-        totals = tally.read()
+        totals = tally.read(budgets)
     if report:
         totals.write(live or report)
     return (child.returncode if child.returncode >= 0 else 128 - child.returncode), totals

@@ -2,31 +2,30 @@
 
 import json
 import os
+import statistics
 from array import array
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from npu_tts.dryrun import findings, ledger, summary
+from npu_tts.dryrun.budget import Budget
+from npu_tts.dryrun.kinds import CANNOT_SEE, KINDS
 from npu_tts.errors import NpuTtsError
 from npu_tts.platform.host import DRY_RUN_VARIABLE, in_dry_run
 
 FORMAT_VERSION = 1
 TOTALS = ("host_launches", "replays", "device_kernels", "syncs", "cpu_fallbacks", "graphs")
+FIXES = {name: kind.fix for name, kind in KINDS.items()}
 COUNTERS_FILE = "counters"
-FINDINGS_FILE = "findings"
+STEPS_VARIABLE = "NPU_TTS_DRY_RUN_STEPS"
+MODULE, STEP = "module", "step"  # tables of the ledger
 _LEGEND_FILE = "legend"
 
-# The kinds of finding, the gravest first, with the usual fix.
-FIXES = {
-    "contract_violation": "Keep the call within the vendor's contract for this chip, or use plain PyTorch there.",
-    "not_for_graphs": "Huawei documents this operator as unsupported in a graph. Use another, or leave it eager.",
-    "cpu_fallback": "torch-npu computes this on the host. Write it with operators that the NPU has.",
-    "blocking_call": "The host waits here. In a loop, keep the value on the device or copy from pinned memory.",
-    "non_contiguous_input": "The fused operator needs a copy of this input first. Produce it contiguous.",
-}
+Entries = Sequence[tuple[ledger.Key, Sequence[int]]]
 
 
 @dataclass(frozen=True)
@@ -35,10 +34,20 @@ class Report:
     totals: dict[str, int]
     kernels: dict[str, int]
     findings: list[dict[str, Any]]
+    steps: list[dict[str, Any]] = field(default_factory=list)
+    modules: list[dict[str, Any]] = field(default_factory=list)
+    budgets: list[dict[str, Any]] = field(default_factory=list)
+
+    @property
+    def within_budget(self) -> bool:
+        return all(budget["passed"] for budget in self.budgets)
+
+    def _content(self) -> dict[str, Any]:
+        parts = {name: getattr(self, name) for name in ("kernels", "findings", "steps", "modules", "budgets")}
+        return {"version": FORMAT_VERSION, "chip": self.chip, **self.totals, **parts, "cannot_see": CANNOT_SEE}
 
     def write(self, path: Path) -> None:
-        content = {"version": FORMAT_VERSION, "chip": self.chip, **self.totals}
-        text = json.dumps(content | {"kernels": self.kernels, "findings": self.findings}, indent=2) + "\n"
+        text = json.dumps(self._content(), indent=2) + "\n"
         if path.exists() and not path.is_file():  # a pipe or a terminal
             path.write_text(text)
             return
@@ -47,12 +56,37 @@ class Report:
         partial.replace(path)
 
     def summary(self) -> str:
-        totals = ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in self.totals.items())
-        lines = [f"Dry run for {self.chip}: {totals}."]
-        for found in self.findings:
-            if found["kind"] != "blocking_call":  # every upload of a weight is one; the report file lists them
-                lines.append("  {file}:{line}: {kind} x{count}: {detail}".format(**found))
-        return "\n".join(lines)
+        return "\n".join(summary.lines(self._content(), self.totals))
+
+
+def _steps(entries: Entries) -> list[dict[str, Any]]:
+    calls: defaultdict[str, Counter[int]] = defaultdict(Counter)  # by their number of launches
+    syncs = Counter[str]()
+    for key, counts in entries:
+        if key[0] == STEP:
+            calls[key[1]][key[2]] += counts[0]
+            syncs[key[1]] += counts[1]
+    steps: list[dict[str, Any]] = [
+        {
+            "name": name,
+            "calls": sizes.total(),
+            "host_launches": sum(size * count for size, count in sizes.items()),
+            "median_launches": statistics.median_low(sizes.elements()),
+            "max_launches": max(sizes),
+            "syncs": syncs[name],
+        }
+        for name, sizes in calls.items()
+    ]
+    return sorted(steps, key=lambda step: -step["host_launches"])
+
+
+def _modules(entries: Entries) -> list[dict[str, Any]]:
+    totals: defaultdict[ledger.Key, Counter[str]] = defaultdict(Counter)
+    for key, counts in entries:
+        if key[0] == MODULE:
+            totals[key].update(dict(zip(("calls", "host_launches", "own_launches", "syncs"), counts, strict=True)))
+    ordered = sorted(totals, key=lambda key: -totals[key]["own_launches"])
+    return [{"name": key[1], "class": key[2], **totals[key]} for key in ordered]
 
 
 class Tally:
@@ -61,32 +95,25 @@ class Tally:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._chip, self._kernels = json.loads((folder / _LEGEND_FILE).read_bytes())
-        self._found: Counter[bytes] = Counter()
-        self._read_up_to = 0
+        self._ledgers = ledger.Reader(folder)
 
     @classmethod
     def create(cls, folder: Path, chip: str, kernels: list[str]) -> "Tally":
         (folder / _LEGEND_FILE).write_text(json.dumps([chip, kernels]))
         (folder / COUNTERS_FILE).write_bytes(bytes(8 * (len(TOTALS) + len(kernels))))
-        (folder / FINDINGS_FILE).touch()
         return cls(folder)
 
-    def read(self) -> Report:
+    def counts(self) -> tuple[dict[str, int], dict[str, int]]:
+        """The totals, and the kernels."""
         counts = array("q", (self._folder / COUNTERS_FILE).read_bytes())
         kernels = Counter(dict(zip(self._kernels, counts[len(TOTALS) :], strict=True)))
-        with (self._folder / FINDINGS_FILE).open("rb") as file:
-            file.seek(self._read_up_to)
-            lines = [line for line in file if line.endswith(b"\n")]
-        self._read_up_to += sum(map(len, lines))
-        self._found.update(lines)
-        findings = [json.loads(line) | {"count": count} for line, count in self._found.most_common()]
-        findings.sort(key=lambda found: list(FIXES).index(found["kind"]))
-        return Report(
-            self._chip,
-            dict(zip(TOTALS, counts, strict=False)),
-            dict((+kernels).most_common()),
-            [found | {"fix": FIXES[found["kind"]]} for found in findings],
-        )
+        return dict(zip(TOTALS, counts, strict=False)), dict((+kernels).most_common())
+
+    def read(self, budgets: Sequence[Budget] = ()) -> Report:
+        (totals, kernels), entries = self.counts(), self._ledgers.read()
+        steps = _steps(entries)
+        verdicts = [budget.judge(totals["host_launches"], steps) for budget in budgets]
+        return Report(self._chip, totals, kernels, findings.ranked(entries), steps, _modules(entries), verdicts)
 
 
 def counted_apart(folder: Path) -> dict[str, str]:
@@ -104,7 +131,7 @@ def counting() -> Iterator[Counter[str]]:
         raise NpuTtsError("Launches can be counted only under `npu-tts dry-run`.")
     tally = Tally(Path(os.environ[DRY_RUN_VARIABLE]))
     added: Counter[str] = Counter()
-    before = tally.read()
+    before = tally.counts()
     yield added
-    after = tally.read()
-    added.update(Counter(after.totals | after.kernels) - Counter(before.totals | before.kernels))
+    for now, then in zip(tally.counts(), before, strict=True):
+        added.update(Counter(now) - Counter(then))

@@ -21,6 +21,9 @@ enum { PAGE = 4096 };
 static int64_t *counters;
 static bool attached;
 static __thread const char *last_error = "";
+static __thread struct { int64_t launches, syncs; } mine; /* this thread's share, which its steps and modules read */
+
+void *standin_mine(void) { return &mine; }
 
 static int fail(int code, const char *message) { last_error = message; return code; }
 static void add(int counter, int64_t n) { __atomic_add_fetch(&counters[counter], n, __ATOMIC_RELAXED); }
@@ -50,7 +53,7 @@ void standin_device_work(int counter) {
     else if (!updating) add(counter, 1);
 }
 
-static void issue(void) { add(HOST_LAUNCHES, 1); just_waited = false; }
+static void issue(void) { add(HOST_LAUNCHES, 1); mine.launches++; just_waited = false; }
 
 int standin_launch(int kernel) {
     issue();
@@ -58,9 +61,6 @@ int standin_launch(int kernel) {
     standin_device_work(kernel);
     return OK;
 }
-
-int aclopCompileAndExecute(void) { return standin_launch(LEGACY_KERNEL); }
-int aclopCompileAndExecuteV2(void) { return standin_launch(LEGACY_KERNEL); }
 
 static int graphs_held, capture_error;
 
@@ -107,19 +107,79 @@ int aclmdlRICaptureTaskUpdateEnd(void) { updating = false; return OK; }
 /* ---- Talking to shadow.py. Between enter and leave an operator's results come from the CPU, so nothing here may
  * write device memory; leave tells what the operator did. */
 
-enum { WAITED = 1, DOWNLOADED = 2, ROUND_TRIP = 4 };
-static __thread bool shadowed;
-static __thread int seen;
+enum { WAITED = 1, DOWNLOADED = 2, ROUND_TRIP = 4, LEGACY = 8, SIZED = 16, AFTER_UNSHADOWED = 32 };
+static __thread bool entered, shadowed, unshadowed;
+enum { MOST_MASKS = 64 };
+static __thread int seen, answers_held, answers_given;
+static __thread int64_t answers[MOST_MASKS];
 
 void standin_attach(void) { attached = true; }
 void standin_count(int counter) { add(counter, 1); }
-void standin_enter(bool values_follow) { shadowed = values_follow; seen = 0; }
-int standin_leave(void) { shadowed = false; return seen; }
+
+void standin_enter(bool values_follow) {
+    seen = unshadowed ? AFTER_UNSHADOWED : 0;
+    entered = true;
+    shadowed = values_follow;
+    unshadowed = false;
+}
+
+int standin_leave(void) { entered = shadowed = false; answers_held = answers_given = 0; return seen; }
+
+/* Outside enter and leave, nobody will compute a kernel's result. The next operator is told. */
+static int launch_for_torch_npu(int kernel) {
+    unshadowed |= !entered;
+    return standin_launch(kernel);
+}
+
+int aclopCompileAndExecute(void) { seen |= LEGACY; return launch_for_torch_npu(LEGACY_KERNEL); }
+int aclopCompileAndExecuteV2(void) { return aclopCompileAndExecute(); }
+
+/* After a kernel such as nonzero, torch-npu asks how much of the result it filled. The answer is all of it, unless
+ * shadow.py has given the last dimension of each such result. */
+
+typedef struct { uint64_t rank; int64_t sizes[]; } Shape;
+void *_Znam(size_t size); /* C++'s new[], because torch-npu frees the answer with delete[] */
+
+void standin_expect(int64_t size) { if (answers_held < MOST_MASKS) answers[answers_held++] = size; }
+
+Shape *aclCreateTensor(const int64_t *sizes, uint64_t rank) {
+    Shape *shape = malloc(sizeof(Shape) + rank * sizeof *sizes);
+    shape->rank = rank;
+    if (rank) memcpy(shape->sizes, sizes, rank * sizeof *sizes);
+    return shape;
+}
+
+int aclDestroyTensor(Shape *shape) { free(shape); return OK; }
+
+int aclGetViewShape(const Shape *shape, int64_t **sizes, uint64_t *rank) {
+    *rank = shape->rank;
+    *sizes = memcpy(_Znam(*rank * sizeof **sizes), shape->sizes, *rank * sizeof **sizes);
+    if (answers_given < answers_held && *rank) (*sizes)[*rank - 1] = answers[answers_given++];
+    seen |= SIZED;
+    return OK;
+}
+
+/* A list owns its tensors. */
+Shape **aclCreateTensorList(Shape **tensors, uint64_t count) {
+    Shape **list = calloc(count + 1, sizeof *list), **end = list;
+    for (uint64_t i = 0; i < count; i++)
+        if (tensors[i]) *end++ = tensors[i];
+    return list;
+}
+
+int aclDestroyTensorList(Shape **list) {
+    for (Shape **each = list; each && *each; each++) free(*each);
+    free(list);
+    return OK;
+}
 
 /* ---- Waits. Work is done as it is issued, so they only count, and fail in a capture as CANN's do. */
 
 static int wait_for(void *stream, int code) {
-    if (!just_waited || stream) add(SYNCS, 1);
+    if (!just_waited || stream) {
+        add(SYNCS, 1);
+        mine.syncs++;
+    }
     just_waited = stream != NULL;
     seen |= WAITED;
     bool refused = stream ? stream == captured_stream : capturing;
@@ -211,8 +271,9 @@ static bool device_set;
 
 int aclInit(void) {
     if (attached) return OK;
-    const char *message = "dry run: this Python did not load npu-tts, so tensors would hold garbage. Install npu-tts "
-                          "in its environment, keep PYTHONPATH, and do not pass -E, -I or -S.";
+    const char *message = "dry run: this Python did not load npu-tts, so tensors would hold garbage. Use Python 3.10 "
+                          "or later, add to PYTHONPATH without replacing it, and do not pass -E, -I or -S. "
+                          "If it has an older npu-tts, upgrade or remove that.";
     fprintf(stderr, "%s\n", message);
     return fail(BAD_ARGUMENT, message);
 }

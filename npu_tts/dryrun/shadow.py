@@ -10,8 +10,21 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from npu_tts.dryrun import capture, runtime, sabotage, values, vendor
-from npu_tts.dryrun.hooks import follow
+from npu_tts.dryrun import (
+    blind_spots,
+    capture,
+    findings,
+    generators,
+    habits,
+    runtime,
+    sabotage,
+    sized,
+    spans,
+    transfer,
+    values,
+    vendor,
+)
+from npu_tts.dryrun.hooks import after_import, follow
 from npu_tts.dryrun.values import leaves, on_device, on_host
 from npu_tts.dryrun.vendor.registry import TRAINING_CHIPS
 
@@ -20,12 +33,11 @@ Key = torch._C.DispatchKey
 
 _NO_VALUES = {
     *(aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided, aten.resize_),
-    *(aten.set_, aten._unsafe_view, aten.lift_fresh, aten.record_stream, aten.is_pinned, aten._pin_memory),
+    *(aten.set_, aten._unsafe_view, aten.record_stream, aten.is_pinned, aten._pin_memory),
     *(aten._local_scalar_dense, aten._has_compatible_shallow_copy_type),
 }
-# torch-npu reads these results back to size them, and the stand-in never wrote them.
-_SIZED_BY_DATA = {aten.nonzero, aten.masked_select, aten._unique2, aten.unique_consecutive, aten.bincount, aten.equal}
-_INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
+_UNUSABLE = object()
+_CHECKS = (RuntimeError, torch.linalg.LinAlgError)  # what torch raises about a value
 
 
 class _Route(enum.Enum):
@@ -49,44 +61,32 @@ def _route(op: Any) -> _Route | Key:
         return Key.CompositeImplicitAutograd
     if op.namespace not in ("aten", "npu", "atb"):  # a library's own operator, written in Python
         return Key.PrivateUse1 if has(Key.PrivateUse1) else Key.CompositeExplicitAutograd
+    if op is aten._pad_packed_sequence.default:
+        return Key.PrivateUse1
+    if op is aten.lift_fresh.default:  # a view, but the only sign of an upload by `torch.tensor`
+        return _Route.NO_VALUES
     if (op.is_view and not has(Key.CompositeImplicitAutograd)) or torch.Tag.inplace_view in op.tags:
         return _Route.UNTOUCHED
     return _Route.NO_VALUES if op.overloadpacket in _NO_VALUES else _Route.VALUES
 
 
-def _sized_by_data(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-    if op.overloadpacket in _INDEXING:
-        return any(index is not None and index.dtype == torch.bool for index in args[1])
-    if op.overloadpacket is aten.repeat_interleave and not isinstance(args[-1 if len(args) == 1 else 1], int):
-        return kwargs.get("output_size") is None
-    return op.overloadpacket in _SIZED_BY_DATA
-
-
-def _through_torch_npu(op: Any, args: Any, kwargs: dict[str, Any], values_follow: bool) -> Any:
+def _through_torch_npu(op: Any, args: Any, kwargs: dict[str, Any], values_follow: bool, instead: Any = None) -> Any:
+    """Its result, or _UNUSABLE if that hangs on what one of its own kernels wrote, since those write nothing here."""
     runtime.library.standin_enter(values_follow)
     try:
-        return op(*args, **kwargs)
-    finally:
+        result = (instead or op)(*args, **kwargs)
+    except BaseException as error:
+        seen, result = runtime.library.standin_leave(), _UNUSABLE
+        if capture.capturing():
+            habits.refused_in_capture(error)
+            raise
+        if not (values_follow and seen & runtime.DOWNLOADED and op.namespace == "aten" and type(error) in _CHECKS):
+            raise
+    else:
         seen = runtime.library.standin_leave()
-        if seen & runtime.ROUND_TRIP:
-            runtime.count_fallback()
-            runtime.note("cpu_fallback", op._schema.name)
-        elif seen & runtime.WAITED:
-            runtime.note("blocking_call", op._schema.name)
-
-
-def _on_cpu_alone(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Counted as one launch and one sync, which is the least that it can cost."""
-    runtime.count_launch()
-    torch.get_device_module("npu").current_stream().synchronize()
-    results = op(*on_host(args), **{name: on_host(value) for name, value in kwargs.items()})
-    if op._schema.is_mutable:
-        return kwargs.get("out", args[0])
-    placed = [
-        torch.empty(r.shape, dtype=r.dtype, device="npu") if isinstance(r, Tensor) else r for r in leaves(results)
-    ]
-    values.store(on_host(placed), results)
-    return tuple(placed) if isinstance(results, tuple) else placed[0]
+    if seen:
+        habits.after_torch_npu(op, seen)
+    return _UNUSABLE if instead or (seen & runtime.SIZED and sized.is_replaced(op)) else result
 
 
 def _frozen(arg: Any) -> Any:
@@ -98,19 +98,23 @@ def _with_values(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     compute = None if op.namespace == "aten" else vendor.admit(op, args, kwargs)
     wrong = sabotage.strike(op.overloadpacket.__name__, sabotage.rows(args), capture.capturing())
     # A generator's twin must be found before torch-npu advances it, and an output only after torch-npu has sized it.
-    early = {name: on_host(value) for name, value in kwargs.items() if isinstance(value, torch.Generator)}
-    result = _through_torch_npu(op, args, kwargs, values_follow=True)
+    twin = generators.before_draw(args, kwargs) if generators.is_random(op) else None
+    instead = sized.prepare(op, args, kwargs) if op.overloadpacket in sized.OPERATORS else None
+    result = _through_torch_npu(op, args, kwargs, True, instead)
     outputs = list(leaves(result))
+    habits.in_call(op, args, kwargs, outputs[0] if outputs else None)
+    if result is _UNUSABLE or habits.is_an_integer_window(op, result):  # of a real fault, the CPU complains too
+        return sized.from_cpu(op, args, kwargs, generators.after_draw(twin, op.overloadpacket))
     if op.is_view and outputs[0].untyped_storage().data_ptr() == args[0].untyped_storage().data_ptr():
         return result  # contiguous() or to(), which had nothing to copy
-    places = on_host(outputs)
+    places = values.first_result_alone(op, on_host(outputs))
     if op.overloadpacket in (aten.zeros, aten.zero_) and result.is_contiguous():
         capture.issue(functools.partial(values.zero, places[0]))
         return result
 
     inputs = on_host(args if op is aten.copy_.default else [*map(_frozen, args)])
-    options = {name: on_host(value) for name, value in kwargs.items() if name != "pin_memory"} | early
-    form = compute or values.cpu_form(op, inputs)
+    options = {name: on_host(value) for name, value in kwargs.items() if name != "pin_memory"}
+    form = generators.after_draw(twin, compute or values.cpu_form(op, inputs))
     capture.issue(lambda: values.store(places, form(*inputs, **options)))
     if wrong:
         capture.issue(functools.partial(sabotage.spoil, places, inputs))
@@ -123,18 +127,31 @@ class Shadow(TorchDispatchMode):
         """Let torch.compile trace as usual, and shadow the graph that it produces."""
         return True
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """torch would import dynamo for this, which costs each process a second. `attach` waits for that import."""
+        return False
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
         kwargs = kwargs or {}
-        route = _route(op)
+        route, watch = _route(op), capture.watch()
         subclassed = any(kind is not Tensor for kind in types)
-        if route is _Route.UNTOUCHED or subclassed or not on_device((*args, *kwargs.values())):
+        if (route is _Route.UNTOUCHED and not watch) or subclassed or not on_device((*args, *kwargs.values())):
             return op(*args, **kwargs)
-        if route is _Route.NO_VALUES:
-            return _through_torch_npu(op, args, kwargs, values_follow=False)
-        if route is not _Route.VALUES:
+        if route is _Route.VALUES:
+            result = _with_values(op, args, kwargs)
+        elif route is _Route.NO_VALUES:
+            result = _through_torch_npu(op, args, kwargs, values_follow=False)
+            if op is aten.lift_fresh.default:
+                habits.made_from_host_data(result)
+        elif route is _Route.UNTOUCHED:
+            result = op(*args, **kwargs)
+        else:
             with self:
                 return op._op_dk(route, *args, **kwargs)
-        return (_on_cpu_alone if _sized_by_data(op, args, kwargs) else _with_values)(op, args, kwargs)
+        if watch:
+            watch.operator(args, kwargs, result)
+        return result
 
 
 def _launch(kind: str, kernel: Callable[..., object], *args: Any, **kwargs: Any) -> None:
@@ -151,7 +168,7 @@ def launch_triton(kernel: Callable[..., object], *args: Any) -> None:
     """The same for one of our own. It would take a host tensor's address for a device's."""
     if runtime.chip_family not in TRAINING_CHIPS or any(isinstance(arg, Tensor) and arg.is_cpu for arg in args):
         message = f"a Triton kernel needs one of the chips {', '.join(TRAINING_CHIPS)}, and every tensor on it"
-        runtime.note("contract_violation", message)
+        findings.note("contract_violation", message)
         raise vendor.ContractError(f"dry run: {message}")
     wrong = sabotage.strike(f"triton.{kernel.__name__}", sabotage.rows(args), capture.capturing())
     _launch("triton", kernel, *args)
@@ -160,9 +177,13 @@ def launch_triton(kernel: Callable[..., object], *args: Any) -> None:
             capture.issue(functools.partial(sabotage.spoil, on_host(args[-1:]), ()))
 
 
+def _hide_from_dynamo(dynamo: Any) -> None:
+    Shadow.__torch_dispatch__ = dynamo.disable(Shadow.__torch_dispatch__)  # type: ignore[method-assign]
+
+
 @functools.cache
-def attach() -> Shadow:
-    """Shadow this thread and every later one, for good. The cache keeps the mode alive."""
+def attach() -> tuple[Shadow, torch.library.Library]:
+    """Shadow this thread and every later one, for good. The cache keeps what it returns alive."""
     thread: Any = threading.Thread
     bootstrap = thread._bootstrap_inner
 
@@ -175,9 +196,14 @@ def attach() -> Shadow:
             torch._C._pop_torch_dispatch_stack(None)
 
     thread._bootstrap_inner = shadowed_bootstrap
+    if hasattr(TorchDispatchMode, "_should_skip_dynamo"):  # 2.10 hides no mode from dynamo
+        after_import("torch._dynamo")(_hide_from_dynamo)
     npu = torch.get_device_module("npu")
-    capture.attach(npu)
+    capture.attach(npu, habits.capture_ends)
+    generators.attach(npu)
+    spans.attach()
+    transfer.attach(torch)
     for owner in (npu, npu.Stream, npu.Event):
-        follow(owner, "synchronize", lambda *args: runtime.note("blocking_call", "synchronize"))
+        follow(owner, "synchronize", habits.synchronized)
     runtime.library.standin_attach()
-    return Shadow().__enter__()
+    return Shadow().__enter__(), blind_spots.attach(Shadow)

@@ -7,23 +7,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from npu_tts.dryrun import recurrent
 from npu_tts.dryrun.runtime import library
 
 aten = torch.ops.aten
 CPU = torch.device("cpu")
 
+_DEVICES = {torch.device("npu", index) for index in range(16)}  # quicker than asking a device for its type
+_SEQUENCES = (list, tuple)
 _HALF = (torch.float16, torch.bfloat16)
 _CONVOLUTIONS = {aten.convolution, aten._convolution}
 _SUMS = {
     *(aten.mm, aten.bmm, aten.matmul, aten.addmm, aten.baddbmm, aten.linear),
     *(aten.sum, aten.mean, aten.native_layer_norm, aten._softmax, *_CONVOLUTIONS),
 }
+_PRIVATE_EXTRAS = {aten.max_pool2d_with_indices, aten.log_sigmoid_forward, aten.native_dropout, aten._ctc_loss}
 _WIDEST = 1 << 19  # elements; a real model's weights would take too long to widen at every call
-_twins: dict[int, tuple[torch.Generator, torch.Generator]] = {}
 
 
 def leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, list | tuple):
+    if isinstance(value, _SEQUENCES):
         for item in value:
             yield from leaves(item)
     else:
@@ -32,8 +35,8 @@ def leaves(value: Any) -> Iterator[Any]:
 
 def on_device(value: Any) -> bool:
     if isinstance(value, Tensor):
-        return value.device.type == "npu"
-    if isinstance(value, list | tuple):
+        return not value.is_cpu and value.device in _DEVICES
+    if isinstance(value, _SEQUENCES):
         return any(map(on_device, value))
     return isinstance(value, torch.device) and value.type == "npu"
 
@@ -44,10 +47,8 @@ def on_host(value: Any) -> Any:
     A device tensor becomes a CPU tensor on the same bytes. Like a captured kernel, it knows an address and does not
     keep the memory alive.
     """
-    if isinstance(value, list | tuple):
+    if isinstance(value, _SEQUENCES):
         return [on_host(item) for item in value]
-    if isinstance(value, torch.Generator) and value.device.type == "npu":
-        return _twin(value)
     if not on_device(value):
         return value
     if isinstance(value, torch.device):
@@ -55,18 +56,13 @@ def on_host(value: Any) -> Any:
     storage = value.untyped_storage()
     memory = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), CPU, storage.nbytes())
     with torch.inference_mode(False):
-        return torch.empty(0, dtype=value.dtype, device=CPU).set_(
-            memory, value.storage_offset(), value.shape, value.stride()
-        )
-
-
-def _twin(generator: torch.Generator) -> torch.Generator:
-    """A CPU generator that starts anew whenever the device's has been seeded."""
-    key = generator._cdata  # type: ignore[attr-defined]
-    capturing = torch.get_device_module("npu").is_current_stream_capturing()
-    if key not in _twins or not (capturing or generator.get_offset()):
-        _twins[key] = generator, torch.Generator().manual_seed(generator.initial_seed())
-    return _twins[key][1]
+        alias = torch.empty(0, dtype=value.dtype, device=CPU)
+        alias.set_(memory, value.storage_offset(), value.shape, value.stride())
+    if value.is_conj():
+        torch._C._set_conj(alias, True)
+    if value.is_neg():
+        torch._C._set_neg(alias, True)
+    return alias
 
 
 def _worth_widening(op: Any, args: list[Any]) -> bool:
@@ -86,7 +82,7 @@ def cpu_form(op: Any, args: list[Any]) -> Callable[..., Any]:
     so otherwise a batch would differ from its rows in the last bit, and sampling would drift apart.
     """
     if not _worth_widening(op, args):
-        return op
+        return recurrent.FORMS.get(op, op)
 
     def widened(*args: Any, **kwargs: Any) -> Any:
         if op.overloadpacket is aten._softmax:
@@ -96,10 +92,17 @@ def cpu_form(op: Any, args: list[Any]) -> Callable[..., Any]:
     return widened
 
 
+def first_result_alone(op: Any, places: list[Any]) -> list[Any]:
+    """Some operators also return what only their gradient needs, which torch-npu keeps in a layout of its own."""
+    return places[:1] if op.overloadpacket in _PRIVATE_EXTRAS else places
+
+
 def store(places: list[Any], results: Any) -> None:
     """Copy each result into the memory that torch-npu gave it."""
     for place, result in zip(places, leaves(results), strict=False):
-        if isinstance(place, Tensor) and isinstance(result, Tensor) and place.data_ptr() != result.data_ptr():
+        if not isinstance(place, Tensor) or not isinstance(result, Tensor) or not result.numel():
+            continue  # batch norm has no statistics to give in inference, though torch-npu makes room for them
+        if place.data_ptr() != result.data_ptr():
             place.copy_(result if result.shape == place.shape else result.reshape(place.shape))
 
 

@@ -44,6 +44,7 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+stage_counters: list[Watcher] = []  # the dry run's. They see every thread's stages, and are no recording
 
 
 def _watchers() -> tuple[Watcher, ...]:
@@ -75,7 +76,7 @@ class stage(ContextDecorator):
         return stage(self.name)  # a decorated function may be in several threads at once
 
     def __enter__(self) -> None:
-        if watchers := _watchers():
+        if watchers := (*_watchers(), *stage_counters):
             self._ranges = _open(watchers, STAGE_PREFIX + self.name)
 
     def __exit__(self, *error: object) -> None:

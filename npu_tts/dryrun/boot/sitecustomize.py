@@ -4,6 +4,16 @@ import importlib.machinery
 import importlib.util
 import sys
 from pathlib import Path
+from typing import Any
+
+
+class _Lender:
+    """Lends npu-tts, and nothing else of its environment, to a Python that has not installed it."""
+
+    @staticmethod
+    def find_spec(name: str, path: Any = None, target: Any = None) -> Any:
+        home = str(Path(__file__).parents[3])
+        return importlib.machinery.PathFinder.find_spec(name, [home]) if name == "npu_tts" else None
 
 
 def _run_hidden_sitecustomize() -> None:
@@ -14,8 +24,8 @@ def _run_hidden_sitecustomize() -> None:
         spec.loader.exec_module(importlib.util.module_from_spec(spec))
 
 
-if importlib.util.find_spec("npu_tts"):  # without it the stand-in refuses to open a device, and says why
-    from npu_tts.dryrun.hooks import after_import
-
-    after_import("torch_npu")(lambda _: importlib.import_module("npu_tts.dryrun.shadow").attach())
+if sys.version_info >= (3, 10):  # noqa: UP036  # in an older one the stand-in refuses to open a device, and says why
+    sys.meta_path.append(_Lender)
+    if importlib.util.find_spec("npu_tts.dryrun.inside"):  # an older npu-tts of its own has none
+        importlib.import_module("npu_tts.dryrun.inside").start()
 _run_hidden_sitecustomize()

@@ -1,0 +1,140 @@
+"""Finds, in each operator's call, the habits that cost little on CUDA and much on Ascend."""
+
+import sys
+import traceback
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from npu_tts.dryrun import ai_cpu, capture, places, runtime, sized
+from npu_tts.dryrun.findings import Progress, note
+from npu_tts.dryrun.vendor.registry import TRAINING_CHIPS
+
+aten = torch.ops.aten
+
+_COPIES = {aten.to, aten._to_copy, aten.copy_}
+_NO_WORK = {*_COPIES, aten.clone, aten.contiguous, aten.zeros, aten.zero_, aten.ones, aten.fill_}
+_WINDOWS = {aten.hann_window, aten.hamming_window, aten.blackman_window, aten.bartlett_window}
+_DOUBLES = (torch.float64, torch.complex128)
+
+_READ = "Keep the value on the device (torch.where, a stop flag), and read it back once in several steps."
+_UPLOAD = "Make the tensor once, before the loop, or copy from pinned memory with non_blocking=True."
+_SIZED = "The result's size depends on data. Keep shapes fixed, with torch.where or masked_fill."
+_SYNCHRONIZE = "Wait only where the host needs a result."
+_LEGACY = "Set torch.npu.config.allow_internal_format = False and jit_compile=False, or keep it out of the graph."
+_NOISE = "Draw noise outside the graph and pass it in: argmax(probabilities / exponential noise) is a sample."
+# torch-npu refuses the first in a capture. It accepts the second, but users report that a card does not:
+# vllm-project/vllm-omni, pull requests 7546 and 7696.
+_NOT_CAPTURED = {aten.bernoulli.default, aten.multinomial.default, aten.multinomial.out}
+
+
+def _waited(op: Any, seen: int) -> None:
+    name = op._schema.name
+    if seen & runtime.SIZED or op.overloadpacket in sized.READ_BACK:
+        is_a_read = op.overloadpacket in (aten.equal, aten.allclose)
+        note("blocking_call", name, _READ if is_a_read else _SIZED, idle=True)
+        if not is_a_read and not capture.capturing():
+            note("not_for_graphs", f"{name} would stop a capture of this loop", _SIZED, ahead=True)
+    elif op.overloadpacket is aten._local_scalar_dense:
+        note("blocking_call", f"{name} (item, int or if)", _READ, idle=True)
+    elif seen & runtime.DOWNLOADED:
+        note("blocking_call", f"{name} (to the host)", _READ)
+    else:
+        note("blocking_call", f"{name} (from the host)", _UPLOAD)
+
+
+def after_torch_npu(op: Any, seen: int) -> None:
+    """`seen` is what the stand-in saw the operator do."""
+    if seen & runtime.AFTER_UNSHADOWED:
+        note("unknown_values", "a kernel before this line was launched out of the dry run's sight")
+    if seen & runtime.ROUND_TRIP and not seen & runtime.SIZED:
+        runtime.count_fallback()
+        note("cpu_fallback", op._schema.name)
+    elif seen & runtime.WAITED:
+        _waited(op, seen)
+    if seen & runtime.LEGACY and op.namespace == "aten" and op.overloadpacket not in _NO_WORK:
+        note(
+            "not_for_graphs",
+            f"{op._schema.name} runs as a legacy operator, which a capture refuses",
+            _LEGACY,
+            ahead=True,
+        )
+
+
+def made_from_host_data(tensor: Tensor) -> None:
+    """`torch.tensor(data, device=...)` and a list used as an index upload out of any dispatch mode's sight."""
+    if tensor.numel():
+        note("blocking_call", "torch.tensor, or a list as an index (from the host)", _UPLOAD)
+    if tensor.dtype in _DOUBLES:
+        note("float64", "torch.tensor")
+
+
+def synchronized(*args: Any) -> None:
+    note("blocking_call", "synchronize", _SYNCHRONIZE)
+
+
+def _on_ai_cpu(op: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    if known := ai_cpu.BY_DTYPE.get(op.overloadpacket):
+        dtype = kwargs.get("dtype") or getattr(args[0], "dtype", None)
+        if dtype in known.dtypes:
+            note("ai_cpu", f"{op._schema.name} on {dtype} (source: {known.source})", known.fix)
+    elif op.overloadpacket is not aten.index and sized.masks(op, args) and args[2].numel() > 1:
+        note("ai_cpu", f"{op._schema.name} with a mask (source: {ai_cpu.MASKED_WRITE.source})", ai_cpu.MASKED_WRITE.fix)
+
+
+_MAYBE_AI_CPU = {*ai_cpu.BY_DTYPE, *sized.INDEXING}
+
+
+def in_call(op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+    """`result` is the operator's first."""
+    packet = op.overloadpacket
+    if packet not in _NO_WORK:
+        Progress.work += 1
+    if packet in _MAYBE_AI_CPU:
+        _on_ai_cpu(op, args, kwargs)
+    if isinstance(result, Tensor) and not result.is_cpu:
+        asked = packet in _COPIES and any(arg is torch.float64 for arg in (*args, kwargs.get("dtype")))
+        if result.dtype in _DOUBLES or asked:
+            note("float64", op._schema.name + ", which gave float32" * (result.dtype is torch.float32))
+    if op in _NOT_CAPTURED:
+        inside = capture.capturing()
+        outlook = "is reported to fail in a graph" if packet is aten.multinomial else "would stop a capture"
+        note("not_for_graphs", f"{op._schema.name} {outlook}", _NOISE, ahead=not inside)
+
+
+def is_an_integer_window(op: Any, result: Any) -> bool:
+    """A fault of torch-npu 2.10 and 2.13. The program is told, and gets the window that it meant."""
+    if op.overloadpacket not in _WINDOWS or result.is_floating_point():
+        return False
+    fix = "Pass dtype=torch.float32, or make the window on the host. The dry run went on with a right one."
+    note("contract_violation", f"{op._schema.name} with no dtype, which torch-npu makes in {result.dtype}", fix)
+    return True
+
+
+def attention(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *args: Any) -> None:
+    """On 310P it is unfused with any mask."""
+    if runtime.chip_family in TRAINING_CHIPS and attn_mask is not None and attn_mask.is_floating_point():
+        note("float_mask", f"scaled_dot_product_attention with a mask of {attn_mask.dtype}")
+
+
+def refused_in_capture(error: BaseException | None) -> None:
+    """Note why a capture failed, if it was for something that no graph can hold."""
+    if not isinstance(error, RuntimeError) or hasattr(error, "dry_run_noted") or "injected" in (text := str(error)):
+        return
+    if "blocking call is not allowed" in text:
+        detail, fix = "a blocking call in a capture", "Move reads, uploads and shapes that depend on data out of it."
+    elif "aclop" in text:
+        detail, fix = "a legacy operator in a capture", _LEGACY
+    elif "captur" in text.lower() and "dry run: npu::" not in text:
+        detail, fix = text.strip().partition("\n")[0][:200], "Move this call out of the capture."
+    else:
+        return
+    error.dry_run_noted = True  # type: ignore[attr-defined]
+    lines = [*reversed([*traceback.walk_tb(error.__traceback__)]), *((each, each.f_lineno) for each in places.stack())]
+    note("not_for_graphs", detail, fix, places.place_of(lines))
+
+
+def capture_ends() -> None:
+    """A failure that no operator saw, such as that of `synchronize`, is still on its way out."""
+    refused_in_capture(sys.exc_info()[1])

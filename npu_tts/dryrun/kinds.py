@@ -1,0 +1,57 @@
+"""The kinds of finding, and the cost model that ranks them.
+
+A cost is a count times a weight, in units of one launch. The weights are conventions for ranking. They are not times,
+and nothing here was measured on a card.
+"""
+
+from dataclasses import dataclass
+
+WAIT = 10  # a wait empties the queue that hides the host's launches, so it must outrank one of them
+
+
+@dataclass(frozen=True)
+class Kind:
+    weight: int | None  # None if it stops the program or changes its results: that comes before any cost
+    fix: str
+
+
+KINDS = {
+    "contract_violation": Kind(
+        None, "Keep the call within the vendor's contract for this chip, or use plain PyTorch there."
+    ),
+    "frozen_value": Kind(
+        None, "A replay keeps the capture's numbers and addresses. Hold this in a device tensor, and set it with copy_."
+    ),
+    "not_for_graphs": Kind(
+        None, "Huawei documents this operator as unsupported in a graph. Use another, or leave it eager."
+    ),
+    "needs_transfer": Kind(
+        None,
+        "The dry run added `from torch_npu.contrib import transfer_to_npu`. On a card, put that after `import torch`, "
+        'or say "npu".',
+    ),
+    "cuda_import": Kind(None, "This package needs CUDA. Guard the import, and see that the other path gives audio."),
+    "unknown_values": Kind(
+        None, "The dry run's own limit: results after this may be garbage. Is `_disable_current_modes` in use here?"
+    ),
+    "cpu_fallback": Kind(2 * WAIT, "torch-npu computes this on the host. Write it with operators that the NPU has."),
+    "float_mask": Kind(  # 15 launches in the place of 2
+        13, "Pass a bool mask, True where a position is visible, or is_causal=True. A float mask unfuses attention."
+    ),
+    "blocking_call": Kind(
+        WAIT, "The host waits here. In a loop, keep the value on the device or copy from pinned memory."
+    ),
+    "ai_cpu": Kind(WAIT, "Give it a dtype that the AI Core has."),
+    "float64": Kind(1, "Use float32, or do this on the host. The NPU casts to float32 when asked for float64."),
+    "non_contiguous_input": Kind(1, "The fused operator needs a copy of this input first. Produce it contiguous."),
+}
+ONE_OFF = "Outside any loop, as when weights are uploaded. Nothing to fix."
+
+CANNOT_SEE = (
+    "time",
+    "code that this run did not reach",
+    "CANN's arithmetic, and its checks beyond the documented contracts",
+    "AI_CPU operators beyond the known ones",
+    "races between streams, and limits on graphs",
+    "work outside PyTorch, such as ONNX Runtime's",
+)

@@ -1,0 +1,92 @@
+"""Whose line of code is at work: the user's, a general-purpose library's, or neither's."""
+
+import enum
+import os
+import re
+import sys
+import sysconfig
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from types import FrameType
+from typing import NamedTuple
+
+
+class Owner(enum.Enum):
+    HIDDEN = enum.auto()  # Python's own, torch's, torch-npu's and the dry run's
+    LIBRARY = enum.auto()
+    USER = enum.auto()  # all the rest, so a model's own package too, wherever it is installed
+
+
+_HIDDEN_PACKAGES = {"torch", "torch_npu", "torchair"}
+_LIBRARIES = {
+    *("transformers", "diffusers", "accelerate", "peft", "safetensors", "huggingface_hub", "modelscope"),
+    *("torchaudio", "torchvision", "torchmetrics", "einops", "numpy", "lightning", "pytorch_lightning"),
+    *("npu_tts", "vllm", "vllm_ascend", "vllm_omni", "click", "tqdm", "pytest", "_pytest", "pluggy"),
+}
+_STANDARD = f"{Path(os.__file__).parent}{os.sep}"
+_HIDDEN_FILES = (
+    "<frozen ",
+    "<eval_with_key>",
+    f"{Path(__file__).parent}{os.sep}",
+    sysconfig.get_path("scripts") + os.sep,
+)
+_PROCESS_START = f"{_STANDARD}multiprocessing{os.sep}process.py"  # below it lie the parent's frames, or a launcher's
+# What a library does once for each weight or each graph, which is no loop of the model's.
+_SETTING_UP = re.compile(r"(^|_)(load|save)(_|$)|^(_apply|from_pretrained|__enter__)$")
+
+_owners: dict[str, Owner] = {}
+
+
+class Place(NamedTuple):
+    file: str
+    line: int
+    via_file: str | None = None  # the innermost line of a library that the user's line called
+    via_line: int | None = None
+
+
+def is_installed(file: str) -> bool:
+    return "-packages" + os.sep in file
+
+
+def owner_of_file(file: str, module: str) -> Owner:
+    package = module.partition(".")[0]
+    if package in _HIDDEN_PACKAGES or file.startswith(_HIDDEN_FILES):
+        return Owner.HIDDEN
+    if file.startswith(_STANDARD) and not is_installed(file):
+        return Owner.HIDDEN
+    return Owner.LIBRARY if package in _LIBRARIES else Owner.USER
+
+
+def owner(frame: FrameType) -> Owner:
+    file = frame.f_code.co_filename
+    if file in _owners:
+        return _owners[file]
+    name = getattr(frame.f_globals.get("__spec__"), "name", None) or frame.f_globals.get("__name__")
+    found = owner_of_file(file, str(name))
+    if not file.startswith("<string"):  # `python -c`, but also what any library compiles for itself
+        _owners[file] = found
+    return found
+
+
+def stack() -> Iterator[FrameType]:
+    """This thread's frames, from the innermost."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code.co_filename != _PROCESS_START:
+        yield frame
+        frame = frame.f_back
+
+
+def place_of(lines: Iterable[tuple[FrameType, int]]) -> Place:
+    """The user's innermost line. A program that is all libraries gets their innermost."""
+    via = None
+    for frame, line in lines:
+        here = frame.f_code.co_filename, line
+        if (whose := owner(frame)) is Owner.USER:
+            return Place(*here, *via or ())
+        if whose is Owner.LIBRARY:
+            via = via or here
+    return Place(*via or here)
+
+
+def sets_up(frames: Iterable[FrameType]) -> bool:
+    return any(_SETTING_UP.search(frame.f_code.co_name) and owner(frame) is not Owner.USER for frame in frames)
