@@ -12,11 +12,9 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 from unittest import mock
 
-import torch
 from torch import Tensor
 
 from benchmarks.contenders import Speak
-from npu_tts.dryrun import runtime
 
 _READS = ("item", "tolist", "__bool__", "__float__", "__index__", "__int__")
 
@@ -32,25 +30,6 @@ def _answering(answer: Callable[[Line, Tensor, Any], Any]) -> AbstractContextMan
         return read
 
     return mock.patch.multiple(Tensor, **{name: wrap(getattr(Tensor, name)) for name in _READS})
-
-
-@contextmanager
-def without_data_sizes() -> Iterator[None]:
-    """torch-npu asks CANN for the size of a masked selection, or of `isin`'s distinct values. The stand-in cannot say.
-
-    So a masked write is one launch, and `isin` does not look for duplicates. Both make the program cheaper.
-    """
-    real = Tensor.__setitem__
-
-    def write(tensor: Tensor, index: Any, value: Any) -> None:
-        if isinstance(index, Tensor) and index.dtype == torch.bool and not tensor.is_cpu:
-            runtime.count_launch()
-        else:
-            real(tensor, index, value)
-
-    isin = functools.partial(torch.isin, assume_unique=True)
-    with mock.patch.object(Tensor, "__setitem__", write), mock.patch.object(torch, "isin", isin):
-        yield
 
 
 class Rehearsal:
@@ -81,5 +60,5 @@ class Rehearsal:
                 return value
             raise RuntimeError(f"{line[0]}:{line[1]} reads from the device where the run on the CPU did not.")
 
-        with _answering(answer), without_data_sizes():
+        with _answering(answer):
             yield

@@ -146,10 +146,9 @@ def test_every_part_that_needs_no_gpu(tmp_path, monkeypatch, model, name, makers
 WITH_VALUES = """
 import json, sys
 from pathlib import Path
-from benchmarks import contenders, rehearsal, worker
+from benchmarks import contenders, worker
 speak = contenders.makers(Path(sys.argv[1]), "npu", "bfloat16")
-with rehearsal.without_data_sizes():
-    print(json.dumps([worker._timed(speak, frames) for frames in (2, 2, 5)][1:]))
+print(json.dumps([worker._timed(speak, frames) for frames in (2, 2, 5)][1:]))
 """
 
 
