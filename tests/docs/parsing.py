@@ -78,6 +78,7 @@ def _simple(words):
 
 
 def parse(statement):
+    assert " [-" not in statement, "a synopsis belongs in a text block"
     lexer = shlex.shlex(statement.replace("\\\n", " ").replace("\n", "\n;"), posix=True, punctuation_chars=True)
     lexer.whitespace_split = True
     for is_operator, words in groupby(lexer, lambda word: word in ("|", "||", "&&", ";", ">", "<", "&")):

@@ -76,6 +76,7 @@ def test_each_exception_is_still_needed():
         ("sh", "make demo MODLE=x", "no MODLE in make"),
         ("sh", "pip install --no-dep3 .", "no such option"),
         ("sh", "npu-tts dry-run -- npu-tts verify MODEL --out x", "No such option"),
+        ("sh", "npu-tts dry-run [--fault FAULT] -- true", "a synopsis"),
         ("python", "import npu_tts\nnpu_tts.lode", 'page.md", line 3'),
     ],
 )
