@@ -131,7 +131,7 @@ def test_with_values_off_the_launches_are_still_those_of_the_dry_run(tmp_path):
 @pytest.mark.server
 @pytest.mark.parametrize(
     ("model", "name", "makers", "stock"),
-    [("qwen", "customvoice", [7047, 7014], [517, 2210]), ("voxcpm2", "voxcpm2", [7575, 7572], [6547, 6536])],
+    [("qwen", "customvoice", [7050, 7017], [517, 2210]), ("voxcpm2", "voxcpm2", [7575, 7572], [6547, 6536])],
 )
 def test_every_part_that_needs_no_gpu(tmp_path, monkeypatch, model, name, makers, stock):
     monkeypatch.delenv("NPU_TTS_SELF_CHECK")
