@@ -30,7 +30,8 @@ class StreamState:
 
     def snapshot(self, slot: Tensor) -> Tensor:
         """One slot's state as a flat tensor. `slot` is (1,)."""
-        return torch.cat([tensor.index_select(0, slot).flatten() for tensor in self.tensors])
+        parts = [tensor.index_select(0, slot).flatten() for tensor in self.tensors]
+        return torch.cat(parts) if parts else self.blank()
 
     def restore(self, slot: Tensor, snapshot: Tensor) -> None:
         parts = snapshot.split([tensor.numel() // self.slots for tensor in self.tensors])

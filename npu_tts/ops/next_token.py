@@ -38,6 +38,8 @@ def _in_steps(draw: Kernel, logits: Tensor, settings: Settings, noise: Tensor, g
     if guards is None:
         return draw(logits * coldness[:, None], top_k, top_p, noise)  # fp32 from here on
     scores = (penalise(logits.float(), guards.factors) + guards.bans) * coldness[:, None]
+    if top_k.is_cpu and min(top_k.tolist()) > 0:  # the CPU may read the settings
+        return draw(scores, top_k, top_p, noise)
     # The vendor's filter has no "off" for a row, so the whole batch is filtered both ways.
     return torch.where(top_k > 0, draw(scores, top_k.clamp(min=1), top_p, noise), draw(scores, None, top_p, noise))
 
