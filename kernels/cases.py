@@ -23,6 +23,7 @@ CASES: dict[str, dict[str, Sizes]] = {
         "Qwen codec": _heads(16, 16, 64, normed=False, cached=True),
         "VoxCPM 1.x": _heads(16, 2, 64, normed=False, cached=True),
         "VoxCPM2": _heads(16, 2, 128, normed=False, cached=True),
+        "Spark-TTS": _heads(14, 2, 64, normed=False, cached=True),
         "largest": _heads(32, 32, 128, normed=True, cached=False),
     },
     "short_attention": {
@@ -39,7 +40,7 @@ CASES: dict[str, dict[str, Sizes]] = {
         "Qwen predictor": {"vocabulary": 2048, "guarded": False},
         "largest": {"vocabulary": 4096, "guarded": True},
     },
-    "gumbel": {"Qwen talker": {"width": 3072}, "Qwen predictor": {"width": 30720}},
+    "gumbel": {"Qwen talker": {"width": 3072}, "Qwen predictor": {"width": 30720}, "Spark-TTS": {"width": 309}},
     "embedding_sum": {
         "Qwen 0.6B": {"groups": 16, "width": 1024},
         "Qwen 1.7B": {"groups": 16, "width": 2048},

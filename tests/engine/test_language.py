@@ -249,3 +249,12 @@ def test_replays_give_the_tokens_of_transformers_and_pass_the_self_check(made, t
     assert tokens == [theirs(model, each, min_new_tokens=24) for each in prompts]
     assert cost[:3] == [2.125, 1, 0.125]
     assert "self-check        passed" in described
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("chip", ["910B3", "A3", "310P"])
+@pytest.mark.parametrize("name", ["llama, biased", "qwen2", "qwen3"])
+def test_every_fast_path_of_each_chip_passes_the_self_check(made, tmp_path, name, chip):
+    cost, _, described = on_the_npu(tmp_path, made(name)[1], [prompt(5)] * 2, (8, 16), chip, self_check=True)
+    assert cost[:3] == [2.125, 1, 0.125]
+    assert "self-check        passed" in described

@@ -149,10 +149,10 @@ def test_under_the_dry_run_the_clock_is_not_a_cards(checkpoint, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("chip", ["910B3", "A3", "310P"])
 def test_the_support_table(checkpoint, tmp_path, chip):
-    names = "customvoice", "voicedesign", "base", "voxcpm-0.5b", "voxcpm-1.5", "voxcpm2"
+    names = "customvoice", "voicedesign", "base", "spark-tts", "voxcpm-0.5b", "voxcpm-1.5", "voxcpm2"
     short = "--max-frames", 2, "--speeches", 1
     calls = [[*map(str, (checkpoint(name), "-o", tmp_path / name, *QUICK, *short))] for name in names]
-    for call in calls[3:]:
+    for call in calls[4:]:
         call += ["--flow-steps", "3"]
     program = f"from npu_tts.cli.verify import verify\nfor call in {calls}: verify(call, standalone_mode=False)"
     dry_run(tmp_path, sys.executable, "-c", program, chip=chip)

@@ -78,9 +78,9 @@ def _shape(config: Mapping[str, Any]) -> StackShape:
     if kind == "llama" and config.get("mlp_bias"):
         biased += "mlp.gate", "mlp.up", "mlp.down"
     rotation = {
-        "rope_theta": config.get("rope_theta", 10000.0),
+        "rope_theta": config.get("rope_parameters", config).get("rope_theta", 10000.0),
         "original_max_position_embeddings": config.get("max_position_embeddings"),
-        **config.get("rope_parameters", config.get("rope_scaling", {})),
+        **config.get("rope_scaling", config.get("rope_parameters", {})),
     }
     shape = StackShape(
         layers=_count(config, "num_hidden_layers"),

@@ -2,7 +2,6 @@
 
 import codecs
 import json
-import os
 import shutil
 import sys
 from dataclasses import replace
@@ -182,9 +181,7 @@ def audio(**options):
 got = audio(self_check=True, strict={chip != "310P"})
 assert got.std() > 0.02 and np.array_equal(got, audio(graphs=False))
 """
-    _, report = dry_run(
-        tmp_path, sys.executable, "-c", program, chip=chip, env=os.environ | {"NPU_TTS_CACHE": str(tmp_path)}
-    )
+    _, report = dry_run(tmp_path, sys.executable, "-c", program, chip=chip)
     assert report["replays"] > 39 + 12  # one for each token of the described voice
     assert report["cpu_fallbacks"] == 0
     assert {finding["kind"] for finding in report["findings"]} <= {"blocking_call"}
