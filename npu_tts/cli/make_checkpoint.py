@@ -22,7 +22,7 @@ from npu_tts.platform.host import hide_unusable_torch_npu
     "--frames",
     type=click.IntRange(0, 10_000),
     help="The noise ends after about this many frames, a reference clip's included. 0 never ends. "
-    "[default: 180; 16 for a tiny VoxCPM]",
+    "[default: 180; 240 for Spark-TTS; 16 for a tiny VoxCPM]",
 )
 def make_checkpoint(name: str, folder: Path, size: str, seed: int, frames: int | None) -> None:
     """Write seeded random weights in the layout of a released model. They make noise, not speech.
