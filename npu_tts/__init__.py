@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from npu_tts.engine import Completion, LanguageModel, Speech, Synthesizer, load, load_language_model
     from npu_tts.graph import Graphed, GraphPool
     from npu_tts.models import EncodedClip, Request
+    from npu_tts.porting import optimize
 
 __version__ = "0.1.0"
 __all__ = [

@@ -49,7 +49,7 @@ def _device(name: str | torch.device | None) -> torch.device:
     return torch.device(kind, int(index) if index else torch.get_device_module(kind).current_device())
 
 
-def _triton(place: torch.device, hardware: str, wanted: bool, referee: Referee) -> Triton | StandIn | str:
+def triton_runner(place: torch.device, hardware: str, wanted: bool, referee: Referee) -> Triton | StandIn | str:
     """What runs our Triton kernels, or why nothing does."""
     setting = os.environ.get(TRITON_VARIABLE, "").strip() or "1"
     if setting not in ("0", "1"):
@@ -100,7 +100,7 @@ def open_target(
     name = dtypes[0] if name == "auto" else _DTYPE_ALIASES.get(name, name)
     if name not in dtypes:
         raise InputError(f"{hardware} cannot run the dtype {name}. Use one of: {', '.join(dtypes)}.")
-    runner = _triton(place, hardware, triton and fused, referee)
+    runner = triton_runner(place, hardware, triton and fused, referee)
     return Target(place, getattr(torch, name), hardware, fused, [], runner, int8, nz, referee)
 
 

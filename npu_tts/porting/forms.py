@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from npu_tts.engine.device import _triton
+from npu_tts.engine.device import triton_runner
 from npu_tts.ops import Target
 from npu_tts.ops.compare import distance
 from npu_tts.ops.contract import Call, Form, Kernel, Operator
@@ -56,7 +56,7 @@ def choose(operator: Operator, device: torch.device, dtype: torch.dtype, **sizes
     key = (operator.name, device, dtype, *sizes.items())
     if key not in _chosen:
         chip = hardware(device)
-        target = _TriedTarget(device, dtype, chip, triton=_triton(device, chip, True, Referee()))
+        target = _TriedTarget(device, dtype, chip, triton=triton_runner(device, chip, True, Referee()))
         with torch.device("cpu"):  # for the trial's examples, whatever the user's default is
             kernel = _on(device, target.choose)(operator, "", **sizes)
         choice = target.choices[-1]
