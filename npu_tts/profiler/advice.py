@@ -70,7 +70,7 @@ def _kernels(report: Report) -> Iterator[Advice]:
         yield run["total_ns"], found, fix
     if (slow := report["ai_cpu"])["count"]:
         found = f"{slow['count']:,} kernels ran on the AI CPU{_where(slow)}, led by {slow['types'][0]['type']}."
-        yield slow["total_ns"], found, "Give them a dtype that the AI Core has, such as int32 or float16: `--dtype`."
+        yield slow["total_ns"], found, "Give them a dtype that the AI Core has, such as float32 or float16: `--dtype`."
     if (casts := report["casts"])["count"]:
         fix = "Keep one dtype from the weights to the logits: `--dtype bfloat16`, or float16 on 310P."
         yield casts["total_ns"], f"{casts['count']:,} kernels only change a dtype{_where(casts)}.", fix

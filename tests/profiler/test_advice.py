@@ -53,7 +53,7 @@ def test_advice_is_ranked_by_the_time_at_stake(tmp_path):
     graphs = [{"name": "frame", "graphs": 0, "reason": "graphs are switched off"}]
     kinds = [*SPELLINGS["rope"].split(), "Unique", "TransData", "TransData", "Cast"] * 5
     report = eager(tmp_path, kinds, gap=2000, operators=[off], graphs=graphs)
-    fixes = ("--eager", "--no-fused", "int32", "allow_internal_format", "--dtype bfloat16")
+    fixes = ("--eager", "--no-fused", "AI Core has", "allow_internal_format", "--dtype bfloat16")
     assert [fix in item["fix"] for item, fix in zip(report["advice"], fixes, strict=True)] == [True] * 5
     assert [item["at_stake_ns"] for item in report["advice"][1:]] == [35_000, 25_000, 10_000, 5000]
 

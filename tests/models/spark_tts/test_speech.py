@@ -196,3 +196,19 @@ def test_a_frame_of_speak(checkpoint, tmp_path):
         reports.append(dry_run(tmp_path, *NPU_TTS, "speak", checkpoint("spark-tts", "deep", 240), "Hi", *flags)[1])
         assert soundfile.info(tmp_path / "a.wav").frames == 320 * frames
     assert per_frame(*reports) == {"host_launches": 2.66, "syncs": 0.12, "device_kernels": 329.43, "cpu_fallbacks": 0}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("graphs", "stages", "start_up"),
+    [(True, [7, 2, 5], [9567, 17, 29574, 50]), (False, [269, 279, 363], [5027, 0, 15050, 0])],
+)
+def test_the_tables_of_the_porting_page(checkpoint, tmp_path, graphs, stages, start_up):
+    folder, flags = checkpoint("spark-tts", "deep", 240), ["--eager"] * (not graphs)
+    flags += "--voice", 248, "--max-frames", 155, "--max-length", 512, "-o", tmp_path / "a.wav"
+    steps = {step["name"]: step for step in dry_run(tmp_path, *NPU_TTS, "speak", folder, TEXT, *flags)[1]["steps"]}
+    counted = [(steps[name]["calls"], steps[name]["max_launches"]) for name in ("prefill", "frame", "vocoder")]
+    assert counted == list(zip((1, 256, 32), stages, strict=True))
+    load = f"import npu_tts; npu_tts.load({str(folder)!r}, graphs={graphs}, batch_size=%d, max_length=%d)"
+    reports = [dry_run(tmp_path, sys.executable, "-c", load % size)[1] for size in ((1, 512), (8, 4096))]
+    assert [report[key] for report in reports for key in ("host_launches", "graphs")] == start_up
