@@ -70,6 +70,7 @@ def test_it_works_when_installed_outside_the_checkout(package, checkpoint, on_cp
 
     resolved = shell("npu-tts", "config", "resolve", QWEN.hub_id, "--chip", "910B3", "--omni-version", "0.30").stdout
     assert yaml.safe_load(resolved) == omni.resolve(QWEN, A2, 30).config
+    assert "pipeline: npu_tts_spark_tts" in shell("npu-tts", "config", "resolve", "Spark-TTS-0.5B").stdout  # a port
 
     speak = "npu-tts", "speak", checkpoint(), "Hi", "--seed", 1, "--max-frames", 3, "--max-length", 256
     shell(*speak, "--device", "cpu", "-o", "cpu.wav")

@@ -13,14 +13,15 @@ from pathlib import Path
 import pytest
 from huggingface_hub import constants
 
-from npu_tts.models import FAMILIES, make_checkpoint
+from npu_tts.config.models import every_model
+from npu_tts.models import make_checkpoint
 from tests.docs import exceptions
 from tests.profiler.synthetic import Synthetic, speech
 from tests.serving.server import Server
 from tests.support import ROOT, free_port, read_wav, run, serving_python, write_clip
 
 MODEL = "Qwen/Qwen3-TTS-12Hz-0.6B-CustomVoice"
-_FRAMES = 24  # after which each checkpoint ends its noise
+_FRAMES, _SPARK_FRAMES = 24, 90  # after which a checkpoint ends its noise. Spark-TTS's voice and a clip count too
 _TEXTS = {
     "lines.txt": "Good morning.\n\n早上好，今天天气很好。\n",
     "higgs.yaml": "config_cls: HiggsTtsPipelineConfig\nmodel_path: bosonai/higgs-audio-v3-tts-4b\n",
@@ -43,7 +44,7 @@ class Hub:
 
     def __init__(self, folder):
         self.folder = folder
-        self._releases = {release.lower() for family in FAMILIES for release in family.releases}
+        self._releases = {model.name.lower() for model in every_model()}
 
     def _home(self, hub_id, cache=None):
         return Path(cache or self.folder, "models--" + hub_id.replace("/", "--"))
@@ -51,12 +52,14 @@ class Hub:
     def checkpoint(self, hub_id):
         home, commit = self._home(hub_id), "0" * 40
         if not home.exists():
-            make_checkpoint(hub_id, home / "snapshots" / commit, frames=_FRAMES)
+            frames = _SPARK_FRAMES if "spark" in hub_id.lower() else _FRAMES
+            make_checkpoint(hub_id, home / "snapshots" / commit, frames=frames)
             (home / "refs").mkdir()
             (home / "refs" / "main").write_text(commit)
         return home / "snapshots" / commit
 
     def provide(self, text, folder):
+        text += " SparkAudio/Spark-TTS-0.5B" * ("spark" in text)  # a fine-tune takes its codec from there
         for owner, name in re.findall(r"([\w.-]+)/([\w.-]+)", text):
             if name.lower() in self._releases and owner != ".":
                 self.checkpoint(f"{owner}/{name}")
