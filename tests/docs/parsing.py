@@ -31,10 +31,16 @@ def make(words):
         )
 
 
+def _expanded(words):
+    """A shell variable is taken for 1 as an option's value, and for nothing as a word of its own."""
+    kept = (word for before, word in pairwise(["", *words]) if before.startswith("-") or word[:1] != "$")
+    return [re.sub(r"\$\w+", "1", word) for word in kept]
+
+
 def _npu_tts(words):
     command, words = command_of(words)
     try:
-        given = command.make_context("npu-tts", [re.sub(r"\$\w+", "1", word) for word in words]).params
+        given = command.make_context("npu-tts", _expanded(words)).params
     except click.BadParameter as error:
         if "does not exist" in error.message:  # a step before this one would make the file
             return

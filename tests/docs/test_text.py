@@ -10,7 +10,7 @@ import pytest
 from tests.docs import pages, parsing
 from tests.support import ROOT
 
-_LOG_LINES = "npu-tts refuses", "npu-tts knows", "npu-tts does", "npu-tts serves", "npu-tts is"
+_MESSAGES = re.compile(r"npu-tts (refuses|knows|lacks|serves)\b")
 each_page = pytest.mark.parametrize("page", pages.PAGES, ids=pages.name_of)
 
 
@@ -71,7 +71,7 @@ def test_commands_and_files_in_running_text(page):
         words = re.sub(r"[\[\]]", "", text).partition(" -- ")[0].split() or [""]
         if words[0] == "make":
             parsing.make(words[1:])
-        elif words[0] == "npu-tts" and not text.startswith(_LOG_LINES):
+        elif words[0] == "npu-tts" and not _MESSAGES.match(text):
             command, words = parsing.command_of(words[1:])
             flags = {"--help", *(flag for param in command.params for flag in param.opts + param.secondary_opts)}
             assert command.name == "serve" or {word for word in words if word.startswith("--")} <= flags, text
