@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
-from npu_tts.dryrun import habits
+from npu_tts.dryrun import findings, habits
 from npu_tts.dryrun.values import leaves, on_device
 
 aten = torch.ops.aten
@@ -16,21 +17,44 @@ Key = torch._C.DispatchKey
 
 _FIRST = Key.PythonTLSSnapshot  # on while any dispatch mode is, and before autocast and autograd
 _AUTOCAST = Key.AutocastPrivateUse1  # type: ignore[attr-defined]
-_ATTENTION = aten.scaled_dot_product_attention.default
 # Outside inference mode torch-npu launches these, or takes them apart, at autograd's level, which is above any mode.
-_ABOVE_AUTOGRAD = (
-    *(_ATTENTION, aten.one_hot.default),
-    *(aten.lstm.input, aten.lstm.data, aten.lstm_cell.default, aten.gru.input),
-)
+_RECURRENT = (aten.lstm.input, aten.lstm.data, aten.lstm_cell.default, aten.gru.input)
+_INSPECTED: dict[Any, Callable[..., None]] = {
+    aten.scaled_dot_product_attention.default: habits.attention,
+    aten.gru.data: habits.packed_input,
+    aten.rnn_tanh.data: habits.packed_input,
+    aten.rnn_relu.data: habits.packed_input,
+}
+_ABOVE_AUTOGRAD = (aten.one_hot.default, *_RECURRENT, *_INSPECTED)
+
+
+class _NoGradient(torch.autograd.Function):
+    """Lets a program that never switched autograd off run forwards."""
+
+    @staticmethod
+    def forward(context: Any, result: Tensor, source: Tensor) -> Tensor:
+        return result.detach()
+
+    @staticmethod
+    def backward(context: Any, *gradients: Any) -> None:
+        raise NotImplementedError("dry run: there is no CPU reference for the gradient of torch-npu's recurrent layers")
+
+
+def _is_plain_on_device(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, torch.nn.Parameter) and on_device(tensor)
 
 
 def _pass_on_whole(op: Any, usual: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
-    if type(args[0]) in (Tensor, torch.nn.Parameter) and on_device(args[0]) and not keys.has(_AUTOCAST):
-        if op is _ATTENTION:
-            habits.attention(*args)
-        if not (torch.is_grad_enabled() and any(getattr(arg, "requires_grad", False) for arg in leaves(args))):
-            keys = keys.remove(Key.AutogradPrivateUse1)
-    return usual.call_boxed(keys, *args, **kwargs)
+    if not _is_plain_on_device(args[0]) or keys.has(_AUTOCAST):  # autocast calls the operator anew
+        return usual.call_boxed(keys, *args, **kwargs)
+    if op in _INSPECTED:
+        _INSPECTED[op](*args)
+    tracked = [arg for arg in leaves(args) if getattr(arg, "requires_grad", False)] if torch.is_grad_enabled() else []
+    if tracked and op not in _RECURRENT:
+        return usual.call_boxed(keys, *args, **kwargs)
+    with torch.no_grad():
+        results = usual.call_boxed(keys.remove(Key.AutogradPrivateUse1), *args, **kwargs)
+    return tree_map_only(Tensor, lambda result: _NoGradient.apply(result, tracked[0]), results) if tracked else results
 
 
 def attach(shadow: Callable[[], AbstractContextManager[Any]]) -> torch.library.Library:
@@ -38,7 +62,9 @@ def attach(shadow: Callable[[], AbstractContextManager[Any]]) -> torch.library.L
     real = torch._tensor_str._str_intern
 
     def formatted(tensor: Tensor, **options: Any) -> str:  # torch switches modes off while it formats a tensor
-        with shadow() if type(tensor) in (Tensor, torch.nn.Parameter) and on_device(tensor) else nullcontext():
+        if not _is_plain_on_device(tensor):
+            return real(tensor, **options)
+        with shadow(), findings.as_one("blocking_call", "printing a tensor", "Print it after the loop."):
             return real(tensor, **options)
 
     torch._tensor_str._str_intern = formatted  # type: ignore[assignment]

@@ -1,8 +1,10 @@
 """Records findings inside the command, and ranks them outside it."""
 
 import os
+import threading
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from npu_tts.dryrun import ledger, places
@@ -22,6 +24,11 @@ class Progress:
     work = 0
 
 
+class _Thread(threading.local):
+    muted = False
+
+
+_thread = _Thread()
 _work_at: dict[int, int] = {}  # at the last visit of each chain of calls
 os.register_at_fork(after_in_child=_work_at.clear)
 
@@ -34,6 +41,8 @@ def note(
     It repeats if the same chain of calls led here before, with work since then; an `idle` one needs no work.
     One that looks `ahead` to a capture is reported only if it is in a loop.
     """
+    if _thread.muted:
+        return
     frames = list(places.stack())
     place = place or places.place_of((frame, frame.f_lineno) for frame in frames)
     counts = ledger.row(TABLE, kind, detail, fix, ahead, *place)
@@ -44,6 +53,17 @@ def note(
     if len(_work_at) >= _MAX_PATHS:
         _work_at.clear()
     _work_at[path] = Progress.work
+
+
+@contextmanager
+def as_one(kind: str, detail: str, fix: str) -> Iterator[None]:
+    """One finding for a block, in the place of the many that its parts would make."""
+    note(kind, detail, fix)
+    before, work, _thread.muted = _thread.muted, Progress.work, True
+    try:
+        yield
+    finally:
+        _thread.muted, Progress.work = before, work
 
 
 def _finding(key: ledger.Key, count: int, in_loop: bool) -> dict[str, Any]:

@@ -118,6 +118,13 @@ def attention(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | Non
         note("float_mask", f"scaled_dot_product_attention with a mask of {attn_mask.dtype}")
 
 
+def packed_input(data: Tensor, batch_sizes: Tensor, *args: Any) -> None:
+    """torch-npu packs sequences with their padding, which only its LSTM expects."""
+    if len(data) != batch_sizes.sum():
+        fix = "Its results are wrong. Run the layer on padded input, a sequence at a time, or on the host."
+        note("contract_violation", "a GRU or RNN on packed sequences of different lengths", fix)
+
+
 def refused_in_capture(error: BaseException | None) -> None:
     """Note why a capture failed, if it was for something that no graph can hold."""
     if not isinstance(error, RuntimeError) or hasattr(error, "dry_run_noted") or "injected" in (text := str(error)):

@@ -31,8 +31,8 @@ _HIDDEN_FILES = (
     sysconfig.get_path("scripts") + os.sep,
 )
 _PROCESS_START = f"{_STANDARD}multiprocessing{os.sep}process.py"  # below it lie the parent's frames, or a launcher's
-# What a library does once for each weight or each graph, which is no loop of the model's.
-_SETTING_UP = re.compile(r"(^|_)(load|save)(_|$)|^(_apply|from_pretrained|__enter__)$")
+# What a library does once for each weight, which is no loop of the model's.
+_SETTING_UP = re.compile(r"(^|_)(load|save)(_|$)|^(_apply|from_pretrained)$")
 
 _owners: dict[str, Owner] = {}
 
@@ -45,11 +45,11 @@ class Place(NamedTuple):
 
 
 def is_installed(file: str) -> bool:
-    return "-packages" + os.sep in file
+    return "-packages/" in file
 
 
 def owner_of_file(file: str, module: str) -> Owner:
-    package = module.partition(".")[0]
+    package = re.split(r"[./]", file.rpartition("-packages/")[2] if is_installed(file) else module)[0]
     if package in _HIDDEN_PACKAGES or file.startswith(_HIDDEN_FILES):
         return Owner.HIDDEN
     if file.startswith(_STANDARD) and not is_installed(file):
@@ -88,5 +88,12 @@ def place_of(lines: Iterable[tuple[FrameType, int]]) -> Place:
     return Place(*via or here)
 
 
+def _sets_up(frame: FrameType) -> bool:
+    name = frame.f_code.co_name
+    if name == "__enter__":  # each capture begins with a wait
+        return frame.f_globals.get("__name__") == "torch_npu.npu.graphs"
+    return bool(_SETTING_UP.search(name)) and owner(frame) is not Owner.USER
+
+
 def sets_up(frames: Iterable[FrameType]) -> bool:
-    return any(_SETTING_UP.search(frame.f_code.co_name) and owner(frame) is not Owner.USER for frame in frames)
+    return any(map(_sets_up, frames))

@@ -49,7 +49,7 @@ def test_errors_come_first_then_costs_then_what_is_in_no_loop(habits):
 
 def test_the_terminal_shows_the_line_the_fix_and_the_limits(habits):
     shown = habits[0].stderr
-    assert re.search(r" 1\. habits.py:38: blocking_call x40, cost 400: .*item.*\n +Fix: Keep the value on the", shown)
+    assert re.search(r" 1\. habits.py:39: blocking_call x40, cost 400: .*item.*\n +Fix: Keep the value on the", shown)
     assert "position was 0 at the capture, and has changed" in shown
     assert all(limit in " ".join(shown.split()) for limit in habits[1]["cannot_see"])
     assert "cannot see time" in shown

@@ -64,4 +64,5 @@ def test_whisper(tmp_path):
 def test_child_processes_give_right_values_and_are_counted_together(tmp_path):
     _, report = dry_run(tmp_path, sys.executable, PROGRAMS / "children.py")
     worst = report["findings"][0]
-    assert (report["cpu_fallbacks"], worst["kind"], worst["line"], worst["count"]) == (5, "cpu_fallback", 11, 5)
+    assert (report["cpu_fallbacks"], worst["kind"], worst["line"], worst["count"]) == (5, "cpu_fallback", 13, 5)
+    assert sum(finding["count"] for finding in report["findings"] if finding["line"] == 13) == 10, "and an item each"

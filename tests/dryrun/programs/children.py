@@ -6,6 +6,8 @@ import sys
 
 import torch
 
+import npu_tts
+
 
 def work(number):
     return torch.i0(torch.full((2,), float(number), device="npu") * 2).sum().item()
@@ -22,7 +24,8 @@ class Numbers:
 if __name__ == "__main__":
     if sys.argv[1:]:
         sys.exit(print(work(sys.argv[1])))
-    results = [float(subprocess.check_output([sys.executable, __file__, "1"]))]
+    with npu_tts.stage("first"):  # so that the fork finds counts to inherit
+        results = [float(subprocess.check_output([sys.executable, __file__, "1"]))]
     for number, method in ((2, "spawn"), (3, "fork")):
         with multiprocessing.get_context(method).Pool(1) as pool:  # leaving it kills the worker
             results += pool.map(work, [number])

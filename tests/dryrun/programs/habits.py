@@ -31,6 +31,7 @@ for step in range(6):
     torch.npu.synchronize()  # blocking_call 6
     y[y > 0]  # blocking_call 6, not_for_graphs 6
     y.float().softmax(-1).multinomial(1)  # not_for_graphs 6
+    str(y)  # blocking_call 6
     pinned.to("npu", non_blocking=True)
     F.scaled_dot_product_attention(q, q, q, visible.half())  # float_mask 6
     F.scaled_dot_product_attention(q, q, q, visible)
@@ -38,6 +39,7 @@ for index in range(40):
     ids[index % 8].item()  # blocking_call 40
 y[0, 0].item(), y[0, 1].item(), y[0, 2].item(), y.nonzero(), y.float().softmax(-1).multinomial(1)
 
+str(y)
 with torch.inference_mode():
     F.scaled_dot_product_attention(q, q, q, attn_mask=visible.half())  # float_mask 1
 with torch.autocast("npu", torch.float16):
@@ -54,6 +56,9 @@ torch.hann_window(8, device="npu")  # contract_violation 1
 torch.hann_window(8, device="npu", dtype=torch.float32)
 with contextlib.suppress(RuntimeError):
     torch.ops.npu.npu_rms_norm(y.float(), y[0])  # contract_violation 1
+packed = nn.utils.rnn.pack_padded_sequence(torch.ones(3, 2, 4).npu(), [3, 1])
+nn.GRU(4, 4).npu()(packed)  # contract_violation 1
+nn.LSTM(4, 4).npu()(packed)
 with torch.utils._python_dispatch._disable_current_modes():
     garbage = y + y
 garbage + 1  # unknown_values 1

@@ -129,6 +129,13 @@ def recurrent(d):
     return [layer(x) for layer in layers], cells, nn.LSTM(16, 16).to(d)(x), nn.GRU(16, 16).to(d)(x)
 
 
+def recurrent_with_autograd_on(d):
+    with torch.inference_mode(False), torch.enable_grad():
+        results = recurrent(d)
+        assert results[2][0].requires_grad
+        return tree_map_only(torch.Tensor, torch.Tensor.detach, results)
+
+
 def packed_sequences(d):
     packed = nn.utils.rnn.pack_padded_sequence(noise(d, 2, 6, 16), [4, 6], batch_first=True, enforce_sorted=False)
     return nn.utils.rnn.pad_packed_sequence(nn.LSTM(16, 16, bidirectional=True).to(d)(packed)[0])
