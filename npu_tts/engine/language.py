@@ -197,7 +197,9 @@ def load_language_model(
     of its own. `stop_tokens` default to the checkpoint's, or with a `head` to none. The rest is as for `load`.
     """
     target = open_target(device, dtype, fused, triton, nz=nz)
-    folder = locate(model, only=["*.json", "model*.safetensors", "pytorch_model*.bin"])
+    folder = locate(model, only=["*.json", "model*.safetensors"])
+    if not any(folder.glob("model*.safetensors")):  # many repositories hold both formats
+        folder = locate(model, only=["*.json", "pytorch_model*.bin"])
     config = read_config(folder)
     own = _own_head(head, feedback, config.shape.width)
     if own and allowed_tokens is not None:

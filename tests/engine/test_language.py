@@ -196,6 +196,8 @@ def test_a_bad_request_names_its_cause(ours, given, settings, cause):
         ({"use_sliding_window": True, "sliding_window": 300, "layer_types": ["sliding_attention"] * 2}, "slides"),
         ({"num_hidden_layers": 3}, "lacks model.layers.2"),
         ({"hidden_size": "wide"}, "hidden_size"),
+        ({"rope_theta": None}, "rope_theta is None"),
+        ({"rms_norm_eps": float("nan")}, "rms_norm_eps is nan"),
     ],
 )
 def test_a_model_that_would_come_out_wrong_is_refused(made, tmp_path, change, cause):

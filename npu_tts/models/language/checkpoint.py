@@ -1,5 +1,6 @@
 """A transformers folder: its config, as 4.x or 5.x writes it, and its weights, in one file or several."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,7 @@ from npu_tts.models.language import rope
 EMBEDDINGS, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _TITLES = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3"}
 _QKV = ("self_attn.q", "self_attn.k", "self_attn.v")
+_NEVER_NULL = ("rope_theta", "rms_norm_eps")  # for any other key, null is the same as left out
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
@@ -41,7 +43,8 @@ def read_config(folder: Path) -> LanguageConfig:
 
 
 def parse(config: Mapping[str, Any], generation: Mapping[str, Any]) -> LanguageConfig:
-    config, generation = ({key: v for key, v in each.items() if v is not None} for each in (config, generation))
+    config = {key: value for key, value in config.items() if value is not None or key in _NEVER_NULL}
+    generation = {key: value for key, value in generation.items() if value is not None}
     _refuse_others(config)
     stops = generation.get("eos_token_id", config.get("eos_token_id", []))
     sampling = {key: generation[key] for key in vars(Sampling()) if key in generation}
@@ -72,13 +75,20 @@ def _count(config: Mapping[str, Any], key: str, default: int | None = None) -> i
     return value
 
 
+def _positive(config: Mapping[str, Any], key: str, default: float) -> float:
+    value = config.get(key, default)
+    if not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise ValueError(f"{key} is {value!r}")
+    return float(value)
+
+
 def _shape(config: Mapping[str, Any]) -> StackShape:
     kind, width, heads = config["model_type"], _count(config, "hidden_size"), _count(config, "num_attention_heads")
     biased = _QKV if kind == "qwen2" else (*_QKV, "self_attn.o") * bool(config.get("attention_bias"))
     if kind == "llama" and config.get("mlp_bias"):
         biased += "mlp.gate", "mlp.up", "mlp.down"
     rotation = {
-        "rope_theta": config.get("rope_parameters", config).get("rope_theta", 10000.0),
+        "rope_theta": config.get("rope_parameters", {}).get("rope_theta", config.get("rope_theta", 10000.0)),
         "original_max_position_embeddings": config.get("max_position_embeddings"),
         **config.get("rope_scaling", config.get("rope_parameters", {})),
     }
@@ -89,8 +99,8 @@ def _shape(config: Mapping[str, Any]) -> StackShape:
         heads=heads,
         kv_heads=_count(config, "num_key_value_heads", heads),
         head_dim=_count(config, "head_dim", 128 if kind == "qwen3" else width // heads),
-        eps=float(config.get("rms_norm_eps", 1e-6)),
-        theta=float(rotation["rope_theta"]),
+        eps=_positive(config, "rms_norm_eps", 1e-6),
+        theta=_positive(rotation, "rope_theta", 10000.0),
         qk_norm=kind == "qwen3",
         biased=biased,
     )
