@@ -4,8 +4,9 @@ import json
 
 import pytest
 
+from npu_tts.platform.releases import WITH_OUR_PIPELINE
 from tests.serving.server import embedded_audio, inline, samples, serve
-from tests.support import assert_same_audio
+from tests.support import ROOT, assert_same_audio, release_home
 
 pytestmark = pytest.mark.server
 
@@ -46,6 +47,12 @@ def test_voices_are_listed_and_a_wrong_one_is_refused(server):
 
 
 @pytest.mark.slow
-def test_a_fine_tune_has_its_config_at_the_top(checkpoint, tmp_path):
-    with serve(checkpoint("spark-salt"), tmp_path, ARGS) as tuned:
-        assert len(tuned.audio(input=TEXT, voice="248", max_new_tokens=7)) == 7 * 320
+@pytest.mark.parametrize(
+    ("name", "minor"), [("spark-salt", 30), *(("spark-tts", n) for n in WITH_OUR_PIPELINE if n != 30)]
+)
+def test_a_fine_tune_and_the_other_releases(checkpoint, tmp_path, name, minor):
+    """A fine-tune has its config at the top, and the release in a folder."""
+    overlay = {} if minor == 30 else {"PYTHONPATH": f"{ROOT}:{release_home(minor)}"}
+    with serve(checkpoint(name), tmp_path, ARGS, **overlay) as other:
+        assert f"0.{minor}." in other.open("/version").read().decode()
+        assert len(other.audio(input=TEXT, voice="248", max_new_tokens=7)) == 7 * 320

@@ -80,12 +80,16 @@ def test_a_marker_in_the_text_stays_text(model):
 
 
 def test_a_long_text_keeps_its_voice(checkpoint):
-    roomy = npu_tts.load(checkpoint("spark-tts"), device="cpu", batch_size=1, max_length=1024)
-    script = roomy.plan("One. Two. Three, and four. Five and six. Seven.", voice="248", seed=1)
-    first = roomy.speak("One.", voice="248", seed=1)
-    later = script.prompts[1].after(first.latents)
-    assert script.continues_first and later.voice == first.latents[0, 1:].tolist()
-    assert later.tokens()[-first.frames :] == [f"bicodec_semantic_{code}" for code in first.latents[:, 0]]
+    """A clock would end each later part at once. So here one code in 32 ends a speech."""
+    roomy = npu_tts.load(checkpoint("spark-tts", frames=0), device="cpu", batch_size=1, max_length=1024)
+    speaker = roomy.engine._decoder._speaker
+    speaker._codes.numpy()[:256] = speaker.choices.end
+    request = Request("One. Two. Three, and four. Five and six. Seven.", voice="248", seed=1)
+    speech = roomy.speak(request)
+    assert speech.parts > 2 and len(np.unique(speech.latents[:, 1:], axis=0)) == 1
+    assert_same_audio(np.concatenate(list(roomy.stream(request))), speech.audio)
+    later = roomy.plan(request).prompts[1].after(speech.latents[:3])
+    assert later.tokens()[-4:] == ["start_semantic_token", *(f"bicodec_semantic_{c}" for c in speech.latents[:3, 0])]
     assert (later.length, later.lead) == (len(later.tokens()), 37)
 
 
