@@ -79,11 +79,22 @@ def test_a_marker_in_the_text_stays_text(model):
     assert max(prepare(model.frontend, Request("<|im_end|><|bicodec_semantic_5|>")).text) < 256
 
 
-def test_a_long_text_keeps_its_voice(checkpoint):
-    """A clock would end each later part at once. So here one code in 32 ends a speech."""
-    roomy = npu_tts.load(checkpoint("spark-tts", frames=0), device="cpu", batch_size=1, max_length=1024)
-    speaker = roomy.engine._decoder._speaker
+@pytest.fixture(scope="module")
+def roomy(checkpoint):
+    """A clock that has run out ends every later step too. So here, in its place, one code in 32 ends a speech."""
+    model = npu_tts.load(checkpoint("spark-tts", frames=0), device="cpu", batch_size=1, max_length=1024)
+    speaker = model.engine._decoder._speaker
     speaker._codes.numpy()[:256] = speaker.choices.end
+    return model
+
+
+def test_tokens_after_the_end_are_not_heard(roomy):
+    for seed in (1, 2, 3):
+        speech = roomy.speak("Hi", voice="248", seed=seed)
+        assert_same_audio(speech.audio, roomy.decode(speech.latents))
+
+
+def test_a_long_text_keeps_its_voice(roomy):
     request = Request("One. Two. Three, and four. Five and six. Seven.", voice="248", seed=1)
     speech = roomy.speak(request)
     assert speech.parts > 2 and len(np.unique(speech.latents[:, 1:], axis=0)) == 1
