@@ -1,7 +1,6 @@
 """Speaks a sentence on the fast path and prints its figures. `make demo` runs this."""
 
 import argparse
-import subprocess
 import sys
 import tempfile
 import time
@@ -10,8 +9,9 @@ from pathlib import Path
 
 import npu_tts
 from npu_tts.config import models, omni
-from npu_tts.dryrun import counting
+from npu_tts.dryrun import counting, launcher
 from npu_tts.platform import hardware, host, releases
+from npu_tts.platform.chips import parse_chip
 
 SENTENCE = "Every frame of this sentence is one graph replay."
 OUTPUT = Path("demo.wav")
@@ -74,15 +74,15 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--chip", default="910B3", help="the chip of the dry run")
     args = parser.parse_args()
-    if not host.in_dry_run() and not host.has_card():
-        print(f"There is no Ascend card here, so this is a dry run for {args.chip}.", flush=True)
-        dry_run = [sys.executable, "-m", "npu_tts", "dry-run", "--chip", args.chip, "--"]
-        sys.exit(subprocess.call([*dry_run, sys.executable, *sys.argv]))
-    with tempfile.TemporaryDirectory() as scratch:
-        try:
+    try:
+        if not host.in_dry_run() and not host.has_card():
+            print(f"There is no Ascend card here, so this is a dry run for {args.chip}.", flush=True)
+            status, _ = launcher.run([sys.executable, *sys.argv], parse_chip(args.chip))  # it prints its own counts
+            sys.exit(status)
+        with tempfile.TemporaryDirectory() as scratch:
             demonstrate(args.model, Path(scratch))
-        except npu_tts.NpuTtsError as error:
-            sys.exit(f"Error: {error}")
+    except npu_tts.NpuTtsError as error:
+        sys.exit(f"Error: {error}")
 
 
 if __name__ == "__main__":
