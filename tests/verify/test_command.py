@@ -152,6 +152,7 @@ def test_the_support_table(checkpoint, tmp_path, chip):
     names = "customvoice", "voicedesign", "base", "spark-tts", "voxcpm-0.5b", "voxcpm-1.5", "voxcpm2"
     short = "--max-frames", 2, "--speeches", 1
     calls = [[*map(str, (checkpoint(name), "-o", tmp_path / name, *QUICK, *short))] for name in names]
+    calls[3] += ["--max-length", "512"]  # the random tokenizer spells bytes, and the lookahead takes room too
     for call in calls[4:]:
         call += ["--flow-steps", "3"]
     program = f"from npu_tts.cli.verify import verify\nfor call in {calls}: verify(call, standalone_mode=False)"
