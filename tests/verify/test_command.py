@@ -153,6 +153,7 @@ def test_the_support_table(checkpoint, tmp_path, chip):
     short = "--max-frames", 2, "--speeches", 1
     calls = [[*map(str, (checkpoint(name), "-o", tmp_path / name, *QUICK, *short))] for name in names]
     calls[3] += ["--max-length", "512"]  # the random tokenizer spells bytes, and the lookahead takes room too
+    calls[3][0] = str(checkpoint("spark-tts", frames=0))  # at 50 frames a second, the clips outlast a clock
     for call in calls[4:]:
         call += ["--flow-steps", "3"]
     program = f"from npu_tts.cli.verify import verify\nfor call in {calls}: verify(call, standalone_mode=False)"
