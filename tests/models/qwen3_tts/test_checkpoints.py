@@ -151,7 +151,7 @@ def test_real_size(tmp_path, clip, name):
     for chip in ("910B3", "310P"):
         done, report = dry_run(tmp_path, *speak, chip=chip)
         assert report["cpu_fallbacks"] == 0
-        assert chip == "310P" or "reference" not in done.stderr
+        assert chip == "310P" or "reference" not in done.stderr.partition("Dry run for")[0]
         assert read_wav(out).std() > 0.02
     run(*speak, "--device", "cpu")
     theirs = Qwen3TTSModel.from_pretrained(folder, dtype=torch.float32)

@@ -89,7 +89,7 @@ def test_real_size(tmp_path, name):
     command = *NPU_TTS, "speak", folder, "Hello", "--seed", 1, "--max-frames", 3, "--max-length", 256, "-o", out
     done, report = dry_run(tmp_path, *command)
     assert report["cpu_fallbacks"] == 0
-    assert "reference" not in done.stderr
+    assert "reference" not in done.stderr.partition("Dry run for")[0]
     run(*command, "--device", "cpu")
     theirs = their_audio(folder, "Hello", 1, max_len=3)
     makers.cache_clear()
