@@ -51,7 +51,7 @@ class Engine:
         self.sample_rate = self._decoder.sample_rate
         self._options, self._introduced = options, False
         # Seconds by phase. A phase that is left out did not run.
-        self.cold_start = {"load": time.perf_counter() - started - sum(self.pool.seconds.values()), **self.pool.seconds}
+        self.cold_start = self.pool.phases(time.perf_counter() - started)
         logger.info("%s", self.describe())
 
     def describe(self) -> str:

@@ -70,7 +70,7 @@ class TokenLoop:
             self.model = Backbone(target, self.config, read, self.buckets, head, allowed)
             del read, head
             self._capture()
-        self.cold_start = {"load": time.perf_counter() - started - sum(self.pool.seconds.values()), **self.pool.seconds}
+        self.cold_start = self.pool.phases(time.perf_counter() - started)
         logger.info("%s", self.describe())
 
     def _capture(self) -> None:

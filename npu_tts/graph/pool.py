@@ -92,6 +92,10 @@ class GraphPool:
         yield
         self.seconds[phase] += time.perf_counter() - started
 
+    def phases(self, total: float) -> dict[str, float]:
+        """The seconds of a start-up by phase. What was neither warm-up nor capture was loading."""
+        return {"load": total - sum(self.seconds.values()), **self.seconds}
+
     @cached_property
     def _stream(self) -> Any:
         """Capture is refused on the default stream, and graphs share memory only if they share a stream."""

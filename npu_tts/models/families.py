@@ -23,11 +23,12 @@ def family_in(port: ports.Port) -> Family:
 
 def family_of(folder: Path) -> Family:
     """The family of the checkpoint in `folder`, by its config files alone."""
-    config = models.reader(folder)("config.json") or {}
+    read = models.reader(folder)
+    config = read("config.json") or {}
     for family in FAMILIES:
         if family.recognises(config):
             return family
-    if (model := models.ported(models.reader(folder))) and model.kind.port:
+    if (model := models.ported(read)) and model.kind.port:
         return family_in(model.kind.port)
     config = read_json(folder / "config.json")
     found = {key: config[key] for key in ("model_type", "tokenizer_type", "architecture") if key in config}

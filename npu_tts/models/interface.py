@@ -61,6 +61,14 @@ class Request:
         if unknown := self.options.keys() - set(known):
             raise InputError(f"{model} has no option {', '.join(sorted(unknown))}. It has: {', '.join(known)}.")
 
+    def check_no_language(self, model: str) -> None:
+        if self.language and self.language.lower() != "auto":
+            raise InputError(f"{model} finds the language by itself. Leave the language out.")
+
+    def check_transcript(self) -> None:
+        if self.ref_text and self.ref_audio is None:
+            raise InputError("A transcript needs its reference audio.")
+
     def draw_seed(self) -> int:
         return secrets.randbits(63) if self.seed is None else int(self.seed)
 

@@ -65,12 +65,10 @@ class SparkFrontend:
 
     def _check(self, request: Request) -> None:
         request.check_options(PORT.title, OPTIONS)
-        if request.language and request.language.lower() != "auto":
-            raise InputError("Spark-TTS finds the language by itself. Leave the language out.")
+        request.check_no_language(PORT.title)
         if request.instruct:
             raise InputError("Spark-TTS takes no instructions. Use the voice female or male, with pitch and speed.")
-        if request.ref_text and request.ref_audio is None:
-            raise InputError("A transcript needs its reference audio.")
+        request.check_transcript()
 
     def _style(self, request: Request, voice: str, described: bool) -> list[str]:
         """The labels of a voice that is `described`, and not given by a clip or an id."""

@@ -91,12 +91,10 @@ class VoxFrontend:
         first, bare = self.config.version == 1, not request.ref_text or request.options.get("with_reference")
         if request.voice and request.voice.lower() != "default":
             raise InputError("VoxCPM has no preset voices. Give it reference audio, or leave the voice out.")
-        if request.language and request.language.lower() != "auto":
-            raise InputError("VoxCPM finds the language by itself. Leave the language out.")
+        request.check_no_language("VoxCPM")
         if request.greedy:
             raise InputError("VoxCPM has no greedy mode: each patch starts from noise. Give a seed to repeat a speech.")
-        if request.ref_text and request.ref_audio is None:
-            raise InputError("A transcript needs its reference audio.")
+        request.check_transcript()
         if first and request.ref_audio is not None and bare:
             raise InputError("This checkpoint clones only from a clip with its transcript. Give that, or use VoxCPM2.")
         if first and request.instruct:
