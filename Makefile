@@ -1,5 +1,4 @@
 PYTHON ?= python3
-MODEL ?= Qwen/Qwen3-TTS-12Hz-0.6B-CustomVoice
 CHIP ?= 910B3
 VENV ?= .venv
 SERVING_ENV ?= .venv-serving
@@ -14,6 +13,11 @@ PYTEST := scripts/loopback-only.sh $(BIN)/python -m pytest
 # Ordered by their number of tests, the longest file would come last and leave a worker idle.
 PYTEST_2 := OMP_NUM_THREADS=1 $(PYTEST) -n 2 --dist loadfile --no-loadscope-reorder
 CARD := $(wildcard /dev/davinci*)
+# With no card the dry run computes each value on the CPU, so the default is a model that is small enough for that.
+MODEL ?= $(if $(CARD),Qwen/Qwen3-TTS-12Hz-0.6B-CustomVoice,rhasspy/piper-voices:en_US-ljspeech-medium)
+# On a card, the GPL extra is installed only for a MODEL that looks like a Piper voice.
+EXTRAS = $(if $(findstring piper,$(MODEL))$(filter %.onnx,$(MODEL))$(wildcard $(MODEL)/*.onnx.json),[piper])
+VOICES := en_US-ljspeech-medium en_US-john-medium en_GB-cori-high
 
 .PHONY: demo serve bench test test-quick test-all test-slow lint serving-env release-envs triton-env trained-weights
 
@@ -27,11 +31,11 @@ serve: serving-env
 else
 # On a card, the environment at hand holds the torch and torch-npu that match its CANN.
 demo:
-	$(PYTHON) -m pip install --quiet --editable .
+	$(PYTHON) -m pip install --quiet --editable ".$(EXTRAS)"
 	$(PYTHON) scripts/demo.py "$(MODEL)"
 
 serve:
-	$(PYTHON) -m pip install --quiet --editable .
+	$(PYTHON) -m pip install --quiet --editable ".$(EXTRAS)"
 	vllm serve "$(MODEL)" --omni $(ARGS)
 endif
 
@@ -49,6 +53,8 @@ test-all: test test-slow
 # Where the hub refuses a model, its tests skip.
 trained-weights: $(VENV)/.tools
 	-$(BIN)/hf download --quiet HuggingFaceTB/SmolLM2-135M-Instruct --include '*.json' merges.txt model.safetensors
+	-$(BIN)/hf download --quiet rhasspy/piper-voices --include $(foreach voice,$(VOICES),'*/$(voice).*')
+	-$(BIN)/hf download --quiet openai/whisper-base --include '*.json' '*.txt' '*.safetensors'
 
 # Real sizes run one at a time, for their memory.
 test-slow: trained-weights release-envs triton-env .venv-faster/.installed
@@ -76,7 +82,7 @@ $(VENV)/.installed: pyproject.toml constraints/torch-npu-2.13.txt
 	$(INSTALL) torch==2.13.0
 	@TORCH_DEVICE_BACKEND_AUTOLOAD=0 $(BIN)/python -W ignore -c 'import sys, torch; torch.version.cuda and sys.exit( \
 		"pip took a CUDA build of torch. Delete $(VENV) and point PIP_EXTRA_INDEX_URL at the CPU wheels of PyTorch.")'
-	$(INSTALL) --editable ".[dryrun]"
+	$(INSTALL) --editable ".[dryrun,piper]"
 	touch $@
 
 # qwen-tts and voxcpm are the oracles of the parity tests. They import torchaudio, whose binaries are CUDA builds and go unused.

@@ -48,6 +48,12 @@ CASES: dict[str, dict[str, Sizes]] = {
     },
     "flow_step": {"VoxCPM 0.5B": {"size": 128}, "VoxCPM 1.5 and 2": {"size": 256}, "largest": {"size": 2048}},
     "snake": {"all": {}},
+    "unfold": {
+        "Piper flow": {"channels": 384, "width": 192},
+        "Piper vocoder, last layers": {"channels": 32, "width": 32},
+        "largest": {"channels": 1024, "width": 1024},
+    },
+    "gated_tanh": {"Piper flow": {"width": 192}, "largest": {"width": 1024}},
     "add_rms_norm": {"Qwen 0.6B": {"width": 1024}, "VoxCPM2": {"width": 2048}, "largest": {"width": 8192}},
     "swiglu": {"Qwen 0.6B": {"width": 6144}, "VoxCPM2": {"width": 12288}},
     "attention": {

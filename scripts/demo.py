@@ -13,60 +13,68 @@ from npu_tts.dryrun import counting, launcher
 from npu_tts.platform import hardware, host, releases
 from npu_tts.platform.chips import parse_chip
 
-SENTENCE = "Every frame of this sentence is one graph replay."
+SENTENCE = "Hello! This voice was made by graphs and fused operators, and you did not need a card to hear it."
+ON_A_CARD = "Hello! This voice was made on your own card, by graphs and fused operators."
 OUTPUT = Path("demo.wav")
+_COUNTS = ("host_launches", "syncs", "device_kernels", "cpu_fallbacks")
 
 
 def find_model(name: str, scratch: Path) -> Path:
+    """Where the hub refuses a release that can be made with random weights, those stand in for it."""
     from npu_tts.models import make_checkpoint
     from npu_tts.models.checkpoint import locate
 
     try:
         return locate(name)
     except npu_tts.InputError as refusal:
+        try:
+            make_checkpoint(name, scratch, "deep" if host.in_dry_run() else "real")
+        except npu_tts.InputError:
+            raise refusal from None
         print(refusal)
-    make_checkpoint(name, scratch, "deep" if host.in_dry_run() else "real")
     print("So this uses a random checkpoint of the same depth. It makes noise, not speech.")
     return scratch
 
 
-def needs(folder: Path) -> dict[str, object]:
+def needs(model: models.Model) -> dict[str, object]:
     """What a checkpoint cannot speak without."""
     import numpy as np
 
-    task = (models.reader(folder)("config.json") or {}).get("tts_model_type")
-    if task == "base":
+    if model.needs == "ref_audio":
         print("This checkpoint clones a voice. The demo has no clip, so it gives it a hum.")
         return {"ref_audio": (0.2 * np.sin(np.arange(48000) * 0.04), 24000)}
-    return {"instruct": "A calm, clear voice."} if task == "voice_design" else {}
+    return {"instruct": "A calm, clear voice."} if model.needs == "instruct" else {}
 
 
 def demonstrate(name: str, scratch: Path) -> None:
     host.hide_unusable_torch_npu()
     import torch
 
-    folder = find_model(name, scratch)
-    model = npu_tts.load(folder, device="npu", batch_size=1)
+    checkpoint = find_model(name, scratch)
+    model = npu_tts.load(checkpoint, device="npu", batch_size=1)
     soc = torch.get_device_module("npu").get_device_name()
-    planned_for = models.find(str(folder))
-    assert planned_for
+    release = models.at(checkpoint)
+    assert release
     cards = hardware.detect() or hardware.named(soc)
-    print(f"\nThe serving config for {soc}:\n\n{omni.resolve(planned_for, cards, releases.MAIN).yaml}")
+    print(f"\nThe serving config for {soc}:\n\n{omni.resolve(release, cards, releases.MAIN).yaml}")
     print(model.engine.describe(), end="\n\n")
 
-    request = npu_tts.Request.of(SENTENCE, seed=0, **needs(folder))
-    started = time.perf_counter()
+    text = SENTENCE if host.in_dry_run() else ON_A_CARD
+    request, started = npu_tts.Request.of(text, seed=0, **needs(release)), time.perf_counter()
     with counting() if host.in_dry_run() else nullcontext() as counts:
         speech = model.speak(request)
     elapsed = time.perf_counter() - started
     speech.save(OUTPUT)
-    print(f"Wrote {OUTPUT}: {speech.frames} frames, {speech.seconds:.1f} s.")
+    print(f'Wrote {OUTPUT}: {speech.frames} frames, {speech.seconds:.1f} s, from the text "{text}"')
     if counts is None:
         print(f"On this card: {elapsed:.2f} s, RTF {elapsed / speech.seconds:.3f}.")
         return
-    print("Per frame, with the prefill spread over them (dry run: exact counts, no timing):")
-    for key in ("host_launches", "syncs", "device_kernels", "cpu_fallbacks"):
-        print(f"  {key.replace('_', ' '):<16}{counts[key] / speech.frames:>9,.2f}")
+    print("With the prompt's share (dry run: exact counts, no timing):")
+    print(f"  {'':<16}{'a frame':>9}{'a second':>11}")
+    for key in _COUNTS:
+        print(
+            f"  {key.replace('_', ' '):<16}{counts[key] / speech.frames:>9,.2f}{counts[key] / speech.seconds:>11,.1f}"
+        )
 
 
 def main() -> None:
@@ -74,9 +82,10 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--chip", default="910B3", help="the chip of the dry run")
     args = parser.parse_args()
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     try:
         if not host.in_dry_run() and not host.has_card():
-            print(f"There is no Ascend card here, so this is a dry run for {args.chip}.", flush=True)
+            print(f"There is no Ascend card here, so this is a dry run for {args.chip}.")
             status, _ = launcher.run([sys.executable, *sys.argv], parse_chip(args.chip))  # it prints its own counts
             sys.exit(status)
         with tempfile.TemporaryDirectory() as scratch:

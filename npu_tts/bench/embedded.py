@@ -1,6 +1,7 @@
 """The embedded engine as a source."""
 
 import logging
+from collections.abc import Mapping
 from typing import Any
 
 from npu_tts.bench import facts
@@ -8,7 +9,7 @@ from npu_tts.bench.traces import Json, Load, Trace
 from npu_tts.bench.work import Work
 from npu_tts.dryrun import counting
 from npu_tts.engine import Job, Synthesizer
-from npu_tts.engine.synthesizer import prepare
+from npu_tts.engine.synthesizer import accepts, prepare
 from npu_tts.errors import InputError
 from npu_tts.models import Prompt, Request
 from npu_tts.platform.host import in_dry_run
@@ -23,10 +24,13 @@ class Embedded:
     """One thread steps the engine for all the streams. Threads would add their contest for its lock to the times."""
 
     def __init__(self, synthesizer: Synthesizer, work: Work) -> None:
-        self._frontend, self._engine, self._work = synthesizer.frontend, synthesizer.engine, work
+        self._frontend, self._engine, self.work = synthesizer.frontend, synthesizer.engine, work
 
     def facts(self) -> Json:
         return facts.of_engine(self._engine)
+
+    def accepts(self, text: str) -> bool:
+        return accepts(self._frontend, Request.of(text, **self.work.settings))
 
     def serve(self, load: Load) -> None:
         running: dict[Job, Trace] = {}
@@ -49,23 +53,30 @@ class Embedded:
         """Only the dry run counts them."""
         if not in_dry_run() or self._engine.target.device.type != "npu":
             return None
+        if not self._engine.has_token_loop:  # most of its launches come as a sentence starts, so those must count
+            job, counts = self._counted(self._prompt(0))
+            return {key: counts[key] / job.frames for key in _COUNTS} if job.frames else None
         runs = []
         for frames in STEADY_FRAMES:
-            with counting() as counts:
-                job = self._engine.submit(self._prompt(0, max_frames=frames))
-                while not job.finish:
-                    self._engine.step()
+            job, counts = self._counted(self._prompt(0, max_frames=frames))
             if job.frames < frames:
                 logger.info("No launch counts: they need %d frames, and the speech has %d.", frames, job.frames)
                 return None
             runs.append(counts)
         return {key: (runs[1][key] - runs[0][key]) / (STEADY_FRAMES[1] - STEADY_FRAMES[0]) for key in _COUNTS}
 
+    def _counted(self, prompt: Prompt) -> tuple[Job, Mapping[str, int]]:
+        with counting() as counts:
+            job = self._engine.submit(prompt)
+            while not job.finish:
+                self._engine.step()
+        return job, counts
+
     def _prompt(self, index: int, **changes: Any) -> Prompt:
-        text, settings = self._work.request(index)
+        text, settings = self.work.request(index)
         try:
             prompt = prepare(self._frontend, Request.of(text, **settings | changes))
             prompt.check_fits(self._engine.buckets.capacity)
         except InputError as error:
-            raise InputError(f"Text {index % len(self._work.texts) + 1}: {error}") from None
+            raise InputError(f"Text {index % len(self.work.texts) + 1}: {error}") from None
         return prompt

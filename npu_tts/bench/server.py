@@ -6,7 +6,7 @@ import json
 import mimetypes
 import struct
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -103,7 +103,7 @@ class Server:
     ) -> None:
         if api_key and not (api_key.isascii() and api_key.isprintable() and api_key == api_key.strip()):
             raise InputError("The API key must be printable ASCII, with no space or line break at its ends.")
-        self._root, self._work, self._timeout, self._model = _root(url), work, timeout, model
+        self._root, self.work, self._timeout, self._model = _root(url), work, timeout, model
         self._options: dict[str, Any] = {
             "base_url": self._root,
             "headers": {"Authorization": f"Bearer {api_key}"} if api_key else {},
@@ -142,6 +142,19 @@ class Server:
             return {}
         return answer if isinstance(answer, dict) else {}
 
+    def accepts(self, text: str) -> bool:
+        """Only the plugin is asked, for one frame. Another server may not take that limit."""
+        with httpx.Client(**self._options) as client:
+            if not self._ask(client, facts.STATUS_PATH):
+                return True
+            body = self._request(text, self.work.settings) | {"max_new_tokens": 1}
+            with suppress(httpx.HTTPError):  # the loads report that
+                return client.post(_SPEECH_PATH, json=body).status_code != 400
+        return True
+
+    def _request(self, text: str, settings: Json) -> Json:
+        return {"input": text} | {_FIELDS.get(name, name): value for name, value in settings.items()} | self._body
+
     def launches(self) -> None:
         """A client cannot see them."""
 
@@ -178,8 +191,7 @@ class Server:
                 return  # a server that fails at once would be flooded until the slowest request had ended
 
     async def _listen(self, client: httpx.AsyncClient, load: Load, trace: Trace) -> None:
-        text, settings = self._work.request(trace.index)
-        body = {"input": text} | {_FIELDS.get(name, name): value for name, value in settings.items()} | self._body
+        body = self._request(*self.work.request(trace.index))
         async with client.stream("POST", _SPEECH_PATH, json=body) as response:
             if response.status_code != 200:
                 await response.aread()

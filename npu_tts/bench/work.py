@@ -1,5 +1,6 @@
 """What is asked for, and what a thing that answers it provides."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -16,6 +17,12 @@ TEXTS = (
     "Sorry, I did not catch that. Could you read me the last four digits again?",
     "Your order has left our warehouse and should reach you by Friday. We will send a message when it is near.",
 )
+ENGLISH = tuple(text for text in TEXTS if text.isascii())
+
+
+def texts_for(accepts: Callable[[str], bool]) -> tuple[str, ...]:
+    """Our own texts, without the Chinese ones if the model refuses those."""
+    return TEXTS if accepts(next(text for text in TEXTS if text not in ENGLISH)) else ENGLISH
 
 
 @dataclass(frozen=True)
@@ -32,6 +39,11 @@ class Work:
 
 
 class Source(Protocol):
+    work: Work
+
+    def accepts(self, text: str) -> bool:
+        """False if it is known to refuse this text."""
+
     def facts(self) -> Json:
         """What is being measured: the keys of `facts.of_engine`, as far as they are known."""
 

@@ -6,6 +6,7 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from npu_tts.bench import plot, result, sweep, text
 from npu_tts.bench.traces import AUDIBLE_GAP, Json
-from npu_tts.bench.work import TEXTS, Work
+from npu_tts.bench.work import TEXTS, Source, Work, texts_for
 from npu_tts.errors import InputError, SynthesisError
 from npu_tts.platform.host import hide_unusable_torch_npu
 
@@ -29,7 +30,7 @@ _LOAD = ("device", "dtype", "batch_size", "max_length", "chunk_frames", "flow_st
 _ENGINE = (*_LOAD, "eager", "no_fused", "no_triton", "int8", "nz", "baseline")
 _SERVER = ("api_key", "body", "timeout")
 
-Runs = Iterator[tuple[str, Json]]
+Runs = Iterator[tuple[str, Work, Json]]
 
 
 def _concurrency(ctx: click.Context, param: click.Parameter, value: str | None) -> tuple[int, ...]:
@@ -95,7 +96,7 @@ def bench(
 ) -> None:
     """Measure RTF, first packet, playback gaps and throughput, and find how many real-time streams are held.
 
-    MODEL is a hub id or a folder, for the embedded engine.
+    MODEL is a hub id, a folder or a model file, for the embedded engine.
     """
     _check_usage(model, url, options)
     _check_outputs(output, picture, inputs=(options["input_file"], options["ref_audio"]))
@@ -105,8 +106,8 @@ def bench(
     found = result.begin(work, plan, options["label"])
     runs = _embedded(str(model), work, plan, options) if url is None else _served(url, model, work, plan, options)
     try:
-        for name, run in runs:
-            found["runs"][name] = run
+        for name, done, run in runs:
+            found["work"]["texts"], found["runs"][name] = done.texts, run
             if output:
                 result.write(found, output)
         found["complete"] = True
@@ -173,14 +174,20 @@ def _progress(title: str, count: int) -> Iterator[Callable[[], object]]:
     logger.info("%s: %d request%s in %.1f s", title, count, "s" * (count > 1), time.perf_counter() - started)
 
 
+def _measure(name: str, source: Source, plan: sweep.Plan, facts: Json) -> Runs:
+    if source.work.texts is TEXTS:  # a text that the user gave is never left out
+        source.work = replace(source.work, texts=texts_for(source.accepts))
+    for run in sweep.measure(source, plan, _progress):
+        yield name, source.work, run | facts
+
+
 def _served(url: str, model: str | None, work: Work, plan: sweep.Plan, options: Json) -> Runs:
     from npu_tts.bench.server import Server
 
     source = Server(
         url, work, model=model, extra=options["body"], timeout=options["timeout"], api_key=options["api_key"]
     )
-    for run in sweep.measure(source, plan, _progress):
-        yield "server", run | {"body": options["body"]}
+    yield from _measure("server", source, plan, {"body": options["body"]})
 
 
 def _embedded(model: str, work: Work, plan: sweep.Plan, options: Json) -> Runs:
@@ -195,6 +202,5 @@ def _embedded(model: str, work: Work, plan: sweep.Plan, options: Json) -> Runs:
     if options["baseline"]:
         setups["baseline"] = setup | {"graphs": False, "fused": False}
     for name, chosen in setups.items():
-        for run in sweep.measure(Embedded(load(model, **chosen), work), plan, _progress):
-            yield name, run | {"model": model}
+        yield from _measure(name, Embedded(load(model, **chosen), work), plan, {"model": model})
         gc.collect()  # an engine and its graphs refer to each other, and the next needs their memory

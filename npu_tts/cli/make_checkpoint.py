@@ -22,12 +22,12 @@ from npu_tts.platform.host import hide_unusable_torch_npu
     "--frames",
     type=click.IntRange(0, 10_000),
     help="The noise ends after about this many frames, a reference clip's included. 0 never ends. "
-    "[default: 180; 240 for Spark-TTS; 16 for a tiny VoxCPM]",
+    "[default: the model's own]",
 )
 def make_checkpoint(name: str, folder: Path, size: str, seed: int, frames: int | None) -> None:
     """Write seeded random weights in the layout of a released model. They make noise, not speech.
 
-    NAME is a release, such as Qwen3-TTS-12Hz-0.6B-CustomVoice.
+    NAME is a release's name or hub id. A wrong one lists them all.
     """
     hide_unusable_torch_npu()
     from npu_tts import models

@@ -43,14 +43,14 @@ def _options(context: click.Context, parameter: click.Parameter, pairs: tuple[st
 @click.option("--encoding", help="Of --input-file. [default: by its byte order mark, or UTF-8, or GBK]")
 @click.option("--batch-size", type=int, help="Lines to speak at once. [default: up to 8]")
 @click.option("--stream", is_flag=True, help="Write the audio as it is made, starting with one frame.")
-@click.option("--greedy", is_flag=True, help="Always take the likeliest code. Not for VoxCPM.")
+@click.option("--greedy", is_flag=True, help="Always take the likeliest choice, if the model can.")
 @click.option("--seed", type=int, help="Every line gets this seed. [default: random]")
 @click.option("--temperature", type=float, help="[default: the checkpoint's]")
 @click.option("--top-k", type=int, help="[default: the checkpoint's]")
 @click.option("--top-p", type=float, help="[default: the checkpoint's]")
 @click.option("--repetition-penalty", type=float, help="[default: the checkpoint's]")
-@click.option("--guidance", type=float, help="VoxCPM: how closely to follow the text. [default: 2]")
-@click.option("--flow-steps", type=int, help="VoxCPM: steps of the flow solver. [default: 10]")
+@click.option("--guidance", type=float, help="How closely a flow solver follows the text. [default: the model's]")
+@click.option("--flow-steps", type=int, help="Steps of a flow solver. [default: the model's]")
 @click.option(
     "--option", "options", multiple=True, metavar="NAME=VALUE", callback=_options, help="One of the model's own."
 )
@@ -90,7 +90,7 @@ def speak(
     timings: bool,
     **settings: Any,
 ) -> None:
-    """Speak TEXT, or each line of a file, with no server. MODEL is a hub id or a folder."""
+    """Speak TEXT, or each line of a file, with no server. MODEL is a hub id, a folder or a model file."""
     if (text is None) == (input_file is None):
         raise click.UsageError("Give either TEXT or --input-file.")
     if input_file and (stream or str(output) == "-"):

@@ -76,7 +76,7 @@ def speak_one(synthesizer: Synthesizer, text: str, settings: dict[str, Any], out
         else:
             speech = synthesizer.speak(text, **settings)
             if speech.parts > 1:
-                logger.info("The text was too long for one pass, and was split into %d parts.", speech.parts)
+                logger.info("The text was split into %d parts.", speech.parts)
             if speech.finish == "max_frames":
                 logger.info("%s", capped(speech.frames))
             write(speech.audio)

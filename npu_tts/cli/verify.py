@@ -40,7 +40,7 @@ def _share(ctx: click.Context, param: click.Parameter, value: float | None) -> f
 @click.option("--batch-size", default=8, help="Slots. Give what you serve with: every bucket up to it is checked.")
 @click.option("--max-length", default=4096, help="Positions of a slot. Every KV bucket up to it is checked.")
 @click.option("--chunk-frames", default=8, help="Frames between two waits for the device.")
-@click.option("--flow-steps", type=int, help="VoxCPM's, on both paths.")
+@click.option("--flow-steps", type=int, help="As in speak, on both paths.")
 @click.option("--dtype", help="Of both paths. [default: the device's usual one]")
 @click.option("--device", help="[default: the first of npu, cuda and cpu]")
 @click.option("--graphs/--eager", default=True, help="This and the rest shape the fast path, to narrow a fault down.")
@@ -49,7 +49,7 @@ def _share(ctx: click.Context, param: click.Parameter, value: float | None) -> f
 @click.option("--int8", is_flag=True)
 @click.option("--nz/--no-nz", default=None)
 def verify(model: str, output: Path, as_json: bool, **given: Any) -> None:
-    """Check the fast path against plain PyTorch, on this machine. MODEL is a hub id or a folder.
+    """Check the fast path against plain PyTorch, on this machine. MODEL is as in speak.
 
     Writes paired WAVs and a report that is free of names and paths. Exits with 1 if a check fails.
     """

@@ -1,4 +1,4 @@
-"""Models that come by an entry point, ours or another package's. docs/porting.md shows how to write one."""
+"""Every model is a port, which an entry point names: ours, or another package's. docs/porting.md lists its parts."""
 
 import functools
 import logging
@@ -6,53 +6,75 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from importlib.metadata import entry_points
+from pathlib import Path
 from typing import Any
 
 logger = logging.getLogger(__name__)
 
 GROUP = "npu_tts.models"
-_TAKEN = ("qwen3_tts", "voxcpm")
 
 Reader = Callable[[str], Mapping[str, Any] | None]  # a checkpoint's JSON file by its relative name; None if missing
 
 
 @dataclass(frozen=True)
 class Release:
-    """What it takes to plan a server's memory, and to tell whether a download is whole."""
+    """What it takes to plan a server's memory, to tell whether a download is whole, and to ask it for speech."""
 
-    hub_id: str
+    hub_id: str  # "owner/repository", or "owner/repository:name" for one of the many models in a repository
     parameters: int  # without the vocoder
     vocoder_parameters: int
     kv_values: int  # per position
     frame_rate: float  # frames per second of speech
     files: tuple[tuple[str, ...], ...] = ()  # that a checkpoint needs, each with its alternatives
     clones: bool = False  # from a clip with its transcript
+    needs: str | None = None  # "ref_audio" or "instruct", if it cannot speak without one
+    task_type: str | None = None  # the speech API's field, if its requests have to set that
+    stock_pipeline: str | None = None  # vLLM-Omni's own for it, if config/stock_pipelines.py lists one
+
+    @property
+    def name(self) -> str:
+        return re.split("[/:]", self.hub_id)[-1]
 
 
 @dataclass(frozen=True, eq=False)
 class Port:
-    """The module that holds it must import no torch: `config`, `doctor` and every vLLM process read it."""
+    """The module that holds it must import no torch: `config`, `doctor` and every vLLM process read it.
+
+    `describes` or `finds` gives the release that a checkpoint is, or was tuned from, and None for any other model.
+    """
 
     name: str
     title: str
     family: str  # its `npu_tts.models.Family`, as "module:name"
     releases: tuple[Release, ...]
-    describes: Callable[[Reader], Release | None]  # the release that a checkpoint is, or was tuned from
+    describes: Callable[[Reader], Release | None] = lambda read: None  # for a folder with a config.json
     architecture: str = "Qwen2ForCausalLM"  # one that vLLM knows, to get through its config checks; it is never built
     config_folder: str | None = None  # where vLLM finds a config.json, in a checkpoint with none at its top
     sampling: Mapping[str, Any] = field(default_factory=dict)  # a server's defaults, under vLLM's names
+    finds: Callable[[Path], Release | None] = lambda path: None  # for a file, or a folder with no config.json
+    check: Callable[[Path], object] = lambda path: None  # raises InputError for what `Release.files` cannot show
+    adapter: str = "npu_tts.serving.adapter:DefaultAdapter"  # reads the speech API's fields, as "module:name"
+
+    @property
+    def pipeline(self) -> str:
+        return pipeline_of(self.name)
+
+
+def pipeline_of(port_name: str) -> str:
+    return f"npu_tts_{port_name}"
 
 
 @functools.cache
 def registered() -> tuple[Port, ...]:
-    """A package that is broken costs its own model, with a warning, and no other."""
+    """A package that is broken costs its own model, with a warning, and no other. Ours come first."""
     ports: dict[str, Port] = {}
-    for entry in sorted(entry_points(group=GROUP), key=lambda entry: entry.name):
+    entries = sorted(entry_points(group=GROUP), key=lambda entry: (not entry.value.startswith("npu_tts."), entry.name))
+    for entry in entries:
         try:
             port = entry.load()
             if not isinstance(port, Port) or not re.fullmatch(r"\w+", port.name, re.ASCII) or not port.releases:
                 raise TypeError("it must be a Port with a release, and a name of letters, digits and underscores")
-            if port.name in _TAKEN or ports.setdefault(port.name, port) is not port:
+            if ports.setdefault(port.name, port) is not port:
                 raise ValueError(f"another model is called {port.name}")
         except Exception as error:  # whatever its import raises
             logger.warning("The model that %s registers is left out: %s: %s", entry.value, type(error).__name__, error)

@@ -48,7 +48,8 @@ class Engine:
         self._running: dict[int, Job] = {}
         with on_device(self.target.device):
             self._decoder = self.family.decoder(folder, target, self.pool, self.buckets, **options)
-        self.sample_rate = self._decoder.sample_rate
+        self.sample_rate, self.frame_samples = self._decoder.sample_rate, self._decoder.frame_samples
+        self.has_token_loop, self.prompt_stage = self._decoder.has_token_loop, self._decoder.prompt_stage
         self._options, self._introduced = options, False
         # Seconds by phase. A phase that is left out did not run.
         self.cold_start = self.pool.phases(time.perf_counter() - started)
@@ -76,7 +77,7 @@ class Engine:
 
     def submit(self, prompt: Prompt | Script, first_chunk: int | None = None) -> Job:
         """Queue a request. A stream asks for a small `first_chunk`; its chunks then double up to the steady size."""
-        script = prompt if isinstance(prompt, Script) else Script((prompt,))
+        script = prompt if isinstance(prompt, Script) else Script(prompt.split())
         for each in script.prompts:
             each.check_fits(self.buckets.capacity)
         self._introduced = False  # a new recording may have begun since the last step
@@ -91,21 +92,13 @@ class Engine:
 
     def step(self) -> None:
         """Admit whoever fits, then give every running job its next chunk, with one wait for the device."""
-        buckets, steady = self.buckets, self.buckets.chunks[-1]
         with on_device(self.target.device):
-            while self._waiting and len(self._running) < buckets.slots:
-                slot = self._idle_slot()
-                self._decoder.join(slot, self._waiting[0].prompt)
-                self._running[slot] = self._waiting.popleft()
+            self._admit()
             if not self._running:
                 return
-            # All slots move together, at the pace of the stream with the least audio in hand.
-            jobs = self._running.values()
-            frames = min(
-                buckets.chunk_within(min(job.lead + job.frames + (job.first_chunk or steady) for job in jobs)),
-                buckets.chunk_covering(max(job.lead + job.limit - job.frames for job in jobs)),
-            )
             try:
+                self._decoder.read_prompts()
+                frames = self._step_size()
                 chunks = self._decoder.step(frames)
             except BaseException as error:  # half a step has moved the slots on, so none of them can continue
                 for job in list(self._running.values()):
@@ -113,9 +106,26 @@ class Engine:
                 raise
             self._note_step(frames, chunks)
             for slot, chunk in chunks.items():
-                job = self._running[slot]
-                job.lead = max(0, job.lead - frames)
-                self._deliver(job, chunk)
+                self._deliver(self._running[slot], chunk)
+
+    def _admit(self) -> None:
+        while self._waiting and len(self._running) < self.buckets.slots:
+            slot = self._idle_slot()
+            self._decoder.join(slot, self._waiting[0].prompt)
+            self._running[slot] = self._waiting.popleft()
+
+    def _step_size(self) -> int:
+        """All slots move together, at the pace of the stream with the least audio in hand.
+
+        A token loop takes a replay for each frame, so its chunk is rounded down. Without one, a chunk costs about the
+        same at any size, and rounding up saves whole steps.
+        """
+        buckets, decoder, steady = self.buckets, self._decoder, self.buckets.chunks[-1]
+        jobs = [(slot, decoder.lead(slot), job) for slot, job in self._running.items()]
+        wanted = min(lead + job.frames + (job.first_chunk or steady) for _, lead, job in jobs)
+        left = max(decoder.frames_left(slot, lead + job.limit - job.frames) for slot, lead, job in jobs)
+        rounded = buckets.chunk_within(wanted) if decoder.has_token_loop else buckets.chunk_covering(wanted)
+        return min(rounded, buckets.chunk_covering(left))
 
     def decode(self, latents: np.ndarray) -> np.ndarray:
         """The vocoder alone. It borrows a slot, so running jobs are stepped until one is idle."""
@@ -135,7 +145,10 @@ class Engine:
         if not introduced:
             ranges.note("engine", **self.facts())
         jobs = self._running
-        samples = sum(chunk.audio[: jobs[slot].limit - jobs[slot].frames].size for slot, chunk in chunks.items())
+        samples = sum(
+            min(chunk.audio.size - chunk.padding, (jobs[slot].limit - jobs[slot].frames) * self.frame_samples)
+            for slot, chunk in chunks.items()
+        )
         ranges.note("step", frames=frames, rows=len(chunks), audio_seconds=samples / self.sample_rate)
 
     def _deliver(self, job: Job, chunk: Chunk) -> None:
@@ -160,7 +173,7 @@ class Engine:
         elif ended:
             self._next_part(job)
         else:
-            self._end(job, "error", self._overrun(job, job.pass_frames * chunk.audio.shape[1] / self.sample_rate))
+            self._end(job, "error", self._overrun(job, job.pass_frames * self.frame_samples / self.sample_rate))
 
     def _next_part(self, job: Job) -> None:
         job.next_part()

@@ -19,7 +19,7 @@ class Job:
     first_chunk: int | None  # frames that a stream will wait for its first audio; None if the audio is wanted whole
     capacity: int  # of a slot
     frames: int = 0
-    chunks: deque[np.ndarray] = field(default_factory=deque)  # audio not yet collected, each (frames, samples)
+    chunks: deque[np.ndarray] = field(default_factory=deque)  # audio not yet collected, each (samples,)
     latents: list[np.ndarray] = field(default_factory=list)  # of all its frames, unless it is a stream
     finish: str | None = None  # at the end: "stop", "max_frames", "cancelled" or "error"
     error: str | None = None
@@ -31,7 +31,6 @@ class Job:
 
     def _begin(self, prompt: Prompt) -> None:
         self.prompt, self.audible = prompt, False
-        self.lead = prompt.lead  # frames still to be made before the first one sounds
         self._before = self.frames, len(self.chunks), len(self.latents)
         cap = prompt.max_frames or self.frames + prompt.runaway_frames
         self.limit = min(cap, self.frames + self.capacity - prompt.overhead)  # `frames` at which this pass ends
@@ -47,14 +46,14 @@ class Job:
     def add(self, chunk: Chunk) -> bool:
         """Keep as much as the limit allows. True if the model ended its speech within that."""
         room = self.limit - self.frames
-        audio = chunk.audio[:room]
+        audio, whole = chunk.audio[:room], len(chunk.audio) <= room
         if len(audio):
-            self.chunks.append(audio)
+            self.chunks.append(audio.ravel()[: audio.size - chunk.padding * whole])
             self.frames += len(audio)
             self.audible = self.audible or bool(np.abs(audio).max() >= _AUDIBLE)
         if self.first_chunk is None or (self.script.continues_first and not self.part):
             self.latents.append(chunk.latents[:room])
-        return chunk.ended and len(chunk.audio) <= room
+        return chunk.ended and whole
 
     def again(self, prompt: Prompt) -> None:
         """Forget this pass, and keep the parts before it."""

@@ -190,7 +190,9 @@ def load_language_model(
     strict: bool | None = None,
     self_check: bool | None = None,
 ) -> LanguageModel:
-    """Load a Llama, Qwen2 or Qwen3 model from a hub id or a transformers folder, and capture all its graphs.
+    """Load a language model from a hub id or a transformers folder, and capture all its graphs.
+
+    docs/language-models.md lists the architectures.
 
     With `allowed_tokens` it chooses only among those and the `stop_tokens`, and reads only their rows of its head.
     `head` and `feedback` replace its output layer and the embedding of what it chose, for a model with speech tokens

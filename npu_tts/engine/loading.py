@@ -91,7 +91,7 @@ def load(
     trial: Request | None = None,
     **options: Any,
 ) -> Synthesizer:
-    """Load a hub id or a folder, and capture all its graphs.
+    """Load a hub id, a folder or a model file, and capture all its graphs.
 
     `batch_size` requests run at once, each with room for `max_length` positions of prompt and speech. `chunk_frames`
     are made between two waits for the device. `graphs=False` and `fused=False` give the plain path, and
@@ -99,7 +99,7 @@ def load(
     lays weights out in Ascend's tiles, which by default only 310P does.
     `stage_graphs` cuts a frame's graph into one per stage, for a profiler to tell apart. A `trial` request is checked
     first, so that a mistyped voice does not wait for the captures. `options` are the model's own start-up settings,
-    such as VoxCPM's `flow_steps`.
+    which its page in docs/ lists.
 
     On a card, each fast path first has to pass a self-check, whose verdicts are cached. `off` names single paths to
     leave out, and `strict` makes a fallback an error. docs/self-check.md has these, and their environment variables.

@@ -43,7 +43,7 @@ def plan(frontend: Frontend, request: Request, capacity: int) -> Script:
     whole = frontend.prepare(request)
     frames = frontend.frames_per_token * frontend.count_tokens(request.text)
     if whole.overhead + max(2, min(frames, request.max_frames or frames)) <= capacity:
-        return Script((whole,))
+        return Script(whole.split())
 
     def prompt(text: str, number: int = 0) -> Prompt:
         return frontend.prepare(replace(request, text=text.strip(), seed=whole.seed + number))
@@ -51,7 +51,7 @@ def plan(frontend: Frontend, request: Request, capacity: int) -> Script:
     tokens = (capacity - prompt(".").overhead - _SLACK) // (1 + _MARGIN * frontend.frames_per_token)
     if tokens < _FEWEST_TOKENS:
         whole.check_fits(capacity)
-        return Script((whole,))
+        return Script(whole.split())
     texts = cut(frontend, request, tokens)
     prompts = [prompt(text, number) for number, text in enumerate(texts)]
     if frontend.fixes_voice(request):

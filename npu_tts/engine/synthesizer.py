@@ -55,6 +55,14 @@ def prepare(frontend: Frontend, request: Request) -> Prompt:
     return frontend.prepare(replace(request, ref_audio=_opened(request.ref_audio)))
 
 
+def accepts(frontend: Frontend, request: Request) -> bool:
+    try:
+        prepare(frontend, request)
+    except InputError:
+        return False
+    return True
+
+
 class Synthesizer:
     """A loaded model. Threads may share one: their requests then share its steps.
 
@@ -139,7 +147,7 @@ class Synthesizer:
         if job.error:
             return SynthesisError(job.error)
         assert job.finish
-        audio, latents = np.concatenate(job.chunks).ravel(), np.concatenate(job.latents)
+        audio, latents = np.concatenate(job.chunks), np.concatenate(job.latents)
         return Speech(audio, self.sample_rate, job.frames, job.script.prompts[0].seed, job.finish, latents, job.parts)
 
     def _chunks(self, script: Script) -> Iterator[np.ndarray]:
@@ -152,7 +160,7 @@ class Synthesizer:
                     if not job.chunks:
                         self.engine.step()
                 while job.chunks:
-                    yield job.chunks.popleft().ravel()
+                    yield job.chunks.popleft()
         finally:
             self._cancel([job])
         if job.error:

@@ -5,11 +5,13 @@ and after it, a padded convolution sees zeros, so each one's input is masked by 
 """
 
 from collections.abc import Callable
+from functools import reduce
+from operator import add
 
 import torch.nn.functional as F
 from torch import Tensor
 
-from npu_tts.layers.streaming import CausalUpsample, History, StreamState
+from npu_tts.layers.streaming import CausalUpsample, History, StreamState, chain
 
 
 class Moment:
@@ -30,30 +32,52 @@ Late = Callable[[Tensor, Moment], Tensor]  # (batch, channels, time), to the sam
 
 
 class Timeline:
-    """Hands out a vocoder's layers in the order that they run, and keeps count of the delay."""
+    """Hands out a vocoder's layers in the order that they run, and keeps count of their `rate` and `delay`."""
 
     def __init__(self, state: StreamState) -> None:
-        self._state, self._delay, self.rate = state, 0, 1
+        self._state, self.delay, self.rate = state, 0, 1
 
     def padding(self, channels: int, reach: int) -> Late:
         """Stands for `reach` zeros on each side. Follow it with a convolution that pads nothing."""
-        history, rate, delay = History(self._state, channels, 2 * reach), self.rate, self._delay
-        self._delay += reach
+        history, rate, delay = History(self._state, channels, 2 * reach), self.rate, self.delay
+        self.delay += reach
         return lambda x, now: history(x * now.mask(rate, delay), now.slots)
 
     def upsample(self, weight: Tensor, bias: Tensor, stride: int) -> Late:
         """A ConvTranspose1d that gives `stride` steps for each. weight is (in, out, kernel)."""
-        kernel, rate, delay = weight.shape[2], self.rate, self._delay
+        kernel, rate, delay = weight.shape[2], self.rate, self.delay
         causal = CausalUpsample(self._state, F.pad(weight, (0, -kernel % stride)), bias, stride)
-        self.rate, self._delay = rate * stride, delay * stride + (kernel - stride) // 2
+        self.rate, self.delay = rate * stride, delay * stride + (kernel - stride) // 2
         return lambda x, now: causal(x * now.mask(rate, delay), now.slots)
 
-    def close(self, channels: int) -> Late:
-        """The last layer. It rounds the delay up to whole frames, which `lookahead` then holds."""
-        extra = -self._delay % self.rate
-        self.lookahead = (self._delay + extra) // self.rate
-        self._sounded, history = History(self._state, 1, self.lookahead), History(self._state, channels, extra)
+    def wait(self, channels: int, steps: int) -> Late:
+        """Only makes the signal later."""
+        history = History(self._state, channels, steps)
+        self.delay += steps
         return lambda x, now: history(x, now.slots)[:, :, : x.shape[2]]
+
+    def fork(self, channels: int, *branches: Callable[[], Late]) -> Late:
+        """The sum of branches that all take this signal, each of which gives `channels`.
+
+        Each of `branches` builds one on this timeline. Those that look less far ahead wait for the latest.
+        """
+        start, built = (self.rate, self.delay), []
+        for build in branches:
+            self.rate, self.delay = start
+            built.append((build(), self.rate, self.delay))
+        if len({rate for _, rate, _ in built}) > 1:
+            raise ValueError("The branches of a fork must end at one rate.")
+        latest, joined = max(delay for _, _, delay in built), []
+        for branch, _, self.delay in built:
+            joined.append(branch if self.delay == latest else chain(branch, self.wait(channels, latest - self.delay)))
+        return lambda x, now: reduce(add, (branch(x, now) for branch in joined))
+
+    def close(self, channels: int, multiple: int = 1) -> Late:
+        """The last layer. It rounds the delay up to a `multiple` of whole frames, which `lookahead` then counts."""
+        last = self.wait(channels, -self.delay % (self.rate * multiple))
+        self.lookahead = self.delay // self.rate
+        self._sounded = History(self._state, 1, self.lookahead)
+        return last
 
     def moment(self, slots: Tensor, sounding: Tensor) -> Moment:
         """Once for each call. sounding (batch, frames) is 1 within the speech, and 0 before and after it."""

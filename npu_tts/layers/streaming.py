@@ -33,8 +33,12 @@ class StreamState:
         parts = [tensor.index_select(0, slot).flatten() for tensor in self.tensors]
         return torch.cat(parts) if parts else self.blank()
 
+    def clear(self, slot: Tensor) -> None:
+        for tensor in self.tensors:
+            tensor.index_copy_(0, slot, tensor.new_zeros(1, *tensor.shape[1:]))
+
     def restore(self, slot: Tensor, snapshot: Tensor) -> None:
-        parts = snapshot.split([tensor.numel() // self.slots for tensor in self.tensors])
+        parts = snapshot.split([tensor.numel() // self.slots for tensor in self.tensors]) if self.tensors else ()
         for tensor, part in zip(self.tensors, parts, strict=True):
             tensor.index_copy_(0, slot, part.view(1, *tensor.shape[1:]))
 

@@ -1,4 +1,4 @@
-"""The models. Nothing outside this package knows one from another.
+"""The ports, one folder each, and what they share. Nothing outside a port's folder names it.
 
 The names below are imported on first use, so that a port's registration can be read without torch.
 """
@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from npu_tts.models.clips import Clip, EncodedClip
     from npu_tts.models.decoder import Chunk, Decoder
-    from npu_tts.models.families import FAMILIES, family_of, make_checkpoint
+    from npu_tts.models.families import family_of, make_checkpoint
     from npu_tts.models.interface import Family, Frontend, Prompt, Request
 
 __all__ = [
-    "FAMILIES",
     "Chunk",
     "Clip",
     "Decoder",
@@ -29,7 +28,7 @@ __all__ = [
 _HOMES = {
     **dict.fromkeys(("Clip", "EncodedClip"), "clips"),
     **dict.fromkeys(("Chunk", "Decoder"), "decoder"),
-    **dict.fromkeys(("FAMILIES", "family_of", "make_checkpoint"), "families"),
+    **dict.fromkeys(("family_of", "make_checkpoint"), "families"),
     **dict.fromkeys(("Family", "Frontend", "Prompt", "Request"), "interface"),
 }
 

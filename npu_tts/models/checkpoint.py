@@ -15,9 +15,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from npu_tts.config.models import local_path
 from npu_tts.errors import InputError
 from npu_tts.layers.transformer import Shapes
-from npu_tts.platform.model_files import read_json, require
+from npu_tts.platform.model_files import member_in, member_patterns, read_json, require
 
 __all__ = ["Weights", "locate", "parsing", "read_json", "require"]
 
@@ -27,26 +28,29 @@ _MAPPED_BYTES = 32 << 20
 
 
 def locate(model: str | os.PathLike[str], revision: str | None = None, only: list[str] | None = None) -> Path:
-    """The folder of `model`, which is a folder or a hub id. As in vLLM, VLLM_USE_MODELSCOPE picks the hub.
+    """The folder or file of `model`, which is one of those or a hub id. As in vLLM, VLLM_USE_MODELSCOPE picks the hub.
 
-    `only` holds patterns of the files to download.
+    `only` holds patterns of the files to download. "owner/repository:name" downloads the files of that name alone.
     """
     name = os.fspath(model)
-    if Path(name).expanduser().is_dir():
-        return Path(name).expanduser()
-    if name.count("/") != 1 or name.startswith((".", "/", "~")) or Path(name).exists():
-        raise InputError(f"{name} is neither a folder nor a hub id such as Qwen/Qwen3-TTS-12Hz-0.6B-CustomVoice.")
+    if path := local_path(name):
+        return path
+    repository, _, member = name.partition(":")
+    only = member_patterns(member) if member else only
     modelscope = os.environ.get("VLLM_USE_MODELSCOPE", "").lower() in ("1", "true")
+    source = "ModelScope" if modelscope else "Hugging Face"
     try:
         if modelscope:
             import modelscope as hub
         else:
             import huggingface_hub as hub
-        return Path(hub.snapshot_download(name, revision=revision, **{"allow_patterns": only} if only else {}))
+        folder = Path(hub.snapshot_download(repository, revision=revision, **{"allow_patterns": only} if only else {}))
     except Exception as error:  # each hub and each HTTP client has its own family of errors
         cause = str(error).strip().partition("\n")[0]
-        source = "ModelScope" if modelscope else "Hugging Face"
         raise InputError(f"{name} is not a folder, and {source} did not give it: {cause}") from error
+    if (path := member_in(folder, member) if member else folder) is None:
+        raise InputError(f"{source} gave no model called {member} from {repository}. Check the name.")
+    return path
 
 
 @contextmanager

@@ -1,9 +1,8 @@
-"""The device half of every model: slots that are prefilled, advanced a frame per replay, and turned into sound."""
+"""The device half of every model: it captures a port's stages, and runs them on the slots that are in use."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,10 +10,10 @@ from torch import Tensor
 
 from npu_tts.errors import InputError
 from npu_tts.graph import Buckets, Graphed, GraphPool
-from npu_tts.layers.kv_cache import PagedCache
-from npu_tts.layers.streaming import StreamState
 from npu_tts.models.probe import Probed
+from npu_tts.models.prompt_runner import PromptRunner
 from npu_tts.models.recent import Recent
+from npu_tts.models.stages import ChunkStage, FrameModel, PromptStage, Row, Stream, Vocoder
 from npu_tts.profiler import stage
 
 _CONTEXTS_KEPT = 32
@@ -22,137 +21,193 @@ _CONTEXTS_KEPT = 32
 _SAMPLES_AT_ONCE = 1 << 17
 
 
-class FrameModel(Protocol):
-    caches: list[PagedCache]
-    blank_frame: Tensor  # on the host, with a frame's shape and dtype
-    status_width: int
-    weight_bytes: dict[str, int]  # by stage: the matrices that one frame reads, each as often as it is read
-
-    def frame(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        """Takes the decoder's `_frame_inputs`, then the KV length bucket.
-
-        Whatever it samples, rounds or solves for goes through `probe.choose`.
-        Returns each row's frame, and its status (batch, status_width) in fp32, which is finite only if all was.
-        """
-
-
-class Vocoder(Protocol):
-    state: StreamState
-    sample_rate: int
-    frame_samples: int
-
-    def __call__(self, slots: Tensor, positions: Tensor, frames: Tensor, /) -> Tensor:
-        """slots (batch,), positions (batch, n), frames (batch, n, ...) to (batch, n, samples) in fp32."""
-
-
-@dataclass
-class Stream:
-    """A request in its slot."""
-
-    prompt: Any
-    noise: Any  # its own generator
-    context: np.ndarray  # frames that the vocoder hears first, such as a cloned clip's
-    frames: int = 0
-    tainted: bool = False  # its KV cache may hold NaN
-
-
-class Row(NamedTuple):
-    """One row of one frame. An idle slot that pads the batch has no stream; its next prefill overwrites position 0."""
-
-    slot: int
-    stream: Stream | None = None
-    frame: int = 0
-    position: int = 0
-
-
 @dataclass(frozen=True)
 class Chunk:
-    """One slot's share of a step, without what came after the end of its speech."""
+    """One slot's share of a step, without the frames that came before or after its speech."""
 
     audio: np.ndarray  # (frames, samples per frame) fp32
     latents: np.ndarray  # (frames, ...), as the vocoder took them
     ended: bool  # the model has finished speaking
     finite: bool  # False if NaN or infinity turned up on the way to this audio
+    padding: int = 0  # samples at its end that only fill the speech's last frame
 
 
-class Decoder(ABC):
-    """What runs most often asks for graphs first, in case they are scarce. Large shapes go first to size the pool."""
+class Decoder:
+    """A port's subclass passes the stages that it has; `model` is the token loop, or None.
 
-    def __init__(self, model: FrameModel, vocoder: Vocoder, pool: GraphPool, buckets: Buckets) -> None:
-        self._model, self._vocoder, self._buckets = model, vocoder, buckets
-        self.sample_rate, self.weight_bytes = vocoder.sample_rate, model.weight_bytes
+    What runs most often asks for graphs first, in case they are scarce. Large shapes go first to size the pool.
+    """
+
+    def __init__(
+        self,
+        model: FrameModel | None,
+        vocoder: Vocoder,
+        pool: GraphPool,
+        buckets: Buckets,
+        *,
+        prompt_stage: PromptStage | None = None,
+        chunk_stage: ChunkStage | None = None,
+    ) -> None:
+        if (last := chunk_stage or model) is None:
+            raise TypeError("A decoder needs a token loop or a chunk stage to feed its vocoder.")
+        self._model, self._vocoder, self._buckets, self._device = model, vocoder, buckets, pool.device
+        self.prompt_stage, self._chunk_stage, self._blank_latent = prompt_stage, chunk_stage, last.blank_frame
+        self.sample_rate, self.frame_samples = vocoder.sample_rate, vocoder.frame_samples
+        self.has_token_loop, self.weight_bytes = model is not None, model.weight_bytes if model else {}
+        self._vocoder_lookahead: int = getattr(vocoder, "lookahead", 0)
+        self._lookahead = self._vocoder_lookahead + (chunk_stage.lookahead if chunk_stage else 0)
         self._streams: dict[int, Stream] = {}
+        self._unread: dict[int, Stream] = {}  # by slot: those that the prompt stage has yet to read
+        self._unsounded: dict[int, np.ndarray] = {}  # by slot: the latents whose sound is still in the vocoder
         self._silence = vocoder.state.blank()
         self._contexts: Recent[Tensor] = Recent(_CONTEXTS_KEPT)
-        batches, lengths, chunks = (sizes[::-1] for sizes in (buckets.batches, buckets.lengths, buckets.chunks))
 
-        # A step's frames gather here, by batch size, until the vocoder takes them.
-        blank, slot = model.blank_frame, torch.tensor([0])
-        self._frames = {n: blank.new_zeros(chunks[0], n, *blank.shape).to(pool.device) for n in batches}
-        self._status = {n: torch.zeros(chunks[0], n, model.status_width).float().to(pool.device) for n in batches}
-
-        idle = {n: self._frame_inputs([Row(slot) for slot in range(n)]) for n in batches}
-        steps = [(torch.tensor([0]), *idle[n], length) for n in batches for length in lengths]
-        self._frame = Probed(self._frame_step, steps, pool=pool, name="frame")
-        ends = [self._vocoder_inputs([*range(n)], frames) for n in batches for frames in chunks]
+        if model:
+            self._capture_loop(model, pool)
+        self._latents = self._buffers(chunk_stage.blank_frame) if chunk_stage else self._frames
+        shapes = [([*range(n)], count) for n in buckets.batches[::-1] for count in buckets.chunks[::-1]]
+        if chunk_stage:
+            self._chunk = Graphed(self._chunk_step, [self._chunk_inputs(*s) for s in shapes], pool=pool, name="chunk")
+        ends = [self._vocoder_inputs(*shape) for shape in shapes]
         self._vocode = Graphed(self._vocoder_step, ends, pool=pool, name="vocoder")
+        if prompt_stage:
+            self._prompts = PromptRunner(prompt_stage, pool, buckets)
         self._capture_prefill(pool)
-        self._restore = Graphed(vocoder.state.restore, [(slot, self._silence)], pool=pool, name="vocoder reset")
-        given = [(slot, torch.arange(n)[None], blank.expand(1, n, *blank.shape)) for n in chunks]
+
+        slot, blank = torch.tensor([0]), self._blank_latent
+        self._restore = Graphed(self._reset_step, [(slot, self._silence)], pool=pool, name="vocoder reset")
+        given = [(slot, torch.arange(n)[None], blank.expand(1, n, *blank.shape)) for n in buckets.chunks[::-1]]
         self._hear = Graphed(vocoder, given, pool=pool, name="vocoder alone")
         self._snapshot = Graphed(vocoder.state.snapshot, [(slot,)], pool=pool, name="vocoder snapshot")
 
-    # What a model adds
+    def _capture_loop(self, model: FrameModel, pool: GraphPool) -> None:
+        self._frames = self._buffers(model.blank_frame)
+        self._status = self._buffers(torch.zeros(model.status_width, dtype=torch.float32))
+        idle = {n: self._frame_inputs([Row(slot) for slot in range(n)]) for n in self._buckets.batches[::-1]}
+        steps = [(torch.tensor([0]), *idle[n], length) for n in idle for length in self._buckets.lengths[::-1]]
+        self._frame = Probed(self._frame_step, steps, pool=pool, name="frame")
 
-    @abstractmethod
-    def _capture_prefill(self, pool: GraphPool) -> None: ...
+    def _buffers(self, like: Tensor) -> dict[int, Tensor]:
+        """By batch size: where a step's frames gather until the next stage takes them, (frames, batch, ...)."""
+        most = self._buckets.chunks[-1]
+        return {n: like.new_zeros(most, n, *like.shape).to(self._device) for n in self._buckets.batches[::-1]}
 
-    @abstractmethod
+    # What a port may add
+
+    def _capture_prefill(self, pool: GraphPool) -> None:
+        """Capture what `_start` runs, such as the reading of a prompt into a KV cache."""
+
     def _start(self, slot: int, prompt: Any) -> Stream:
-        """Read the prompt into the slot."""
+        """Begin a request in this slot."""
+        return Stream(prompt, np.random.default_rng(prompt.seed % 2**64))
 
-    @abstractmethod
+    def _silent(self, frame: np.ndarray) -> np.ndarray:
+        """A silent frame for the vocoder to follow `frame`, which is the last of a speech or later."""
+        return self._blank_latent.numpy()
+
+    # What a port with a token loop must add
+
     def _frame_inputs(self, rows: list[Row]) -> tuple[Tensor, ...]:
         """Host tensors for one frame, its noise included."""
+        raise NotImplementedError(f"{type(self).__name__} has a token loop, so it needs _frame_inputs.")
 
-    @abstractmethod
     def _spoken(self, stream: Stream, frames: np.ndarray, status: np.ndarray) -> int | None:
         """If the speech ends within these frames of a stream, how many of them belong to it."""
+        raise NotImplementedError(f"{type(self).__name__} has a token loop, so it needs _spoken.")
 
     # On the device
 
     def _frame_step(self, index: Tensor, *inputs: Any) -> None:
+        assert self._model
         frames, status = self._model.frame(*inputs)
         self._frames[len(frames)].index_copy_(0, index, frames[None])
         self._status[len(frames)].index_copy_(0, index, status[None])
 
-    def _vocoder_step(self, slots: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _chunk_step(self, slots: Tensor, places: Tensor, *inputs: Any) -> None:
+        assert self._chunk_stage
+        frames = self._frames[len(slots)][: len(places)].transpose(0, 1) if self._model else None
+        self._latents[len(slots)].index_copy_(0, places, self._chunk_stage(slots, frames, *inputs).transpose(0, 1))
+
+    def _vocoder_step(self, slots: Tensor, positions: Tensor) -> dict[str, Tensor]:
+        """Returns all that the host needs of a step."""
         batch, count = positions.shape
-        frames = self._frames[batch][:count]
+        latents = self._latents[batch][:count]
         rows = max(1, _SAMPLES_AT_ONCE // (count * self._vocoder.frame_samples))
-        turns = zip(slots.split(rows), positions.split(rows), frames.transpose(0, 1).split(rows), strict=True)
+        turns = zip(slots.split(rows), positions.split(rows), latents.transpose(0, 1).split(rows), strict=True)
         audio = [self._vocoder(*turn) for turn in turns]
-        return audio[0] if len(audio) == 1 else torch.cat(audio), frames, self._status[batch][:count]
+        results = {"audio": audio[0] if len(audio) == 1 else torch.cat(audio), "latents": latents}
+        if self._model:
+            results["status"] = self._status[batch][:count]
+        if self._model and self._chunk_stage:
+            results["frames"] = self._frames[batch][:count]
+        return results
+
+    def _reset_step(self, slot: Tensor, heard: Tensor) -> None:
+        self._vocoder.state.restore(slot, heard)
+        if self._chunk_stage:
+            self._chunk_stage.state.clear(slot)
 
     # For the engine
 
     @stage("prefill")
     def join(self, slot: int, prompt: Any) -> None:
-        """Prefill an idle slot, leaving the others as they are."""
+        """Begin a request in an idle slot, leaving the others as they are."""
         stream, heard = self._start(slot, prompt), self._silence
         if len(stream.context):
             heard = self._contexts.get(stream.context.tobytes(), lambda: self._state_after(slot, stream.context))
         self._restore(torch.tensor([slot]), heard)
+        blank = self._blank_latent
+        self._unsounded[slot] = blank.expand(self._vocoder_lookahead, *blank.shape).numpy()
         self._streams[slot] = stream
+        if self.prompt_stage:
+            self._unread[slot] = stream
+
+    def read_prompts(self) -> None:
+        """Run the prompt stage for all who have joined since the last call, with one wait for the device."""
+        if not (self.prompt_stage and self._unread):
+            return
+        streams, self._unread = self._unread, {}
+        with stage("prefill"):
+            for slot, result in self._prompts.run(streams).items():
+                stream = streams[slot]
+                if not np.isfinite(result).all():
+                    stream.finite, stream.end = False, 0
+                elif (samples := self.prompt_stage.finish(stream, result)) is not None:
+                    stream.end, stream.padding = -(-samples // self.frame_samples), -samples % self.frame_samples
 
     def leave(self, slot: int) -> None:
-        if self._streams.pop(slot).tainted:
+        self._unread.pop(slot, None)
+        if self._streams.pop(slot).tainted and self._model:
             for cache in self._model.caches:
                 cache.wipe(slot)
+
+    def lead(self, slot: int) -> int:
+        """The frames still to be made before this slot's first one sounds."""
+        stream = self._streams[slot]
+        return max(0, max(stream.prompt.lead, self._lookahead) - stream.frames)
+
+    def frames_left(self, slot: int, most: int) -> int:
+        """The frames still to be made until this slot's speech has all sounded, if that is known and under `most`."""
+        stream = self._streams[slot]
+        return most if stream.end is None else min(most, stream.end + self._lookahead - stream.frames)
 
     def step(self, count: int) -> dict[int, Chunk]:
         """Advance every joined slot by `count` frames, one of the chunk sizes, with one wait for the device."""
         slots = self._buckets.rows(self._streams)
+        if self._model:
+            self._loop(slots, count)
+        if self._chunk_stage:
+            count = self._run_chunk_stage(slots, count)
+        with stage("vocoder"):
+            results = self._vocode.fetch(*self._vocoder_inputs(slots, count))
+        with stage("audio writing"):
+            audio = results.pop("audio").numpy()
+            return {
+                slot: self._chunk_of(slot, audio[row], **{name: made[:, row].numpy() for name, made in results.items()})
+                for row, slot in enumerate(self._streams)
+            }
+
+    def _loop(self, slots: list[int], count: int) -> None:
         prompts = [stream.prompt for stream in self._streams.values()]
         for index in range(count):  # replays do not block, so the next frame's noise is drawn while this one runs
             with stage("frame inputs"):
@@ -161,49 +216,80 @@ class Decoder(ABC):
                 inputs = torch.tensor([index]), *self._frame_inputs(rows), length
             with stage("frame"):  # the model's own stages lie within, unless one graph hides them
                 self._frame.run_for(prompts, *inputs)
-        with stage("vocoder"):
-            audio, frames, status = (t.numpy() for t in self._vocode.fetch(*self._vocoder_inputs(slots, count)))
-        return self._chunks(audio, frames, status)
 
-    @stage("audio writing")
-    def _chunks(self, audio: np.ndarray, frames: np.ndarray, status: np.ndarray) -> dict[int, Chunk]:
-        chunks, count = {}, len(frames)
-        for row, (slot, stream) in enumerate(self._streams.items()):
-            spoken = self._spoken(stream, frames[:, row], status[:, row])
-            sound = np.isfinite(status[:, row]).all(1)
-            wave, latents = self._sound(slot, stream, audio[row], frames[:, row], spoken)
-            finite = bool(sound[: None if spoken is None else spoken + 1].all() and np.isfinite(wave).all())
-            chunks[slot] = Chunk(wave.clip(-1, 1), latents.copy(), spoken is not None, finite)
-            stream.tainted |= not sound.all()
-            stream.frames += count
-        return chunks
+    def _run_chunk_stage(self, slots: list[int], count: int) -> int:
+        """Returns how many frames the vocoder has to take. It is spared those that are still silent in every row."""
+        assert self._chunk_stage
+        silent = self._chunk_stage.lookahead - max(stream.frames for stream in self._streams.values())
+        skipped = 0 if self._model else count - self._buckets.chunk_covering(count - max(0, silent))
+        with stage("frame inputs"):
+            inputs = self._chunk_inputs(slots, count, skipped)
+        with stage("chunk"):
+            self._chunk(*inputs)
+        for stream in self._streams.values():
+            stream.frames += skipped
+        return count - skipped
 
-    def _sound(
-        self, slot: int, stream: Stream, audio: np.ndarray, frames: np.ndarray, spoken: int | None
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The audio that a step adds to a speech, and the frames that it is the sound of."""
-        return audio[:spoken], frames[:spoken]
+    def _chunk_of(
+        self,
+        slot: int,
+        audio: np.ndarray,
+        latents: np.ndarray,
+        status: np.ndarray | None = None,
+        frames: np.ndarray | None = None,
+    ) -> Chunk:
+        stream, count = self._streams[slot], len(latents)
+        if status is not None:
+            self._look_for_end(stream, latents if frames is None else frames, status)
+        if stream.end is not None:
+            audio = self._with_tail(slot, audio, latents[-1])
+        sounded = np.concatenate([self._unsounded[slot], latents])
+        self._unsounded[slot] = sounded[count:]
+        left = self.frames_left(slot, len(audio) + 1)
+        heard, ended = slice(self.lead(slot), min(left, len(audio))), left <= len(audio)
+        stream.frames += count
+        finite = stream.finite and bool(np.isfinite(audio[heard]).all())
+        return Chunk(audio[heard].clip(-1, 1), sounded[heard], ended, finite, stream.padding * ended)
+
+    def _look_for_end(self, stream: Stream, frames: np.ndarray, status: np.ndarray) -> None:
+        """The frame that ends a speech has to be finite too. Those after it do not count."""
+        if stream.end is None and (spoken := self._spoken(stream, frames, status)) is not None:
+            stream.end = stream.frames + spoken
+        finite = np.isfinite(status).all(1)
+        stream.finite &= bool(finite[: None if stream.end is None else max(0, stream.end + 1 - stream.frames)].all())
+        stream.tainted |= not finite.all()
+
+    def _with_tail(self, slot: int, audio: np.ndarray, last: np.ndarray) -> np.ndarray:
+        """A step's audio once the end is known. As it is, so what is still in the vocoder comes with further steps."""
+        return audio
 
     @stage("vocoder")
     def decode(self, slot: int, frames: np.ndarray) -> np.ndarray:
         """The sound of given frames, made in an idle slot: (samples,) fp32."""
-        shape = tuple(self._model.blank_frame.shape)
+        shape, late = tuple(self._blank_latent.shape), self._vocoder_lookahead
         if frames.shape[1:] != shape or not 0 < len(frames) <= self._buckets.capacity:
             raise InputError(
                 f"Latents must be 1 to {self._buckets.capacity} frames shaped {shape}, not {frames.shape}."
             )
-        audio = torch.cat([self._hear.fetch(*inputs).flatten() for inputs in self._hearing(slot, frames)])
+        followed = np.concatenate([frames, np.broadcast_to(self._silent(frames[-1]), (late, *shape))])
+        audio = torch.cat([self._hear.fetch(*inputs).flatten() for inputs in self._hearing(slot, followed)])
         if not audio.isfinite().all():
             raise InputError("These latents give NaN or infinity.")
-        return audio.clamp(-1, 1).numpy()
+        return audio[late * self.frame_samples :].clamp(-1, 1).numpy()
 
-    def _row(self, slot: int, index: int) -> Row:
+    def _row(self, slot: int, index: int = 0) -> Row:
         stream = self._streams.get(slot)
         if stream is None:
             return Row(slot)
         frame = stream.frames + index
         # A full slot may be carried to the end of a step. The engine drops those frames.
         return Row(slot, stream, frame, min(stream.prompt.length + frame, self._buckets.capacity - 1))
+
+    def _chunk_inputs(self, slots: list[int], count: int, skipped: int = 0) -> tuple[Tensor, ...]:
+        """The vocoder reads its buffer from the top, so frames that it skips go last."""
+        assert self._chunk_stage
+        places = torch.arange(count).roll(skipped)
+        return torch.tensor(slots), places, *self._chunk_stage.inputs([*map(self._row, slots)], count)
 
     def _vocoder_inputs(self, slots: list[int], count: int) -> tuple[Tensor, Tensor]:
         heard = {slot: len(stream.context) + stream.frames for slot, stream in self._streams.items()}
@@ -212,7 +298,7 @@ class Decoder(ABC):
     def _hearing(self, slot: int, frames: np.ndarray) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """Resets the slot's vocoder, then yields the inputs that take it through `frames`."""
         self._restore(torch.tensor([slot]), self._silence)
-        given, done = torch.tensor(frames).to(self._model.blank_frame.dtype), 0
+        given, done = torch.tensor(frames).to(self._blank_latent.dtype), 0
         while done < len(given):
             end = done + self._buckets.chunk_within(len(given) - done)
             yield torch.tensor([slot]), torch.arange(done, end)[None], given[None, done:end]

@@ -2,16 +2,12 @@
 
 import pkgutil
 from collections.abc import Iterator
-from itertools import chain
 from pathlib import Path
 
 from npu_tts.config import models, ports
 from npu_tts.errors import InputError
-from npu_tts.models import qwen3_tts, voxcpm
 from npu_tts.models.checkpoint import read_json
 from npu_tts.models.interface import Family
-
-FAMILIES: tuple[Family, ...] = (qwen3_tts.FAMILY, voxcpm.FAMILY)  # the others are ports, imported on first use
 
 
 def family_in(port: ports.Port) -> Family:
@@ -21,23 +17,18 @@ def family_in(port: ports.Port) -> Family:
         raise InputError(f"{port.title} is registered, and its {port.family} cannot be imported: {error}") from error
 
 
-def family_of(folder: Path) -> Family:
-    """The family of the checkpoint in `folder`, by its config files alone."""
-    read = models.reader(folder)
-    config = read("config.json") or {}
-    for family in FAMILIES:
-        if family.recognises(config):
-            return family
-    if (model := models.ported(read)) and model.kind.port:
-        return family_in(model.kind.port)
-    config = read_json(folder / "config.json")
+def family_of(checkpoint: Path) -> Family:
+    """The family of a model's folder or file, by its config files alone."""
+    if model := models.at(checkpoint):
+        return family_in(model.port)
+    config = read_json(checkpoint / "config.json")
     found = {key: config[key] for key in ("model_type", "tokenizer_type", "architecture") if key in config}
-    known = ", ".join([*(family.title for family in FAMILIES), *(port.title for port in ports.registered())])
-    raise InputError(f"{folder / 'config.json'} describes a model that npu-tts lacks: {found}. It has: {known}.")
+    known = ", ".join(port.title for port in ports.registered())
+    raise InputError(f"{checkpoint / 'config.json'} describes a model that npu-tts lacks: {found}. It has: {known}.")
 
 
 def _releases() -> Iterator[tuple[Family, str, str]]:
-    for family in chain(FAMILIES, map(family_in, ports.registered())):
+    for family in map(family_in, ports.registered()):
         yield from ((family, release, alias) for release, alias in family.releases.items())
 
 

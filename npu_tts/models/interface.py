@@ -101,6 +101,10 @@ class Prompt:
         """The positions of a slot that hold no speech."""
         return self.length + self.lead
 
+    def split(self) -> "tuple[Prompt, ...]":
+        """The passes that speak it. A model that speaks a sentence at a time gives one for each."""
+        return (self,)
+
     def retry(self, frames: int) -> "Prompt | None":
         """The prompt for another attempt, if speech of this length is not to be trusted and one is left."""
         return None
@@ -118,19 +122,24 @@ class Prompt:
 
 
 class Frontend(Protocol):
-    frames_per_token: int  # of slow speech
+    """A subclass need write only `prepare`. The last three members serve to cut a text that is too long for a slot."""
 
     @property
     def clips(self) -> ClipEncoder:
         """Raises InputError if this checkpoint cannot clone."""
+        raise InputError("This model cannot clone a voice.")
 
     def prepare(self, request: Request) -> Prompt:
         """Raises InputError if this checkpoint cannot serve `request`. Any file that it names has been read."""
 
-    def count_tokens(self, text: str) -> int: ...
+    frames_per_token: int = 0  # of slow speech. With 0 the engine never cuts a text
+
+    def count_tokens(self, text: str) -> int:
+        return len(text)
 
     def fixes_voice(self, request: Request) -> bool:
         """Whether two passes with these settings speak in the same voice."""
+        return True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -138,10 +147,10 @@ class Family:
     name: str
     title: str
     frontend: Callable[[Path], Frontend]
-    decoder: Callable[..., Decoder]  # given the folder, a Target, a GraphPool, the Buckets and any options
+    decoder: Callable[..., Decoder]  # given the checkpoint, a Target, a GraphPool, the Buckets and any options
     prompt: type[Prompt]
     decoder_options: tuple[str, ...] = ()  # settings that are fixed at start-up
-    request_options: tuple[str, ...] = ()  # of a port: those that a server takes from a request's `extra_params`
-    recognises: Callable[[Mapping[str, Any]], bool] = lambda config: False  # given config.json; a port has its own
+    request_options: tuple[str, ...] = ()  # those that a server takes from a request's `extra_params`
+    long_prompt_options: Mapping[str, Any] = field(default_factory=dict)  # with which a long text fills the KV cache
     releases: Mapping[str, str] = field(default_factory=dict)  # for `make-checkpoint`: each name, and a short one
     synthesise_checkpoint: Callable[[str, Path, str, int, int | None], None] | None = None

@@ -1,9 +1,11 @@
 """Operators: each is a PyTorch reference, its fast forms and their contracts. `kernels/README.md` lists them."""
 
+from npu_tts.ops.add_layer_norm import ADD_LAYER_NORM
 from npu_tts.ops.add_rms_norm import ADD_RMS_NORM
 from npu_tts.ops.attention import ATTENTION, PAGE, CacheView
 from npu_tts.ops.embedding_sum import EMBEDDING_SUM
 from npu_tts.ops.flow_step import FLOW_STEP
+from npu_tts.ops.gated_tanh import GATED_TANH
 from npu_tts.ops.gumbel import GUMBEL
 from npu_tts.ops.int8_linear import INT8_LINEAR
 from npu_tts.ops.kv_write import KV_WRITE
@@ -16,12 +18,15 @@ from npu_tts.ops.snake import SNAKE
 from npu_tts.ops.split_qkv import SPLIT_QKV, Heads
 from npu_tts.ops.swiglu import SWIGLU
 from npu_tts.ops.target import Choice, Target
+from npu_tts.ops.unfold import UNFOLD, Taps
 
 __all__ = [
+    "ADD_LAYER_NORM",
     "ADD_RMS_NORM",
     "ATTENTION",
     "EMBEDDING_SUM",
     "FLOW_STEP",
+    "GATED_TANH",
     "GUMBEL",
     "INT8_LINEAR",
     "KV_WRITE",
@@ -35,10 +40,12 @@ __all__ = [
     "SNAKE",
     "SPLIT_QKV",
     "SWIGLU",
+    "UNFOLD",
     "CacheView",
     "Choice",
     "Guards",
     "Heads",
     "Settings",
+    "Taps",
     "Target",
 ]

@@ -1,5 +1,6 @@
 """Reading a model's small files, and telling whether its large ones are whole. Needs no torch."""
 
+import glob
 import json
 import zipfile
 from pathlib import Path
@@ -17,6 +18,17 @@ def require(path: Path) -> Path:
         if file.read(23) == b"version https://git-lfs":
             raise InputError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
     return path
+
+
+def member_patterns(member: str) -> list[str]:
+    """The files of one model among the many in a repository, as a hub's `allow_patterns`."""
+    return [f"{glob.escape(member)}.*", f"*/{glob.escape(member)}.*"]
+
+
+def member_in(folder: Path, member: str) -> Path | None:
+    """That model's own file. The names of those that go with it are longer, as x.onnx.json is than x.onnx."""
+    files = (path for path in folder.rglob(member_patterns(member)[0]) if path.suffix != ".json")
+    return min(files, key=lambda path: (len(path.name), path), default=None)
 
 
 def read_json(path: Path) -> dict[str, Any]:

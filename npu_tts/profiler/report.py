@@ -83,7 +83,7 @@ def _floor(facts: Facts, stages: dict[str, Report], frames: int | None) -> Repor
 def _first_packet(attribution: Attribution, facts: Facts) -> float | None:
     """From the trace alone, if it begins with a request: until the first step that made audio."""
     stages = attribution.stages
-    if "prefill" not in stages or "frame" not in stages[stages.index("prefill") :]:
+    if "prefill" not in stages or {"frame", "chunk"}.isdisjoint(stages[stages.index("prefill") :]):
         return None
     return next(((time - attribution.window[0]) / 1e9 for time, step in facts.steps if step.audio_seconds), None)
 

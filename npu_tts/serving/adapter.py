@@ -9,26 +9,28 @@ from typing import Any, ClassVar
 import numpy as np
 from vllm_omni.entrypoints.openai.tts_adapters import ARTTSAdapter, PreparedRequest
 
+from npu_tts.config.ports import Port
 from npu_tts.engine.parts import plan
 from npu_tts.errors import InputError
-from npu_tts.models import Clip, Family, Request
-from npu_tts.models.checkpoint import locate
+from npu_tts.models import Clip, Request
+from npu_tts.models.families import family_in
 from npu_tts.platform.releases import before
 from npu_tts.serving import active_release, finish, wire
+from npu_tts.serving.stub import checkpoint_of
 
 
 class EngineAdapter(ARTTSAdapter):
-    """A family's subclass says how the API's fields map to a `Request`."""
+    """A subclass says how the API's fields map to a `Request`."""
 
+    port: ClassVar[Port]
     name: ClassVar[str]  # also of its pipeline and its stage
-    family: Family
-    architecture: ClassVar[str]  # one that vLLM knows, to get through its config checks; it is never built
     detect_priority = 0  # ahead of an upstream adapter that claims that architecture
 
     def __init__(self, ctx: Any) -> None:
         super().__init__(ctx)
         self._config = ctx.engine_client.model_config
-        self._frontend = self.family.frontend(locate(self._config.model, self._config.revision))
+        self._family = family_in(self.port)
+        self._frontend = self._family.frontend(checkpoint_of(self._config))
         finish.report_on(ctx.server)
         if active_release() in before(30):
             finish.raise_failures(ctx.engine_client)
@@ -82,3 +84,30 @@ class EngineAdapter(ARTTSAdapter):
         params.output_kind = sampling_params_list[0].output_kind
         params.max_tokens, params.min_tokens = self._config.max_model_len, 0
         return [params]
+
+
+class DefaultAdapter(EngineAdapter):
+    """Serves a port that names no adapter: the API's fields go to the `Request` fields of the same meaning."""
+
+    async def translate(self, request: Any, defaults: Any) -> Request:
+        if request.speaker_embedding is not None:
+            raise InputError(f"{self.port.title} has no speaker embeddings. Give ref_audio.")
+        request.voice = request.voice and request.voice.lower()  # as upstream keeps the names of uploads
+        uploaded = self.take_uploaded_voice(request)
+        options = {name: getattr(defaults, name) for name in self.port.sampling}
+        return Request(
+            request.input,
+            voice=None if uploaded else request.voice,
+            language=request.language,
+            instruct=request.instructions,
+            ref_audio=None if request.ref_audio is None else await self.fetch_clip(request.ref_audio),
+            ref_text=request.ref_text,
+            options=options | self.extra_options(request, self._family.request_options),
+        )
+
+    def _load_supported_speakers(self) -> list[str]:
+        """Upstream would look for them in the config of one of its own models."""
+        return list(getattr(self._frontend, "voices", ()))
+
+    def _load_codec_frame_rate(self) -> float:
+        return self.port.releases[0].frame_rate

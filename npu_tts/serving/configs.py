@@ -22,7 +22,7 @@ from npu_tts.errors import NpuTtsError
 from npu_tts.platform import hardware
 from npu_tts.platform.hardware import Hardware
 from npu_tts.platform.releases import WITH_OUR_PIPELINE
-from npu_tts.serving import active_release, logger, register
+from npu_tts.serving import active_release, logger, register, stub
 
 _WRITTEN = "NPU_TTS_SERVED_CONFIG"  # tells the engine, and further API servers, that this file has been through here
 # A first start compiles kernels and loads the model twice, for the self-check. Upstream allows 300 and 600 seconds.
@@ -40,7 +40,8 @@ def choose(model_name: str, settings: dict[str, Any], speech_api: bool) -> dict[
     release, given = active_release(), files_in(settings)
     assert release is not None
     register()
-    model = _model(model_name, settings.get("revision"))
+    bare = stub.needed_for(model_name, settings.get("revision"))
+    model = models.found(bare) if bare else _model(model_name, settings.get("revision"))
     if model is None or len(given) > 1 or given == [os.environ.get(_WRITTEN)]:  # upstream refuses two files
         return {}
     startup = Startup.of(model, settings, replace(Wishes.of_environment(), stock=not speech_api))
@@ -63,7 +64,16 @@ def choose(model_name: str, settings: dict[str, Any], speech_api: bool) -> dict[
     longer = {
         name: seconds for name, seconds in _PATIENCE.items() if result.ours and speech_api and name not in settings
     }
-    return {other: None for other in FILE_KEYS if settings.get(other)} | {key: path} | longer
+    changes = {other: None for other in FILE_KEYS if settings.get(other)} | {key: path} | longer
+    return changes | (_through_stub(model, bare, model_name, settings) if bare else {})
+
+
+def _through_stub(model: models.Model, checkpoint: Path, name: str, settings: dict[str, Any]) -> dict[str, Any]:
+    """Clients still call the model by the name that the user gave."""
+    model.port.check(checkpoint)
+    stub.write(folder := _temporary_folder(), checkpoint, model.port.architecture)
+    served_as = settings.get("served_model_name") or [name]
+    return {"model": str(folder), "model_tag": str(folder), "served_model_name": served_as}
 
 
 def _model(name: str, revision: str | None) -> models.Model | None:
@@ -103,10 +113,14 @@ def _report(result: Completed, may_switch: bool) -> None:
         (logger.warning if finding.severity == "warning" else logger.info)("%s", finding)
 
 
-def _write(config: dict[str, Any]) -> str:
+def _temporary_folder() -> Path:
     folder = tempfile.mkdtemp(prefix="npu-tts-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    path = Path(folder, "config.yaml")
+    return Path(folder)
+
+
+def _write(config: dict[str, Any]) -> str:
+    path = _temporary_folder() / "config.yaml"
     path.write_text(yaml.safe_dump(config, sort_keys=False))
     os.environ[_WRITTEN] = str(path)
     return str(path)

@@ -1,22 +1,19 @@
-"""Registers one single-stage pipeline for each model family. A config's `pipeline:` key picks it."""
+"""Registers one single-stage pipeline for each port. A config's `pipeline:` key picks it."""
+
+import pkgutil
 
 from vllm_omni.config.pipeline_registry import register_pipeline
 from vllm_omni.config.stage_config import PipelineConfig, StageExecutionType, StagePipelineConfig
 from vllm_omni.entrypoints.openai.tts_adapters import register_tts_adapter
 
 from npu_tts.config import ports
-from npu_tts.serving import ported, status, wire
-from npu_tts.serving.adapter import EngineAdapter
-from npu_tts.serving.qwen3_tts import Qwen3Adapter
-from npu_tts.serving.voxcpm import VoxCPMAdapter
-
-ADAPTERS: tuple[type[EngineAdapter], ...] = (Qwen3Adapter, VoxCPMAdapter)
+from npu_tts.serving import logger, status, wire
 
 
-def _pipeline(adapter: type[EngineAdapter], folder: str | None = None) -> PipelineConfig:
+def _pipeline(port: ports.Port, folder: str | None) -> PipelineConfig:
     stage = StagePipelineConfig(
         stage_id=0,
-        model_stage=adapter.name,
+        model_stage=port.pipeline,
         execution_type=StageExecutionType.LLM_AR,
         scheduler_cls="npu_tts.serving.scheduler.Scheduler",
         input_sources=(),
@@ -28,19 +25,21 @@ def _pipeline(adapter: type[EngineAdapter], folder: str | None = None) -> Pipeli
         engine_output_type="audio",
         sampling_constraints={"detokenize": False, "stop_token_ids": [wire.END_TOKEN]},
     )
-    return PipelineConfig(model_type=adapter.name, model_arch=adapter.architecture, stages=(stage,))
+    return PipelineConfig(model_type=port.pipeline, model_arch=port.architecture, stages=(stage,))
 
 
-def _install_port(port: ports.Port) -> None:
-    """Upstream gives a config only where the checkpoint has one at its top."""
-    adapter = register_tts_adapter(ported.adapter_for(port))
-    register_pipeline(lambda config: _pipeline(adapter, port.config_folder if config is None else None), adapter.name)
+def _install(port: ports.Port) -> None:
+    """Under the name of an upstream adapter, a single stage would silently stop streaming, so each gets our own."""
+    facts = {"port": port, "name": port.pipeline, "stage_keys": frozenset({port.pipeline})}
+    register_tts_adapter(type(port.pipeline, (pkgutil.resolve_name(port.adapter),), facts))
+    # Upstream gives a config only where the checkpoint has one at its top.
+    register_pipeline(lambda config: _pipeline(port, port.config_folder if config is None else None), port.pipeline)
 
 
 def install() -> None:
-    for adapter in ADAPTERS:
-        register_tts_adapter(adapter)
-        register_pipeline(_pipeline(adapter))
     for port in ports.registered():
-        _install_port(port)
+        try:
+            _install(port)
+        except (AttributeError, ImportError, ValueError) as error:
+            logger.warning("%s cannot be served, since its %s cannot be imported: %s", port.title, port.adapter, error)
     status.install()

@@ -15,9 +15,9 @@ from npu_tts.engine import Job, open_engine
 from npu_tts.engine.device import TARGET_OPTIONS, open_target
 from npu_tts.errors import InputError
 from npu_tts.models import family_of
-from npu_tts.models.checkpoint import locate
 from npu_tts.profiler import stage
 from npu_tts.serving import wire
+from npu_tts.serving.stub import checkpoint_of
 
 _FOREIGN = "This server runs npu-tts, which takes speech requests only. Use /v1/audio/speech, or set NPU_TTS_DISABLE=1."
 
@@ -50,7 +50,7 @@ class Runner:
 
     def load_model(self) -> None:
         model = self._config.model_config
-        folder = locate(model.model, model.revision)
+        folder = checkpoint_of(model)
 
         def overrides(*names: str) -> dict[str, Any]:
             return {name: getattr(model.hf_config, name) for name in names if hasattr(model.hf_config, name)}
@@ -113,7 +113,7 @@ class Runner:
         self._counted[request_id] += len(tokens)
         if held or not job.chunks:
             return tokens, None
-        audio = torch.from_numpy(np.concatenate(job.chunks).ravel())
+        audio = torch.from_numpy(np.concatenate(job.chunks))
         job.chunks.clear()
         return tokens, {"model_outputs": audio, "sr": self._sample_rate}
 

@@ -35,17 +35,17 @@ def _clip(seconds: float) -> str:
 def requests(model: models.Model | None) -> Iterator[tuple[str, dict[str, Any]]]:
     """By name. The first is the warm-up."""
     body: dict[str, Any] = {"input": TEXT, "response_format": "pcm", "max_new_tokens": MAX_FRAMES}
-    clones = model is not None and model.clones
-    cloning = {"task_type": "Base", "x_vector_only_mode": True} if model and model.clones_only else {}
-    if model and model.name.endswith("VoiceDesign"):
-        body |= {"task_type": "VoiceDesign", "instructions": "A calm, clear voice."}
-    usual = body | cloning | ({"ref_audio": _clip(CLIP_SECONDS[0])} if cloning else {})
+    clones, needs = model is not None and model.clones, model and model.needs
+    if model and model.task_type:
+        body["task_type"] = model.task_type
+    if needs == "instruct":
+        body["instructions"] = "A calm, clear voice."
+    usual = body | ({"ref_audio": _clip(CLIP_SECONDS[0]), "x_vector_only_mode": True} if needs == "ref_audio" else {})
     yield "warm-up", usual
     yield "plain", usual
     yield "streamed", usual | {"stream": True, "stream_format": "audio"}
     for seconds in CLIP_SECONDS if clones else ():  # with a transcript, so that the clip goes through the codec too
-        task = {"task_type": "Base"} if cloning else {}
-        yield f"cloning, {seconds} s clip", body | task | {"ref_audio": _clip(seconds), "ref_text": "Hmm."}
+        yield f"cloning, {seconds} s clip", body | {"ref_audio": _clip(seconds), "ref_text": "Hmm."}
 
 
 class Client:

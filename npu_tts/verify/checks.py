@@ -10,7 +10,8 @@ import torch
 
 from npu_tts.models import Request
 from npu_tts.models.probe import Choice
-from npu_tts.verify.measures import Measures, Outcome, of_audio, of_steps
+from npu_tts.models.stages import PromptStage
+from npu_tts.verify.measures import Measures, Outcome, of_audio, of_latents, of_steps
 from npu_tts.verify.paths import Recorded, Run
 from npu_tts.verify.work import Work
 
@@ -38,12 +39,16 @@ class Checks:
     whole_frames: int  # at most, of a speech that is streamed or repeated
 
     def cases(self) -> Iterator[Case]:
-        buckets = self.fast.engine.buckets
+        engine = self.fast.engine
+        buckets = engine.buckets
         # One past a bucket is the most padding that the next can have. One past the last waits, and reuses a slot.
         for size in sorted({size + past for size in buckets.batches for past in (0, 1)}):
             yield Case("steps", f"batch of {size}", partial(self.batch, size))
-        for over, length in pairwise(buckets.lengths):
+        for over, length in pairwise(buckets.lengths if engine.has_token_loop else ()):
             yield Case("steps", f"KV length {length}", partial(self.length, over, length))
+        if stage := engine.prompt_stage:
+            for over, length in pairwise((0, *stage.lengths)):
+                yield Case("steps", f"prompt length {length}", partial(self.prompt_length, stage, over, length))
         for voice in self.work.voices:
             yield Case("stream", voice, partial(self.stream, voice))
         for voice in list(self.work.voices)[:2]:
@@ -54,10 +59,15 @@ class Checks:
 
     def length(self, over: int, length: int) -> Outcome:
         """A long prompt beside a short one, whose mask must hide most of the bucket."""
-        long = self.work.long(over, length - self.forced_frames, self.forced_frames)
+        long = self.work.long(over, length - self.forced_frames, self.forced_frames, self.fast.engine.family)
         if long is None:
             return Outcome(note="No text gives a prompt of this length with room for its frames.")
         return self._forced([long, self.work.request(1, self.forced_frames)])
+
+    def prompt_length(self, stage: PromptStage, over: int, length: int) -> Outcome:
+        """Two sentences in one bucket of the prompt stage: the shortest that it takes, and the longest."""
+        fitting = self.work.sentences(stage.length, over, length, self.forced_frames)
+        return self._forced(fitting) if fitting else Outcome(note="No text gives a prompt of this length.")
 
     def stream(self, voice: str) -> Outcome:
         request, outcome = self.work.request(_LONGEST_TEXT, self.whole_frames, voice), Outcome()
@@ -81,7 +91,11 @@ class Checks:
         return outcome
 
     def _apart(self, got: Run, want: Run) -> Measures:
-        return of_steps(got.tape, want.tape, self.tolerance) | of_audio(got.audio.ravel(), want.audio, self.tolerance)
+        return (
+            of_steps(got.tape, want.tape, self.tolerance)
+            | of_latents(got.latents, want.latents, self.tolerance)
+            | of_audio(got.audio, want.audio, self.fast.engine.frame_samples, self.tolerance)
+        )
 
     def _again(self, outcome: Outcome, run: Run, first: Run, where: str = "") -> None:
         """Judge a second run of one request.

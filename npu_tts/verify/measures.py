@@ -70,29 +70,43 @@ def tolerance_of(target: Target) -> float:
 
 
 def of_steps(got: Tape, want: Tape, tolerance: float) -> Measures:
-    """Over the choices that both made. A tape runs on past its speech to the end of a chunk, so lengths may differ."""
+    """Over the choices that both made. A tape runs on past its speech to the end of a chunk, so lengths may differ.
+
+    A model that makes no choice has no such measure. Its latents and its audio judge it.
+    """
+    if bool(got) != bool(want):
+        raise RuntimeError("Only one of the two paths recorded a step, so there is nothing to compare.")
     errors, differing = defaultdict(list), []
     for ours, theirs in zip(got, want, strict=False):
         scores = theirs.scores.double()
         errors[ours.name].append(float((ours.scores.double() - scores).norm() / scores.norm()))
         if ours.picked is not None and theirs.picked is not None:
             differing.append(float((ours.picked != theirs.picked).double().mean()))
-    if not differing:
-        raise RuntimeError("No step was recorded, so there is nothing to compare.")
-    worst = Outcome({"picks": Measure(float(np.mean(differing)), max(_PICKS, 1 / len(differing)))})
+    worst = Outcome()
+    if differing:
+        worst.add({"picks": Measure(float(np.mean(differing)), max(_PICKS, 1 / len(differing)))})
     for name, each in errors.items():
         steps, one = float(np.sqrt(np.mean(np.square(each)))), float(np.max(each))
         worst.add({"steps": Measure(steps, tolerance), "one_step": Measure(one, _ONE_STEP * tolerance)}, name)
     return worst.measures
 
 
-def of_audio(got: np.ndarray, want: np.ndarray, tolerance: float) -> Measures:
-    """`want` is (frames, samples), and `got` flat. The worst frame counts, since a click is lost in a mean."""
-    frames = min(len(want), got.size // want.shape[1])
+def of_latents(got: np.ndarray | None, want: np.ndarray | None, tolerance: float) -> Measures:
+    """Of the vocoder's input, unless that is codes, which are dictated. A channel of large values hides no other."""
+    if got is None or want is None or want.dtype.kind != "f" or got.shape != want.shape:
+        return {}
+    gap, power = (np.square(x, dtype=np.float64).reshape(-1, x.shape[-1]).mean(0) for x in (got - want, want))
+    return {"latents": Measure(float(np.sqrt(np.mean(gap / power.clip(np.median(power) or 1)))), tolerance)}
+
+
+def of_audio(got: np.ndarray, want: np.ndarray, frame_samples: int, tolerance: float) -> Measures:
+    """The worst frame counts, since a click is lost in a mean."""
     measures = {"samples": Measure(abs(got.size - want.size), 0)}
-    if frames:
-        power = np.square(want[:frames], dtype=np.float64).mean(1)
-        gap = np.square(got[: want[:frames].size].reshape(frames, -1) - want[:frames], dtype=np.float64).mean(1)
+    if size := min(got.size, want.size):
+        power, gap = (
+            np.square(np.pad(x, (0, -size % frame_samples)), dtype=np.float64).reshape(-1, frame_samples).mean(1)
+            for x in (want[:size], got[:size] - want[:size])
+        )
         errors = np.sqrt(gap / power.clip(max(power.mean(), _QUIET**2)))
         measures["audio"] = Measure(float(errors.max()), _AUDIO * tolerance, f"frame {errors.argmax() + 1}")
     return measures

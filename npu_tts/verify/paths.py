@@ -19,8 +19,9 @@ _PLAIN = {"batch_size": 1, "graphs": False, "fused": False, "triton": False, "in
 @dataclass(frozen=True, eq=False)
 class Run:
     request: Request
-    audio: np.ndarray  # (frames, samples); flat if it was streamed
+    audio: np.ndarray
     tape: Tape
+    latents: np.ndarray | None = None  # a stream keeps none
 
 
 class Recorded:
@@ -48,15 +49,14 @@ class Recorded:
         if failed := next((job for job in jobs if job.error), None):
             raise SynthesisError(failed.error)
         return [
-            Run(request, np.concatenate(job.chunks), tapes[job.prompt.seed])
+            Run(request, np.concatenate(job.chunks), tapes[job.prompt.seed], np.concatenate(job.latents))
             for request, job in zip(requests, jobs, strict=True)
         ]
 
     def streamed(self, request: Request) -> Run:
         with self._probe.recording() as tapes:
             audio = np.concatenate(list(self.synthesizer.stream(request)))
-        (tape,) = tapes.values()
-        return Run(request, audio, tape)
+        return Run(request, audio, next(iter(tapes.values()), []))
 
     def following(self, run: Run) -> Run:
         """The same request, whole and alone, with the choices of `run` dictated."""

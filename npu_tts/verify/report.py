@@ -13,6 +13,7 @@ from npu_tts.verify.measures import Outcome
 
 FORMAT_VERSION = 1
 _MAX_ERROR_CHARACTERS = 2000
+_WEIGHTS = (".safetensors", ".bin", ".onnx")
 
 
 def _sha256(path: Path) -> str:
@@ -23,19 +24,25 @@ def _sha256(path: Path) -> str:
     return digest.hexdigest()
 
 
-def begin(engine: Engine, folder: Path, plan: Json) -> Json:
-    """A folder's name is the user's, so the checkpoint is known by digests. A hub shows the one of the weights."""
-    about = facts.of_engine(engine)
-    files = (path for pattern in ("*.safetensors", "*.bin") for path in folder.rglob(pattern))
-    weights = max(files, key=lambda path: (path.parent == folder, path.stat().st_size))
-    config = next((path for path in (weights.with_name("config.json"), folder / "config.json") if path.exists()), None)
+def _digests(checkpoint: Path) -> Json:
+    """A checkpoint's name is the user's, so it is known by digests. A hub shows the one of the weights."""
+    files = (
+        [checkpoint] if checkpoint.is_file() else [path for path in checkpoint.rglob("*") if path.suffix in _WEIGHTS]
+    )
+    weights = max(files, key=lambda path: (path.parent == checkpoint, path.stat().st_size), default=None)
+    beside = (weights.with_name(f"{weights.name}.json"), weights.with_name("config.json")) if weights else ()
+    config = next((path for path in (*beside, checkpoint / "config.json") if path.exists()), None)
+    return {"config_sha256": config and _sha256(config), "weights_sha256": weights and _sha256(weights)}
+
+
+def begin(engine: Engine, checkpoint: Path, plan: Json) -> Json:
     return {
         "version": FORMAT_VERSION,
         "complete": False,
         "passed": False,
         "date": datetime.now(timezone.utc).date().isoformat(),
-        **about,
-        "checkpoint": {"config_sha256": config and _sha256(config), "weights_sha256": _sha256(weights)},
+        **facts.of_engine(engine),
+        "checkpoint": _digests(checkpoint),
         "plan": plan,
         "checks": [],
     }

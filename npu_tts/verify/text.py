@@ -4,7 +4,7 @@ from collections import Counter
 
 from npu_tts.bench.traces import Json
 
-_SHOWN = ("steps", "audio", "length_ratio", "added_errors")  # others, only where they fail
+_SHOWN = ("steps", "latents", "audio", "length_ratio", "added_errors")  # others, only where they fail
 
 
 def _measure(name: str, measure: Json) -> str:

@@ -1,18 +1,19 @@
 """The requests that a checkpoint is verified on. Which of them it takes is found by asking its frontend."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from itertools import count, product
+from itertools import count, cycle, islice, product
 from typing import Any
 
 import numpy as np
 
-from npu_tts.bench.work import TEXTS
+from npu_tts.bench.work import ENGLISH, TEXTS, texts_for
 from npu_tts.engine.audio import read_clip
-from npu_tts.engine.synthesizer import prepare
+from npu_tts.engine.synthesizer import accepts, prepare
 from npu_tts.errors import InputError
-from npu_tts.models import Clip, Frontend, Request
+from npu_tts.models import Clip, Family, Frontend, Prompt, Request
 from npu_tts.models.clips import MAX_SECONDS
 from npu_tts.models.interface import MAX_TEXT_CHARACTERS
 
@@ -37,12 +38,6 @@ def _of_another_length(clip: Clip) -> Clip:
     return Clip(np.concatenate([clip.samples, np.zeros_like(clip.samples[:pause])]), clip.rate)
 
 
-def _text(index: int) -> str:
-    """Texts differ from their first word on, which is all that a few frames may read."""
-    lap, place = divmod(index, len(TEXTS))
-    return f"{lap}. {TEXTS[place]}" if lap else TEXTS[place]
-
-
 class Work:
     """`voices` holds the settings of each way to ask this checkpoint. The first is the user's, or its simplest."""
 
@@ -55,6 +50,7 @@ class Work:
         else:
             usual = self._simplest([{}, {"instruct": _INSTRUCTION}, {"ref_audio": clip}])
         self.voices: dict[str, dict[str, Any]] = {"usual voice": usual}
+        self._texts = texts_for(lambda text: accepts(frontend, Request.of(text, **usual)))
         self.clip = None
         if self._clones():
             self.clip = "given" if "ref_audio" in settings else "synthetic"
@@ -64,35 +60,58 @@ class Work:
 
     def longest_prompt(self) -> int:
         """In positions, of any `request`."""
-        texts = (_text(100 * len(TEXTS) + place) for place in range(len(TEXTS)))
+        texts = (self._text(100 * len(self._texts) + place) for place in range(len(self._texts)))
         requests = (Request.of(text, **settings) for text, settings in product(texts, self.voices.values()))
         return max(prepare(self._frontend, request).overhead for request in requests)
 
     def request(self, index: int, frames: int | None, voice: str = "usual voice") -> Request:
         """Each has a seed of its own."""
-        return Request.of(_text(index), seed=next(self._seeds), max_frames=frames, **self.voices[voice])
+        return Request.of(self._text(index), seed=next(self._seeds), max_frames=frames, **self.voices[voice])
 
     def rows(self, size: int, frames: int) -> list[Request]:
         """A batch of different texts, in each voice by turns."""
         voices = list(self.voices)
         return [self.request(size + row, frames, voices[row % len(voices)]) for row in range(size)]
 
-    def long(self, over: int, within: int, frames: int) -> Request | None:
+    def long(self, over: int, within: int, frames: int, family: Family) -> Request | None:
         """A request whose prompt takes more than `over` positions, and at most `within`."""
         short = self.request(0, frames)
-        for options in ({}, {"whole_text": True}):  # a model that is fed its text frame by frame has a short prompt
+        for options in ({}, family.long_prompt_options):
             with suppress(InputError):
-                for text in _growing():
+                for text in self._growing():
                     request = replace(short, text=text, options=options)
                     prompt = prepare(self._frontend, request)
                     if over < prompt.length and prompt.overhead <= within:
                         return request
         return None
 
+    def sentences(self, length_of: Callable[[Prompt], int], over: int, within: int, frames: int) -> list[Request]:
+        """The shortest and the longest request of one sentence whose prompt is longer than `over`, and `within`."""
+        words, fitting = re.sub(r"[^\w ]", "", " ".join(ENGLISH)).split(), []
+        for size in range(1, within + 1):
+            request = replace(self.request(0, frames), text=" ".join(islice(cycle(words), size)))
+            first, *rest = prepare(self._frontend, request).split()
+            if rest or length_of(first) > within:
+                break
+            fitting += [request] * (length_of(first) > over)
+        return fitting[:1] + fitting[1:][-1:]
+
+    def _text(self, index: int) -> str:
+        """Texts differ from their first word on, which is all that a few frames may read."""
+        lap, place = divmod(index, len(self._texts))
+        return f"{lap}. {self._texts[place]}" if lap else self._texts[place]
+
+    def _growing(self) -> Iterator[str]:
+        text = TEXTS[0]
+        for index in count(1):
+            if len(text) > MAX_TEXT_CHARACTERS:
+                return
+            yield text
+            text += f" {self._text(index)}"
+
     def _simplest(self, candidates: list[dict[str, Any]]) -> dict[str, Any]:
         for settings in candidates[:-1]:
-            with suppress(InputError):
-                prepare(self._frontend, Request.of(TEXTS[0], **settings))
+            if accepts(self._frontend, Request.of(TEXTS[0], **settings)):
                 return settings
         prepare(self._frontend, Request.of(TEXTS[0], **candidates[-1]))
         return candidates[-1]
@@ -102,12 +121,3 @@ class Work:
             return self._frontend.clips is not None
         except InputError:
             return False
-
-
-def _growing() -> Iterator[str]:
-    text = TEXTS[0]
-    for index in count(1):
-        if len(text) > MAX_TEXT_CHARACTERS:
-            return
-        yield text
-        text += f" {_text(index)}"

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import yaml
 
-from npu_tts.config import document, models, omni
+from npu_tts.config import document, models, omni, stock_pipelines
 from npu_tts.config.omni import Flags, chunks
 from npu_tts.config.omni.complete import complete
 from npu_tts.errors import InputError
@@ -18,7 +18,7 @@ BUSY = replace(A2, free_gib=(20.0, 64.0))
 SHARE, CONTEXT, RAMP = "gpu_memory_utilization", "codec_left_context_frames", "codec_chunk_ramp"
 FULL = {"compilation_config": {"cudagraph_mode": "FULL_DECODE_ONLY"}}
 RUNTIME = {"hf_overrides": {"voxcpm2_runtime_config": {"enable_loc_dit_fused_qkv": True}}}
-GONE = replace(models.VOXCPM2, stock_releases=range(20, 22))
+GONE = replace(stock_pipelines.VOXCPM2, stock_releases=range(20, 22))
 EAGER = {"stage_id": 0, "enforce_eager": True}
 
 

@@ -3,9 +3,9 @@ from dataclasses import replace
 
 import pytest
 import yaml
-
-from npu_tts.config import document, models, omni
 from npu_tts.config.files import stage_config
+
+from npu_tts.config import document, models, omni, stock_pipelines
 from npu_tts.config.omni import Wishes, chunks, memory
 from npu_tts.config.omni.rules.our_pipeline import LIMITS
 from npu_tts.config.resolution import PROFILES
@@ -111,7 +111,7 @@ def test_the_shipped_files_are_the_resolvers(model, chip):
 
 @pytest.mark.parametrize("model", models.MODELS, ids=lambda model: model.name)
 def test_the_table_holds_the_models_real_sizes(model):
-    if model.kind is models.QWEN3_TTS:
+    if model.kind is stock_pipelines.QWEN3_TTS:
         files = qwen3_tts.releases.config_files(model.name, "real")
         raw, config = files["config.json"], qwen3_tts.config.parse(*list(files.values())[:3])
         tensors = qwen3_tts.tensors.model_tensors(config), qwen3_tts.tensors.codec_tensors(config.codec)

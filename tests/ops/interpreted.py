@@ -39,6 +39,8 @@ GRID = [
     *((ops.EMBEDDING_SUM, {"groups": groups, "width": width}) for groups, width in ((16, 1024), (3, 520))),
     *((ops.FLOW_STEP, {"size": size}) for size in (128, 256, 75)),
     (ops.SNAKE, {}),
+    *((ops.UNFOLD, {"channels": channels, "width": width}) for channels, width in ((384, 192), (32, 32), (75, 75))),
+    *((ops.GATED_TANH, {"width": width}) for width in (192, 64)),
     *((ops.ADD_RMS_NORM, {"width": width}) for width in (1024, 200)),
     *((ops.SWIGLU, {"width": width}) for width in (6144, 2100)),
     *((ops.ATTENTION, heads(*shape, tokens=1, paged=True)) for shape in ((4, 2, 128), (9, 3, 64))),

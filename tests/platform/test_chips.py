@@ -1,7 +1,7 @@
 import pytest
 import yaml
-
 from npu_tts.config.files import stage_config
+
 from npu_tts.models import FAMILIES
 from npu_tts.platform import chips
 

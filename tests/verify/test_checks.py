@@ -164,17 +164,17 @@ def test_nan_and_an_empty_tape_do_not_pass():
     for got in (right, right._replace(scores=right.scores * torch.nan), right):
         outcome.add(of_steps([got], [right], 0.1))
     assert failures(outcome) == {"steps", "one_step"}
-    with pytest.raises(RuntimeError, match="No step was recorded"):
-        of_steps([], [], 0.1)
+    with pytest.raises(RuntimeError, match="Only one of the two paths recorded"):
+        of_steps([], [right], 0.1)
 
 
 def test_one_click_fails_and_rounding_in_a_pause_does_not():
-    speech = np.random.default_rng(0).normal(0, 0.1, (100, 1920))
-    clicked = speech.ravel().copy()
+    speech = np.random.default_rng(0).normal(0, 0.1, 100 * 1920)
+    clicked = speech.copy()
     clicked[50 * 1920] += 0.9
-    assert of_audio(clicked, speech, 0.078)["audio"][1:] == (0.156, "frame 51")
-    assert not of_audio(clicked, speech, 0.078)["audio"].holds
-    assert of_audio(np.full(1920, 2e-4), np.full((1, 1920), 1e-4), 0.078)["audio"].holds
+    assert of_audio(clicked, speech, 1920, 0.078)["audio"][1:] == (0.156, "frame 51")
+    assert not of_audio(clicked, speech, 1920, 0.078)["audio"].holds
+    assert of_audio(np.full(1920, 2e-4), np.full(1920, 1e-4), 1920, 0.078)["audio"].holds
 
 
 @pytest.mark.device

@@ -4,12 +4,13 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from npu_tts.config import models
+from npu_tts.config import models, stock_pipelines
 from npu_tts.config.document import Section
-from npu_tts.config.models import Kind, Model
+from npu_tts.config.models import Model
 from npu_tts.config.omni import deployment, schema
 from npu_tts.config.omni.deployment import Deployment
 from npu_tts.config.omni.flags import Flags
+from npu_tts.config.stock_pipelines import Kind
 from npu_tts.platform.hardware import Hardware
 
 _GRAPH_MODES = {0: "NONE", 1: "PIECEWISE", 2: "FULL"}
@@ -39,7 +40,7 @@ class Case:
     def stock(self, kind: Kind) -> bool:
         """Whether upstream's own stages serve a model of this kind."""
         named = self.top.get("pipeline", kind.stock) == kind.stock
-        return self.kind is kind and not self.ours and not kind.port and named
+        return self.kind is kind and not self.ours and bool(kind.architectures) and named
 
     def stage(self, stage_id: int, kind: Kind) -> Iterator[Section]:
         """That stage, if it is one of upstream's for this kind of model."""
@@ -48,7 +49,7 @@ class Case:
 
     @property
     def streams_chunks(self) -> bool:
-        return self.stock(models.QWEN3_TTS) and self.top.get("async_chunk", not self.deployment.legacy)
+        return self.stock(stock_pipelines.QWEN3_TTS) and self.top.get("async_chunk", not self.deployment.legacy)
 
     @property
     def frame_rate(self) -> float | None:
@@ -110,8 +111,8 @@ def _kind_in(loaded: Deployment) -> Kind | None:
         if loaded.top.get("pipeline") in (kind.stock, kind.ours) or first.get("model_arch") in kind.architectures:
             return kind
     if "voxcpm2_runtime_config" in str(first.get("hf_overrides")):
-        return models.VOXCPM2
-    return models.QWEN3_TTS if "subtalker_sampling_params" in first else None
+        return stock_pipelines.VOXCPM2
+    return stock_pipelines.QWEN3_TTS if "subtalker_sampling_params" in first else None
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from npu_tts.config import models
+from npu_tts.config import stock_pipelines
 from npu_tts.config.omni import schema
 from npu_tts.config.resolution import Why
 
@@ -19,21 +19,21 @@ _SECOND = {
     "engine_output_type": "audio",
 }
 _QWEN_CHUNKS = f"{_PROCESSORS}.qwen3_tts.talker2code2wav_async_chunk"
-ENGINE_ARGS: dict[models.Kind, tuple[dict[str, Any], ...]] = {
-    models.QWEN3_TTS: (
+ENGINE_ARGS: dict[stock_pipelines.Kind, tuple[dict[str, Any], ...]] = {
+    stock_pipelines.QWEN3_TTS: (
         _FIRST | {"model_stage": "qwen3_tts", "custom_process_next_stage_input_func": _QWEN_CHUNKS},
         _SECOND | {"model_stage": "code2wav"},
     ),
-    models.VOXCPM: (_FIRST | {"model_stage": "latent_generator"}, _SECOND | {"model_stage": "vae"}),
+    stock_pipelines.VOXCPM: (_FIRST | {"model_stage": "latent_generator"}, _SECOND | {"model_stage": "vae"}),
 }
-TOPOLOGY_KEYS = frozenset({"model_arch", *ENGINE_ARGS[models.QWEN3_TTS][0]})
-SAMPLING: dict[models.Kind, tuple[dict[str, Any], ...]] = {
-    models.QWEN3_TTS: ({"detokenize": False, "stop_token_ids": [2150]}, {"detokenize": True}),
-    models.VOXCPM: ({"detokenize": False}, {"detokenize": True}),
+TOPOLOGY_KEYS = frozenset({"model_arch", *ENGINE_ARGS[stock_pipelines.QWEN3_TTS][0]})
+SAMPLING: dict[stock_pipelines.Kind, tuple[dict[str, Any], ...]] = {
+    stock_pipelines.QWEN3_TTS: ({"detokenize": False, "stop_token_ids": [2150]}, {"detokenize": True}),
+    stock_pipelines.VOXCPM: ({"detokenize": False}, {"detokenize": True}),
 }
 
 
-def _stage(stage: dict[str, Any], kind: models.Kind, release: int) -> dict[str, Any]:
+def _stage(stage: dict[str, Any], kind: stock_pipelines.Kind, release: int) -> dict[str, Any]:
     number, architecture = stage["stage_id"], kind.architectures[stage["stage_id"]]
     runtime = {key: stage[key] for key in schema.PLACEMENT if key in stage}
     engine = {"model_arch": architecture, **ENGINE_ARGS[kind][number], "distributed_executor_backend": "mp"}
@@ -46,12 +46,12 @@ def _stage(stage: dict[str, Any], kind: models.Kind, release: int) -> dict[str, 
     entry["default_sampling_params"] = entry["default_sampling_params"] | SAMPLING[kind][number]
     if number == 0:
         return entry | {"is_comprehension": True}
-    if kind is models.VOXCPM:
+    if kind is stock_pipelines.VOXCPM:
         entry["custom_process_input_func"] = f"{_PROCESSORS}.voxcpm.latent2vae"
     return entry | {"engine_input_source": [0], "final_output": True, "final_output_type": "audio"}
 
 
-def from_deploy(tree: dict[str, Any], kind: models.Kind, release: int) -> dict[str, Any]:
+def from_deploy(tree: dict[str, Any], kind: stock_pipelines.Kind, release: int) -> dict[str, Any]:
     """A stock config of ours, in the older schema."""
     shared = {key: tree[key] for key in schema.PIPELINE_WIDE if key in tree}
     stages = [_stage(shared | stage, kind, release) for stage in tree["stages"]]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from npu_tts.config import document, models
+from npu_tts.config import document, models, stock_pipelines
 from npu_tts.config.document import Place, Section, plain, shown
 from npu_tts.config.findings import Finding
 from npu_tts.config.omni import case as cases
@@ -72,7 +72,7 @@ class _Migration:
         stage.put(key, values.without(inner), stage.at(key))
         return stage if stage[key] else stage.without(key)
 
-    def on_ours(self, stages: list[Section], connectors: Section, kind: models.Kind) -> dict[str, Any]:
+    def on_ours(self, stages: list[Section], connectors: Section, kind: stock_pipelines.Kind) -> dict[str, Any]:
         """For a model that upstream has dropped."""
         reason = "our pipeline is one stage, with its own settings"
         for section in (stages[0].without("stage_id", *_KEPT_ON_OURS), *(s.without("stage_id") for s in stages[1:])):
@@ -108,7 +108,7 @@ def _converted(case: Case) -> tuple[Resolution, list[Dropped]]:
     work.drop(runtime.without("connectors", "edges"), _GONE)
     connectors = runtime.section("connectors")
     on_ours = kind is not None and release not in kind.stock_releases
-    if kind is models.VOXCPM and release not in WITH_OUR_PIPELINE:
+    if kind is stock_pipelines.VOXCPM and release not in WITH_OUR_PIPELINE:
         raise InputError(
             f"In the new schema only our pipeline serves VoxCPM 1.x, on vLLM-Omni {spell(WITH_OUR_PIPELINE)}."
         )

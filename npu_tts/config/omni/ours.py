@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from npu_tts.config import models
 from npu_tts.config.omni import memory
 from npu_tts.config.omni.plan import Plan
 from npu_tts.config.resolution import Why
@@ -10,7 +9,6 @@ from npu_tts.platform import chips
 
 WORKER = "npu_tts.serving.worker.Worker"
 CHUNK = 8
-QWEN_SAMPLING = {"temperature": 0.9, "top_k": 50, "top_p": 1.0, "repetition_penalty": 1.05}
 FIXED = {
     "worker_cls": Why(WORKER, "Runs the engine, several frames for each step of the scheduler."),
     "enforce_eager": Why(True, "Switches off vLLM's graphs, not ours: torch-npu refuses a replay in a capture."),
@@ -41,8 +39,7 @@ def tree(plan: Plan) -> dict[str, Any]:
         **FIXED,
         "hf_overrides": engine,
     }
-    kind = plan.model.kind
-    if sampling := QWEN_SAMPLING if kind is models.QWEN3_TTS else kind.port and kind.port.sampling:
+    if sampling := plan.model.port.sampling:
         stage["default_sampling_params"] = Why(dict(sampling), "The makers' defaults, with no fixed seed.")
     return {
         "pipeline": Why(plan.model.kind.ours, "One stage, on the npu-tts engine."),

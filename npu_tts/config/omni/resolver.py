@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Iterator
 
-from npu_tts.config import models
+from npu_tts.config import stock_pipelines
 from npu_tts.config.models import Model
 from npu_tts.config.omni import legacy, ours, schema, stock
 from npu_tts.config.omni.plan import Plan, Wishes
@@ -23,7 +23,7 @@ def resolve(
         raise InputError(f"There is no device {max(plan.wishes.devices)}: this host shows {len(hardware.free_gib)}.")
     on_ours = _on_ours(plan)
     tree = ours.tree(plan) if on_ours else stock.TREES[model.kind](plan)
-    older = not on_ours and (release not in schema.DEPLOY or model.kind is models.VOXCPM)
+    older = not on_ours and (release not in schema.DEPLOY or model.kind is stock_pipelines.VOXCPM)
     flag = "--stage-configs-path" if older else "--deploy-config"
     return Resolution(
         f"From npu-tts: {model.name} on {hardware.chip.name}, vLLM-Omni 0.{release}, profile {plan.wishes.profile}.",
@@ -36,7 +36,7 @@ def resolve(
 
 def stock_runs(model: Model, hardware: Hardware, release: int) -> bool:
     """Whether upstream has this model and, on 310P, its patches for that chip."""
-    on_chip = hardware.chip.family is not chips.P310 or (model.kind is models.QWEN3_TTS and release >= 24)
+    on_chip = hardware.chip.family is not chips.P310 or (model.kind is stock_pipelines.QWEN3_TTS and release >= 24)
     return release in model.kind.stock_releases and on_chip
 
 
@@ -45,7 +45,7 @@ def _on_ours(plan: Plan) -> bool:
     if release in WITH_OUR_PIPELINE and not wishes.stock:
         return wishes.profile != "safe" or not stock_runs(model, plan.hardware, release)
     if release not in model.kind.stock_releases:
-        others = "" if model.kind.port else f": {spell(model.kind.stock_releases)} have it"
+        others = f": {spell(model.kind.stock_releases)} have it" if model.kind.stock_releases else ""
         raise InputError(
             f"The stock stages of vLLM-Omni 0.{release} lack {model.name}{others}. "
             f"Use `vllm serve` on vLLM-Omni {spell(WITH_OUR_PIPELINE)}, where npu-tts serves it, or npu_tts.load."
@@ -63,7 +63,7 @@ def _notes(plan: Plan, on_ours: bool) -> Iterator[str]:
         yield f"This is the stock pipeline: ours supports vLLM-Omni {spell(WITH_OUR_PIPELINE)}, not 0.{release}."
     if not on_ours and not stock_runs(model, plan.hardware, release):
         yield "On 310P upstream supports only Qwen3-TTS, and only from 0.24, so this may not start."
-    if not on_ours and model.kind is not models.QWEN3_TTS:
+    if not on_ours and model.kind is not stock_pipelines.QWEN3_TTS:
         yield "The stock stages import the makers' package: pip install voxcpm."
     if release not in schema.REPLICAS and len(plan.wishes.devices) > 2:
         yield "This release has no replicas, so only two devices are used. Start a server for each further pair."

@@ -4,9 +4,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from npu_tts.config import models
+from npu_tts.config import stock_pipelines
 from npu_tts.config.omni import chunks, memory
-from npu_tts.config.omni.ours import QWEN_SAMPLING
 from npu_tts.config.omni.plan import Plan
 from npu_tts.config.resolution import Why
 from npu_tts.platform import chips
@@ -68,7 +67,7 @@ def _qwen3_tts(plan: Plan) -> dict[str, Any]:
     talker, vocoder = _sizes(plan, dtype, usual, most)
     if release in range(20, 22):
         vocoder["max_num_seqs"] = Why(1, "As upstream's file for this release.")
-    sampling = QWEN_SAMPLING | {"max_tokens": length} | ({"min_tokens": 2} if release >= 26 else {})
+    sampling = {**plan.model.port.sampling, "max_tokens": length} | ({"min_tokens": 2} if release >= 26 else {})
     talker |= _talker_graphs(plan) | {
         "async_scheduling": release >= 20,
         "max_model_len": plan.length(),
@@ -124,8 +123,8 @@ def _voxcpm(plan: Plan) -> dict[str, Any]:
     return {"async_chunk": False, **shared, "stages": [first, second]}
 
 
-TREES: dict[models.Kind, Callable[[Plan], dict[str, Any]]] = {
-    models.QWEN3_TTS: _qwen3_tts,
-    models.VOXCPM: _voxcpm,
-    models.VOXCPM2: _voxcpm2,
+TREES: dict[stock_pipelines.Kind, Callable[[Plan], dict[str, Any]]] = {
+    stock_pipelines.QWEN3_TTS: _qwen3_tts,
+    stock_pipelines.VOXCPM: _voxcpm,
+    stock_pipelines.VOXCPM2: _voxcpm2,
 }

@@ -15,6 +15,7 @@ from pathlib import Path
 from npu_tts.dryrun.report import counted_apart
 from npu_tts.engine.selfcheck.journal import STARTING, Entry, last_entry
 from npu_tts.engine.selfcheck.order import Order
+from npu_tts.engine.selfcheck.progress import Progress
 from npu_tts.errors import NpuTtsError
 from npu_tts.ops.referee import Referee
 
@@ -70,8 +71,10 @@ def _patience(entry: Entry, deadline: float) -> float:
 
 def _watch(child: subprocess.Popen[bytes], journal: Path, deadline: float) -> int | None:
     """The exit status, or None once the journal has stood still for too long."""
-    size, since = 0, time.monotonic()
+    size, since, progress = 0, time.monotonic(), Progress()
     while child.poll() is None:
+        if progress.due:
+            progress.show(last_entry(journal))
         if (now := journal.stat().st_size) != size:
             size, since = now, time.monotonic()
         elif (still := time.monotonic() - since) > deadline and still > _patience(last_entry(journal), deadline):

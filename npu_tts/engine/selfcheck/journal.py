@@ -21,6 +21,7 @@ class Entry:
     graphs: int = 0  # held so far
     outcome: str = ""  # in the last line: "passed", "wrong", "raised", or the name of one of our own errors
     message: str = ""
+    passed: int = 0  # trials so far
 
 
 class Journal:
@@ -41,7 +42,7 @@ class Journal:
         self.write(path=path, doing=doing)
         yield
         self.wait()
-        self.write(path=outer.path, doing=outer.doing)
+        self.write(path=outer.path, doing=outer.doing, passed=self.entry.passed + 1)
 
 
 def last_entry(file: Path) -> Entry:

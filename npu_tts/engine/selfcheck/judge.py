@@ -10,6 +10,7 @@ from pathlib import Path
 from npu_tts.engine.selfcheck.child import rehearse
 from npu_tts.engine.selfcheck.key import key_of
 from npu_tts.engine.selfcheck.order import Order
+from npu_tts.engine.selfcheck.progress import tell
 from npu_tts.engine.selfcheck.store import Store
 from npu_tts.engine.selfcheck.switches import WHOLE_PATHS, Switches
 from npu_tts.engine.selfcheck.verdicts import Verdicts
@@ -53,7 +54,7 @@ def rule(order: Order, switches: Switches) -> Ruling:
 
 def _examine(order: Order, off: dict[str, str], verdicts: Verdicts, store: Store, deadline: float) -> None:
     """A fault may poison its process, so each one gets a new child. The last tries exactly what will be used."""
-    logger.info("Checking the fast paths on this device. The log is %s.", store.log)
+    tell("Checking the fast paths on this device, which only a first start does. The log is %s.", store.log)
     store.log.write_bytes(b"")
     try:
         while not verdicts.complete:
@@ -62,11 +63,12 @@ def _examine(order: Order, off: dict[str, str], verdicts: Verdicts, store: Store
             verdicts.complete = entry.outcome == "passed"
             if not verdicts.complete:
                 verdicts.add(entry, order.forms["fused"], store.log)
-                logger.info("A fault in %s. Checking again, in a new process.", entry.path or "the model")
+                tell("A fault in %s. Checking again, in a new process.", entry.path or "the model")
     except NpuTtsError:
         store.forget()  # on a card where nothing works, no path is to blame
         raise
     store.write(verdicts)
+    tell("The self-check is done. Loading the model and capturing its graphs.")
 
 
 def _keep_kernels_in(folder: Path) -> None:

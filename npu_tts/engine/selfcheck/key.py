@@ -19,7 +19,7 @@ from npu_tts.platform.host import in_dry_run
 
 _PACKAGES = ("torch", "torch-npu", "triton", "triton-ascend")
 _OUR_CODE = ("ops", "layers", "graph", "models", "engine/selfcheck")
-_CONFIGS = ("config.json", "*/config.json", "*/config.yaml")
+_CONFIGS = ("config.json", "*/config.json", "*/config.yaml", "*.onnx.json")
 _VARIABLES = (
     *("TASK_QUEUE_ENABLE", "ASCEND_LAUNCH_BLOCKING", "PYTORCH_NPU_ALLOC_CONF", "TORCH_NPU_USE_COMPATIBLE_IMPL"),
     *("NPU_TTS_TRITON", faults.VARIABLE),
@@ -39,11 +39,16 @@ def _code_of(port: ports.Port) -> list[Path]:
     return sorted(Path(file).parent.glob("*.py")) if file else []
 
 
+def _configs_of(checkpoint: Path) -> list[Path]:
+    if checkpoint.is_dir():
+        return sorted(file for pattern in _CONFIGS for file in checkpoint.glob(pattern))
+    return [file for file in [checkpoint.with_name(f"{checkpoint.name}.json")] if file.exists()]
+
+
 def key_of(order: Order, off: frozenset[str]) -> dict[str, Any]:
     device, package = torch.device(order.device), Path(npu_tts.__file__).parent
     code = sorted(file for part in _OUR_CODE for file in (package / part).rglob("*.py"))
     code += [file for port in ports.registered() for file in _code_of(port) if not file.is_relative_to(package)]
-    configs = sorted(file for pattern in _CONFIGS for file in order.folder.glob(pattern))
     settings = tree_map_only(torch.Tensor, lambda tensor: f"a tensor of {tuple(tensor.shape)}", order.settings)
     return {
         "chip": torch.get_device_module(device).get_device_name(device),
@@ -54,6 +59,6 @@ def key_of(order: Order, off: frozenset[str]) -> dict[str, Any]:
             **_below_torch(device),
         },
         "variables": {name: os.environ[name] for name in _VARIABLES if name in os.environ},
-        "model": digest(b"".join(map(Path.read_bytes, configs)))[:16],
+        "model": digest(b"".join(map(Path.read_bytes, _configs_of(order.folder))))[:16],
         "settings": {"dtype": order.dtype, **order.forms, **settings, "off": sorted(off)},
     }

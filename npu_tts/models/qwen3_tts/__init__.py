@@ -1,21 +1,56 @@
-"""Qwen3-TTS 12Hz: a talker picks each frame's first code, a predictor the other 15, and a codec makes the sound."""
+"""Qwen3-TTS 12Hz: a talker picks each frame's first code, a predictor the other 15, and a codec makes the sound.
 
-from npu_tts.models.interface import Family
-from npu_tts.models.qwen3_tts.config import recognises
-from npu_tts.models.qwen3_tts.decoder import Qwen3Decoder
-from npu_tts.models.qwen3_tts.frontend import Qwen3Frontend
-from npu_tts.models.qwen3_tts.prompt import Qwen3Prompt
-from npu_tts.models.qwen3_tts.releases import RELEASES
-from npu_tts.models.qwen3_tts.synthetic import write_checkpoint
+This file is its registration, so it imports no torch.
+"""
 
-FAMILY = Family(
+from dataclasses import replace
+
+from npu_tts.config.ports import Port, Reader, Release
+
+_FILES = (
+    *("config.json", "generation_config.json", "model.safetensors", "vocab.json", "merges.txt"),
+    *("speech_tokenizer/config.json", "speech_tokenizer/model.safetensors"),
+)
+_TASKS = {"base": "Base", "voice_design": "VoiceDesign"}  # by config.json's name; any other is CustomVoice
+_NEEDS = {"Base": "ref_audio", "VoiceDesign": "instruct"}
+
+
+def _release(size: str, task: str, parameters: int) -> Release:
+    files = tuple((name,) for name in _FILES)
+    sized = Release(f"Qwen/Qwen3-TTS-12Hz-{size}-{task}", parameters, 170_557_441, 57_344, 12.5, files, task == "Base")
+    return replace(
+        sized, needs=_NEEDS.get(task), task_type=task if task in _NEEDS else None, stock_pipeline="qwen3_tts"
+    )
+
+
+# A test holds these sizes against the model's own tensor lists.
+_RELEASES = {
+    (size, task): _release(size, task, parameters)
+    for size, task, parameters in (
+        ("0.6B", "CustomVoice", 905_788_672),
+        ("0.6B", "Base", 914_643_008),
+        ("1.7B", "CustomVoice", 1_916_676_352),
+        ("1.7B", "Base", 1_928_677_440),
+        ("1.7B", "VoiceDesign", 1_916_676_352),
+    )
+}
+
+
+def _describes(read: Reader) -> Release | None:
+    config = read("config.json") or {}
+    if config.get("model_type") != "qwen3_tts" or config.get("tokenizer_type") != "qwen3_tts_tokenizer_12hz":
+        return None
+    task = _TASKS.get(str(config.get("tts_model_type")), "CustomVoice")
+    return _RELEASES["0.6B" if config.get("tts_model_size") == "0b6" and task != "VoiceDesign" else "1.7B", task]
+
+
+PORT = Port(
     name="qwen3_tts",
     title="Qwen3-TTS 12Hz",
-    recognises=recognises,
-    frontend=Qwen3Frontend,
-    decoder=Qwen3Decoder,
-    decoder_options=(),
-    prompt=Qwen3Prompt,
-    releases={name: release.alias for name, release in RELEASES.items()},
-    synthesise_checkpoint=write_checkpoint,
+    family="npu_tts.models.qwen3_tts.family:FAMILY",
+    adapter="npu_tts.models.qwen3_tts.adapter:Qwen3Adapter",
+    releases=tuple(_RELEASES.values()),
+    describes=_describes,
+    architecture="Qwen3TTSTalkerForConditionalGeneration",
+    sampling={"temperature": 0.9, "top_k": 50, "top_p": 1.0, "repetition_penalty": 1.05},
 )

@@ -12,10 +12,6 @@ from npu_tts.models.checkpoint import parsing, read_json
 TASKS = {"custom_voice": "CustomVoice", "voice_design": "VoiceDesign", "base": "Base"}
 
 
-def recognises(config: Mapping[str, Any]) -> bool:
-    return config.get("model_type") == "qwen3_tts" and config.get("tokenizer_type") == "qwen3_tts_tokenizer_12hz"
-
-
 @dataclass(frozen=True)
 class Tokens:
     """Special ids: five of the text vocabulary, then seven of the codec's."""

@@ -11,13 +11,14 @@ from npu_tts.graph import Buckets, Graphed, GraphPool
 from npu_tts.graph.buckets import Stretch
 from npu_tts.layers import sampler
 from npu_tts.layers.sampler import Sampling
-from npu_tts.models.decoder import Decoder, Row, Stream
+from npu_tts.models.decoder import Decoder
 from npu_tts.models.qwen3_tts import tensors
 from npu_tts.models.qwen3_tts.clips import check_codes
 from npu_tts.models.qwen3_tts.codec import Codec
 from npu_tts.models.qwen3_tts.config import read_config
 from npu_tts.models.qwen3_tts.prompt import Qwen3Prompt
 from npu_tts.models.qwen3_tts.talker import MIN_FRAMES, Talker
+from npu_tts.models.stages import Row, Stream
 from npu_tts.ops import Target
 
 _IDLE = Sampling(temperature=0.0)

@@ -10,7 +10,6 @@ from torch import Tensor
 from npu_tts.graph import Buckets, Graphed, GraphPool
 from npu_tts.layers.sampler import Sampling
 from npu_tts.models import language
-from npu_tts.models.decoder import Row, Stream
 from npu_tts.models.language import Backbone, Head, Turn
 from npu_tts.models.lookahead import LookaheadDecoder
 from npu_tts.models.spark_tts.choices import Choices
@@ -19,6 +18,7 @@ from npu_tts.models.spark_tts.config import Config, codec_folder, language_folde
 from npu_tts.models.spark_tts.prompt import KINDS, SPEECH, VOICE, SparkPrompt
 from npu_tts.models.spark_tts.tensors import open_codec
 from npu_tts.models.spark_tts.vocoder import BiCodec
+from npu_tts.models.stages import Row, Stream
 from npu_tts.ops import Target
 
 
@@ -68,8 +68,10 @@ class SparkDecoder(LookaheadDecoder):
         backbone, choices = self._speaker.backbone, self._speaker.choices
         ids = choices.ids(prompt.tokens())
         backbone.start(slot, backbone.embed(ids), choices.among(ids), Sampling(**prompt.sampling), prompt.seed)
-        self._begin(torch.tensor([slot]), torch.tensor([[self._config.codes, *(prompt.voice or self._blank[1:])]]))
-        return Stream(prompt, None, np.zeros(0))  # as the makers', the vocoder does not hear a clip's speech
+        self._begin(
+            torch.tensor([slot]), torch.tensor([[self._config.codes, *(prompt.voice or [0] * prompt.voice_length)]])
+        )
+        return Stream(prompt, None)  # as the makers', the vocoder does not hear a clip's speech
 
     def _frame_inputs(self, rows: list[Row]) -> tuple[Tensor, ...]:
         turns, places = [], np.zeros((len(rows), len(self._speaker.blank_frame)), bool)

@@ -1,20 +1,37 @@
-"""VoxCPM 0.5B, 1.5 and 2: two language models steer a flow solver, whose patches of latents a VAE turns into sound."""
+"""VoxCPM 0.5B, 1.5 and 2: two language models steer a flow solver, whose patches of latents a VAE turns into sound.
 
-from npu_tts.models.interface import Family
-from npu_tts.models.voxcpm.config import recognises
-from npu_tts.models.voxcpm.decoder import VoxDecoder
-from npu_tts.models.voxcpm.frontend import VoxFrontend, VoxPrompt
-from npu_tts.models.voxcpm.releases import RELEASES
-from npu_tts.models.voxcpm.synthetic import write_checkpoint
+This file is its registration, so it imports no torch.
+"""
 
-FAMILY = Family(
+from functools import partial
+
+from npu_tts.config.ports import Port, Reader, Release
+
+_FILES = (
+    ("config.json",),
+    ("tokenizer.json",),
+    ("model.safetensors", "pytorch_model.bin"),
+    ("audiovae.safetensors", "audiovae.pth"),
+)
+_release = partial(Release, files=_FILES, clones=True)
+# A test holds these sizes against the model's own tensor lists.
+_SMALL = _release("openbmb/VoxCPM-0.5B", 652_287_296, 75_355_202, 7_680, 12.5, stock_pipeline="voxcpm")
+_MIDDLE = _release("openbmb/VoxCPM1.5", 801_729_856, 86_483_330, 8_192, 6.25, stock_pipeline="voxcpm")
+_SECOND = _release("openbmb/VoxCPM2", 2_290_004_544, 94_213_957, 18_432, 6.25, stock_pipeline="voxcpm2")
+
+
+def _describes(read: Reader) -> Release | None:
+    config = read("config.json") or {}
+    first = _SMALL if config.get("patch_size", 2) == 2 else _MIDDLE
+    return {"voxcpm": first, "voxcpm2": _SECOND}.get(str(config.get("architecture")).lower())
+
+
+PORT = Port(
     name="voxcpm",
     title="VoxCPM",
-    recognises=recognises,
-    frontend=VoxFrontend,
-    decoder=VoxDecoder,
-    decoder_options=("flow_steps",),
-    prompt=VoxPrompt,
-    releases=RELEASES,
-    synthesise_checkpoint=write_checkpoint,
+    family="npu_tts.models.voxcpm.family:FAMILY",
+    adapter="npu_tts.models.voxcpm.adapter:VoxCPMAdapter",
+    releases=(_SMALL, _MIDDLE, _SECOND),
+    describes=_describes,
+    architecture="VoxCPM2TalkerForConditionalGeneration",  # its config class reads the earlier releases too
 )

@@ -23,10 +23,6 @@ _VAE_DEFAULTS: dict[int, dict[str, Any]] = {
 _ONLY = {"depthwise": True, "use_noise_block": False, "cond_type": "scale_bias", "cond_out_layer": False}
 
 
-def recognises(config: Mapping[str, Any]) -> bool:
-    return str(config.get("architecture")).lower() in ("voxcpm", "voxcpm2")
-
-
 @dataclass(frozen=True)
 class VaeShape:
     latent: int

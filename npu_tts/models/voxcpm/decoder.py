@@ -9,8 +9,9 @@ from torch import Tensor
 from npu_tts.errors import InputError
 from npu_tts.graph import Buckets, Graphed, GraphPool
 from npu_tts.graph.buckets import LONG_STRETCH, Stretch
-from npu_tts.models.decoder import Decoder, Row, Stream
+from npu_tts.models.decoder import Decoder
 from npu_tts.models.probe import Probed
+from npu_tts.models.stages import Row, Stream
 from npu_tts.models.voxcpm import tensors
 from npu_tts.models.voxcpm.config import read_config
 from npu_tts.models.voxcpm.frontend import AUDIO, VoxPrompt

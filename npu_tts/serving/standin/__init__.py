@@ -48,10 +48,10 @@ def install() -> None:
 
     @after_import("vllm_ascend.utils")
     def stand_in_for_kernels(module: Any) -> None:
-        from npu_tts.serving.standin import kernels
+        from npu_tts.dryrun import stock_kernels
 
         module._DEVICE_PRINT_OP_REGISTERED = True
-        kernels.install()
+        stock_kernels.install()
 
 
 def _stay_on_this_machine() -> None:

@@ -1,10 +1,10 @@
 """Graph modes and eager flags, whose right values differ by release."""
 
 from npu_tts.config.findings import error, warning
-from npu_tts.config.models import QWEN3_TTS, VOXCPM, VOXCPM2
 from npu_tts.config.omni.case import Case, compilation, graph_mode
 from npu_tts.config.omni.rules.base import Faults, rule, thread
 from npu_tts.config.omni.stock import GRAPHED_TALKER
+from npu_tts.config.stock_pipelines import QWEN3_TTS, VOXCPM, VOXCPM2
 from npu_tts.platform import chips, variables
 from npu_tts.platform.releases import before, since
 

@@ -1,9 +1,9 @@
 """Number formats that the chip or the stock model cannot run."""
 
 from npu_tts.config.findings import error, warning
-from npu_tts.config.models import QWEN3_TTS
 from npu_tts.config.omni.case import Case, dtype_of
 from npu_tts.config.omni.rules.base import Faults, rule, thread
+from npu_tts.config.stock_pipelines import QWEN3_TTS
 from npu_tts.platform import chips
 
 _DTYPES = "auto", "bfloat16", "float16", "float32"

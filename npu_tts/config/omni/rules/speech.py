@@ -2,12 +2,12 @@
 
 from npu_tts.config.document import shown
 from npu_tts.config.findings import SHORTEST_CAP_SECONDS, error, note, warning
-from npu_tts.config.models import QWEN3_TTS
 from npu_tts.config.omni import chunks, schema
 from npu_tts.config.omni.case import Case
 from npu_tts.config.omni.plan import LENGTH
 from npu_tts.config.omni.rules.base import Faults, rule, thread
 from npu_tts.config.omni.stock import CODES_PER_FRAME, SAFE_RAMP
+from npu_tts.config.stock_pipelines import QWEN3_TTS
 from npu_tts.platform.releases import before, since
 
 _VLLM_MAX_TOKENS = 16
@@ -118,6 +118,6 @@ def prefix_caching(case: Case) -> Faults:
 
 @rule(thread(2323), range(18, 19))
 def cloning_fails(case: Case) -> Faults:
-    if case.model and case.model.clones_only:
+    if case.model and case.model.needs == "ref_audio":
         message = "On 0.18 a Base model leaves weights on the CPU, so its first request fails, whatever the config."
         yield note(case.top, "model", message, "Upgrade vLLM-Omni.")

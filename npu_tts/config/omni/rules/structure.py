@@ -1,6 +1,6 @@
 """A file that the release cannot load, or that names what it lacks."""
 
-from npu_tts.config import models
+from npu_tts.config import models, stock_pipelines
 from npu_tts.config.document import shown
 from npu_tts.config.findings import error, note
 from npu_tts.config.omni import schema
@@ -76,7 +76,9 @@ def unknown_pipeline(case: Case) -> Faults:
     known = {name for kind in models.every_kind() for name in (kind.stock, kind.ours)}
     if name == "qwen3_tts_fused":
         message = "pipeline qwen3_tts_fused runs on CUDA only, so the server cannot start."
-        yield error(case.top, "pipeline", message, f"Use {models.QWEN3_TTS.ours}, our single stage for Ascend.")
+        yield error(
+            case.top, "pipeline", message, f"Use {stock_pipelines.QWEN3_TTS.ours}, our single stage for Ascend."
+        )
     elif name and name not in known and (case.kind or case.ours):
         usual = {case.kind.ours, case.kind.stock} if case.kind else {"a name that `npu-tts config resolve` writes"}
         names = " or ".join(sorted(usual))

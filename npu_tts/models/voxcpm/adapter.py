@@ -8,7 +8,7 @@ from vllm_omni.entrypoints.openai.tts_adapters.voxcpm2 import VoxCPM2Adapter
 from vllm_omni.utils.speaker_cache import validate_voxcpm2_profile
 
 from npu_tts.errors import InputError
-from npu_tts.models import EncodedClip, Request, voxcpm
+from npu_tts.models import EncodedClip, Request
 from npu_tts.models.voxcpm.frontend import OPTIONS
 from npu_tts.serving.adapter import EngineAdapter
 
@@ -16,11 +16,7 @@ _SAVED_PARTS = {"reference": "ref_audio_feat", "continuation": "audio_feat"}  # 
 
 
 class VoxCPMAdapter(EngineAdapter, VoxCPM2Adapter):
-    name = "npu_tts_voxcpm"
-    stage_keys = frozenset({name})
     model_archs: frozenset[str] = frozenset()  # upstream's own pipeline keeps its own adapter
-    family = voxcpm.FAMILY
-    architecture = "VoxCPM2TalkerForConditionalGeneration"  # its config class reads the earlier releases too
 
     async def translate(self, request: Any, defaults: Any) -> Request:
         """The model finds the language by itself, so that field goes unread, as it does upstream."""

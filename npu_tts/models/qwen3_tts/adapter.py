@@ -8,16 +8,12 @@ from vllm_omni.entrypoints.openai.tts_adapters.capabilities import load_precompu
 from vllm_omni.entrypoints.openai.tts_adapters.qwen3_tts import Qwen3TTSAdapter
 from vllm_omni.utils.speaker_cache import validate_qwen3_tts_profile
 
-from npu_tts.models import Clip, EncodedClip, Request, qwen3_tts
+from npu_tts.models import Clip, EncodedClip, Request
 from npu_tts.models.qwen3_tts.frontend import FIRST_OPTIONS, REST_OPTIONS
 from npu_tts.serving.adapter import EngineAdapter
 
 
 class Qwen3Adapter(EngineAdapter, Qwen3TTSAdapter):
-    name = "npu_tts_qwen3_tts"  # under upstream's name, a single stage would silently stop streaming
-    stage_keys = frozenset({name})
-    family = qwen3_tts.FAMILY
-    architecture = "Qwen3TTSTalkerForConditionalGeneration"
     validates_generation = False  # the engine reports a runaway itself
 
     async def translate(self, request: Any, defaults: Any) -> Request:

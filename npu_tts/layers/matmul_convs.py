@@ -1,0 +1,131 @@
+"""Streamed convolutions as matmuls, on signals that are (batch, steps, channels).
+
+CANN runs one convolution as five kernels, and lays its whole weight out again each time. Here a convolution is two:
+`unfold`, which also masks, activates and keeps the history, and a matmul. All the histories of a slot lie in one
+tensor, which a call gathers once and writes back once.
+"""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from npu_tts import ops
+from npu_tts.layers.linear import Linear
+from npu_tts.layers.lookahead import Late, Moment, Timeline
+from npu_tts.layers.streaming import StreamState
+
+Branch = Callable[[Tensor, Moment], list[Tensor]]  # gives a convolution's result, and its input if that was asked for
+
+
+class MatmulTimeline(Timeline):
+    """Build the layers in the order that they run, `close` the timeline, and then call them through `run`."""
+
+    def __init__(self, state: StreamState, site: str) -> None:
+        super().__init__(state)
+        self._target, self._site, self._size = state.target, site, 0
+
+    def branch(
+        self,
+        weight: Tensor,
+        bias: Tensor | None,
+        dilation: int = 1,
+        slope: float = 1.0,
+        lag: int | None = None,
+        carried: int = 0,
+    ) -> Branch:
+        """A leaky ReLU of that `slope`, then a Conv1d that is padded on both sides. weight is (out, in, kernel).
+
+        With a `lag` it also gives its input that many steps late, for a residual sum: at most twice its reach. The
+        input may have `carried` further channels, which the convolution does not read.
+        """
+        if (lag or 0) > 2 * reach(weight, dilation) or not weight.shape[2] % 2:
+            raise ValueError("A streamed convolution needs an odd kernel, and a lag of at most twice its reach.")
+        branch = self._causal(weight, bias, ops.Taps(weight.shape[2], dilation, weight.shape[1], slope, lag), carried)
+        self.delay += reach(weight, dilation)
+        return branch
+
+    def conv(self, weight: Tensor, bias: Tensor | None, dilation: int = 1, slope: float = 1.0) -> Late:
+        branch = self.branch(weight, bias, dilation, slope)
+        return lambda x, now: branch(x, now)[0]
+
+    def upsample(self, weight: Tensor, bias: Tensor, stride: int, slope: float = 1.0) -> Late:
+        """With one output channel for each phase of the stride, which channels last needs no copy to interleave."""
+        kernel = weight.shape[2]
+        phases = F.pad(weight, (0, -kernel % stride)).unflatten(2, (-1, stride)).flip(2)  # (in, out, tap, phase)
+        taps = ops.Taps(phases.shape[2], 1, len(weight), slope)
+        branch = self._causal(phases.permute(3, 1, 0, 2).flatten(0, 1), bias.repeat(stride), taps)
+        self.rate, self.delay = self.rate * stride, self.delay * stride + (kernel - stride) // 2
+        return lambda x, now: branch(x, now)[0].view(len(x), -1, len(bias))
+
+    def wait(self, channels: int, steps: int) -> Late:
+        if not steps:
+            return lambda x, now: x
+        unfold = self._unfold(channels, steps, ops.Taps(1, 1, channels))
+        self.delay += steps
+        return lambda x, now: unfold(x, now)[0][:, :, 0]
+
+    def close(self, channels: int, multiple: int = 1) -> Late:
+        last = super().close(channels, multiple)
+        self._histories = self._state.add(self._size)
+        return last
+
+    def run(self, layers: Late, x: Tensor, now: Moment) -> Tensor:
+        self._past = self._histories.index_select(0, now.slots)
+        self._kept = torch.empty_like(self._past)
+        x = layers(x, now)
+        self._histories.index_copy_(0, now.slots, self._kept)
+        del self._past, self._kept
+        return x
+
+    def _unfold(self, channels: int, span: int, taps: ops.Taps) -> Branch:
+        kernel = self._target.choose(ops.UNFOLD, self._site, channels=channels, width=taps.width)
+        place, rate, delay = slice(self._size, self._size + span * channels), self.rate, self.delay
+        self._size = place.stop
+
+        def run(x: Tensor, now: Moment) -> list[Tensor]:
+            past, kept = (both[:, place].unflatten(1, (span, channels)) for both in (self._past, self._kept))
+            return kernel(x, now.mask(rate, delay)[:, 0], past, kept, taps)
+
+        return run
+
+    def _causal(self, weight: Tensor, bias: Tensor | None, taps: ops.Taps, carried: int = 0) -> Branch:
+        unfold = self._unfold(taps.width + carried, (taps.kernel - 1) * taps.dilation, taps)
+        product = _product(self._target, self._site, weight, bias, taps.dilation)
+
+        def run(x: Tensor, now: Moment) -> list[Tensor]:
+            columns, *late = unfold(x, now)
+            return [product(columns), *late]
+
+        return run
+
+
+def reach(weight: Tensor, dilation: int = 1) -> int:
+    """How many steps a convolution looks ahead."""
+    return (weight.shape[2] - 1) // 2 * dilation
+
+
+def _product(
+    target: ops.Target, site: str, weight: Tensor, bias: Tensor | None, dilation: int
+) -> Callable[[Tensor], Tensor]:
+    """From `unfold`'s columns to the convolution's result."""
+    on_cpu = target.hardware == "cpu" and target.dtype == torch.float32 and target.fused
+    if not (on_cpu and torch.backends.mkldnn.is_available()):
+        linear = Linear(target, site, weight.transpose(1, 2).flatten(1), bias=bias)
+        return lambda columns: linear(columns.flatten(2).contiguous())
+
+    # Copying the columns would take the CPU as long as multiplying them, so oneDNN convolves the window under them.
+    geometry, span = ([0, 0], [1, 1], [1, dilation], 1), (weight.shape[2] - 1) * dilation
+    usual = [1, weight.shape[1], 1, 256 + span]  # packed for no input shape, a weight is packed again at each call
+    packed = torch.ops.mkldnn._reorder_convolution_weight(weight[:, :, None].contiguous(), *geometry, usual)
+    added = None if bias is None else target.put(bias)
+    target.note("weights", site, "packed for oneDNN")
+
+    def convolve(columns: Tensor) -> Tensor:
+        batch, steps, _, width = columns.shape
+        size = (steps + span) * width
+        window = columns.as_strided((batch, width, 1, steps + span), (size, 1, size, width))
+        return torch.ops.mkldnn._convolution_pointwise(window, packed, added, *geometry, "none", [], "")[:, :, 0].mT
+
+    return convolve

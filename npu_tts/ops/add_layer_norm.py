@@ -1,0 +1,37 @@
+"""A residual add and the LayerNorm after it, over the last dimension. Sizes: `width`."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from npu_tts.ops.contract import EVERY_ASCEND, Call, Draw, Form, Operator
+
+
+def reference(x: Tensor, residual: Tensor, gain: Tensor, bias: Tensor, eps: float) -> Tensor:
+    return F.layer_norm(x + residual, gain.shape, gain.to(x.dtype), bias.to(x.dtype), eps)
+
+
+def ascend(x: Tensor, residual: Tensor, gain: Tensor, bias: Tensor, eps: float) -> Tensor:
+    return torch.ops.npu.npu_add_layer_norm(x, residual, gain, bias, eps)[0]
+
+
+def examples(c: Call, draw: Draw) -> Iterator[tuple[Any, ...]]:
+    yield 0.01 * draw(2, 2, c.width), 0.01 * draw(2, 2, c.width) + 0.01, draw(c.width), draw(c.width), 1e-4
+
+
+ADD_LAYER_NORM = Operator(
+    "add_layer_norm",
+    reference,
+    (
+        Form(
+            "npu_add_layer_norm",
+            ascend,
+            EVERY_ASCEND,
+            {"rows of at least 32 bytes on 310P": lambda c: c.hardware != "310P" or c.width * c.dtype.itemsize >= 32},
+        ),
+    ),
+    examples=examples,
+)

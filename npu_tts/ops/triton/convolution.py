@@ -1,0 +1,58 @@
+"""What surrounds the matmuls of a streamed convolution, channels last."""
+
+# Triton reads a kernel's annotations, and its pointers have none.
+# mypy: allow-untyped-defs, allow-incomplete-defs, disable-error-code="import-not-found"
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _store_steps(place, value, at, steps, stride, channel, CHANNELS: tl.constexpr):
+    """Row i of `value` is step at[i] of `place`, which has `steps` of them. Rows outside it are left out."""
+    inside = (at[:, None] >= 0) & (at[:, None] < steps) & (channel[None, :] < CHANNELS)
+    tl.store(place + at[:, None] * stride + channel[None, :], value.to(place.dtype.element_ty), mask=inside)
+
+
+@triton.jit(
+    do_not_specialize=["work", "mask_stride", "past_stride", "kept_stride", "steps", "span", "taps", "dilation", "lag"]
+)
+def unfold(
+    work, x, mask, past, kept, columns, late, mask_stride, past_stride, kept_stride, steps, span, taps, dilation, lag,
+    slope, CHANNELS: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr, ROWS: tl.constexpr,
+):  # fmt: skip
+    """An item is a tile of one row's window. It is read once, and written to each place that it goes to."""
+    tiles, channel = tl.cdiv(span + steps, ROWS), tl.arange(0, TILE)
+    for item in range(tl.program_id(0), work, tl.num_programs(0)):
+        row, at = tl.cast(item // tiles, tl.int64), item % tiles * ROWS + tl.arange(0, ROWS)
+        step, real = at - span, channel[None, :] < CHANNELS
+        old = past + row * past_stride + at[:, None] * CHANNELS + channel[None, :]
+        value = tl.load(old, mask=(at[:, None] < span) & real, other=0.0).to(tl.float32)
+        new = x + row * steps * CHANNELS + step[:, None] * CHANNELS + channel[None, :]
+        fresh = tl.load(new, mask=(step[:, None] >= 0) & (step[:, None] < steps) & real, other=0.0).to(tl.float32)
+        sounds = tl.load(mask + row * mask_stride + step, mask=(step >= 0) & (step < steps), other=0.0).to(tl.float32)
+        value += fresh * sounds[:, None]
+
+        _store_steps(kept + row * kept_stride, value, at - steps, span, CHANNELS, channel, CHANNELS)
+        if late is not None:
+            _store_steps(late + row * steps * CHANNELS, value, step + lag, steps, CHANNELS, channel, CHANNELS)
+        value = tl.where(value > 0, value, value * slope)
+        for tap in range(taps):
+            place = columns + (row * steps * taps + tap) * WIDTH
+            _store_steps(place, value, at - tap * dilation, steps, taps * WIDTH, channel, WIDTH)
+
+
+@triton.jit(do_not_specialize=["work", "stride", "steps"])
+def gated_tanh(work, x, bias, out, stride, steps, WIDTH: tl.constexpr, TILE: tl.constexpr, ROWS: tl.constexpr):
+    """An item is a tile of one row's steps."""
+    tiles, channel = tl.cdiv(steps, ROWS), tl.arange(0, TILE)
+    for item in range(tl.program_id(0), work, tl.num_programs(0)):
+        row, step = item // tiles, item % tiles * ROWS + tl.arange(0, ROWS)
+        present = (step[:, None] < steps) & (channel[None, :] < WIDTH)
+        given, added = x + (row * steps + step[:, None]) * 2 * WIDTH + channel[None, :], bias + row * stride + channel
+        signal = tl.load(given, mask=present, other=0.0).to(tl.float32)
+        signal += tl.load(added, mask=channel < WIDTH, other=0.0).to(tl.float32)[None, :]
+        gate = tl.load(given + WIDTH, mask=present, other=0.0).to(tl.float32)
+        gate += tl.load(added + WIDTH, mask=channel < WIDTH, other=0.0).to(tl.float32)[None, :]
+        result = (2 * tl.sigmoid(2 * signal) - 1) * tl.sigmoid(gate)  # Triton has no tanh that both vendors share
+        place = out + (row * steps + step[:, None]) * WIDTH + channel[None, :]
+        tl.store(place, result.to(out.dtype.element_ty), mask=present)

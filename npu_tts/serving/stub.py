@@ -1,0 +1,43 @@
+"""vLLM starts only on a folder with a config.json and a tokenizer. A checkpoint with neither is served through a stub:
+a temporary folder that has both, and that names the checkpoint. The user's own folder is never written to.
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from tokenizers.pre_tokenizers import Whitespace
+
+from npu_tts.config import models
+from npu_tts.models.checkpoint import locate
+
+_KEY = "npu_tts_checkpoint"
+_POSITIONS = 32768  # the most that the engine takes. vLLM refuses a max_model_len past a config's own
+
+
+def needed_for(name: str, revision: str | None) -> Path | None:
+    """The checkpoint that `name` stands for, if it is one that vLLM cannot open. A hub's is downloaded."""
+    path = Path(name).expanduser()
+    if not path.exists():
+        return locate(name, revision) if models.collection_of(name) else None
+    return path if models.found(path) and not models.described(models.reader(path)) else None
+
+
+def write(folder: Path, checkpoint: Path, architecture: str) -> None:
+    """The tokenizer counts words, which is then what a response's `usage` gives."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as ARCHITECTURES
+
+    model_type = next(kind for kind, name in ARCHITECTURES.items() if name == architecture)
+    config = {"model_type": model_type, "architectures": [architecture], "max_position_embeddings": _POSITIONS}
+    (folder / "config.json").write_text(json.dumps(config | {_KEY: str(checkpoint.absolute())}))
+    tokenizer = Tokenizer(WordLevel({"word": 0, "end": 1}, unk_token="word"))
+    tokenizer.pre_tokenizer = Whitespace()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))
+
+
+def checkpoint_of(model_config: Any) -> Path:
+    """The checkpoint that a running server was started on."""
+    return locate(getattr(model_config.hf_config, _KEY, model_config.model), model_config.revision)
