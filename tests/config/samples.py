@@ -5,7 +5,8 @@ import yaml
 from npu_tts.config import document, models, omni
 from npu_tts.platform import hardware
 
-A2 = hardware.named("910B3")
+A2 = hardware.named("910B3")from tests.support import ROOT
+
 QWEN = models.find("Qwen/Qwen3-TTS-12Hz-0.6B-CustomVoice")
 VOXCPM2 = models.find("openbmb/VoxCPM2")
 
@@ -45,3 +46,7 @@ def lint(text, release=30, model=QWEN, cards=A2, flags=None):
 
 def faults(findings):
     return [(f.rule, f.severity, f.key) for f in findings if f.severity != "note"]
+
+
+def shipped_config(port, chip):
+    return ROOT / "stage_configs" / f"{port}{'_310p' * (chip.family.name == '310P')}.yaml"

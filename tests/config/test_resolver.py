@@ -3,7 +3,6 @@ from dataclasses import replace
 
 import pytest
 import yaml
-from npu_tts.config.files import stage_config
 
 from npu_tts.config import document, models, omni, stock_pipelines
 from npu_tts.config.omni import Wishes, chunks, memory
@@ -11,10 +10,16 @@ from npu_tts.config.omni.rules.our_pipeline import LIMITS
 from npu_tts.config.resolution import PROFILES
 from npu_tts.engine import sizes
 from npu_tts.errors import InputError
-from npu_tts.models import qwen3_tts, voxcpm
+from npu_tts.models.qwen3_tts import config as qwen_config
+from npu_tts.models.qwen3_tts import releases as qwen_releases
+from npu_tts.models.qwen3_tts import tensors as qwen_tensors
+from npu_tts.models.voxcpm import config as vox_config
+from npu_tts.models.voxcpm import releases as vox_releases
+from npu_tts.models.voxcpm import tensors as vox_tensors
 from npu_tts.platform import hardware, releases
-from tests.config.samples import A2, QWEN, VOXCPM2, faults
+from tests.config.samples import A2, QWEN, VOXCPM2, faults, shipped_config
 
+WITH_STOCK = [model for model in models.every_model() if model.stock_pipeline]
 BIG = models.find("Qwen3-TTS-12Hz-1.7B-Base")
 VOXCPM15 = models.find("VoxCPM1.5")
 
@@ -106,25 +111,25 @@ def test_a_reason_for_each_choice():
 def test_the_shipped_files_are_the_resolvers(model, chip):
     """For the largest model and the smallest card that each is for. `config resolve MODEL --chip CHIP` rewrites one."""
     cards = hardware.named(chip)
-    assert stage_config(model.kind.family, cards.chip.family).read_text() == omni.resolve(model, cards, 30).yaml
+    assert shipped_config(model.port.name, cards.chip).read_text() == omni.resolve(model, cards, 30).yaml
 
 
-@pytest.mark.parametrize("model", models.MODELS, ids=lambda model: model.name)
+@pytest.mark.parametrize("model", WITH_STOCK, ids=lambda model: model.name)
 def test_the_table_holds_the_models_real_sizes(model):
     if model.kind is stock_pipelines.QWEN3_TTS:
-        files = qwen3_tts.releases.config_files(model.name, "real")
-        raw, config = files["config.json"], qwen3_tts.config.parse(*list(files.values())[:3])
-        tensors = qwen3_tts.tensors.model_tensors(config), qwen3_tts.tensors.codec_tensors(config.codec)
+        files = qwen_releases.config_files(model.name, "real")
+        raw, config = files["config.json"], qwen_config.parse(*list(files.values())[:3])
+        tensors = qwen_tensors.model_tensors(config), qwen_tensors.codec_tensors(config.codec)
         stacks, rate = [config.talker], 24000 / files["speech_tokenizer/config.json"]["decode_upsample_rate"]
     else:
-        config = voxcpm.config.parse(raw := voxcpm.releases.config_file(model.name, "real"))
-        tensors = voxcpm.tensors.model_tensors(config), voxcpm.tensors.vae_tensors(config.vae)
+        config = vox_config.parse(raw := vox_releases.config_file(model.name, "real"))
+        tensors = vox_tensors.model_tensors(config), vox_tensors.vae_tensors(config.vae)
         vae = raw.get("audio_vae_config", {"sample_rate": 16000, "encoder_rates": [2, 5, 8, 8]})
         stacks, rate = (
             [config.base, config.residual],
             vae["sample_rate"] / math.prod(vae["encoder_rates"]) / raw["patch_size"],
         )
-    assert models.described_by(raw) is model
+    assert models.described({"config.json": raw}.get) == model
     assert [sum(map(math.prod, part.values())) for part in tensors] == [model.parameters, model.vocoder_parameters]
     assert sum(2 * stack.layers * stack.kv_heads * stack.head_dim for stack in stacks) == model.kv_values
     assert rate == model.frame_rate

@@ -18,10 +18,10 @@ def resident(key):
 
 def checkpoint_bytes(folder, engine):
     """The checkpoint's tensors that decoding needs, in the dtype that each runs in, and the language models' KV."""
-    from npu_tts.models import qwen3_tts, voxcpm
+    from npu_tts.models import qwen3_tts, voxcpm  # the engine has imported the parts of the one that it runs
 
     size = engine.target.dtype.itemsize
-    if engine.family is qwen3_tts.FAMILY:
+    if engine.family.name == "qwen3_tts":
         config, tensors = qwen3_tts.config.read_config(folder), qwen3_tts.tensors
         stacks, vocoder, vocoder_size = [config.talker], tensors.codec_tensors(config.codec), size
     else:

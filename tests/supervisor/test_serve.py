@@ -222,4 +222,6 @@ def test_where_the_server_listens(tmp_path):
 
 @pytest.mark.parametrize(("name", "count"), [("0.6B-CustomVoice", 3), ("1.7B-VoiceDesign", 3), ("VoxCPM1.5", 5)])
 def test_only_a_model_that_clones_is_sent_clips(name, count):
-    assert len(list(canary.requests(next(model for model in models.MODELS if model.name.endswith(name))))) == count
+    assert (
+        len(list(canary.requests(next(model for model in models.every_model() if model.name.endswith(name))))) == count
+    )

@@ -14,7 +14,7 @@ from npu_tts.graph import Buckets, GraphPool
 from npu_tts.layers.kv_cache import PagedCache
 from npu_tts.layers.streaming import StreamState
 from npu_tts.models import Decoder, Family, Prompt, Request
-from npu_tts.models.decoder import Row, Stream
+from npu_tts.models.stages import Row, Stream
 from npu_tts.ops import Target
 
 

@@ -26,4 +26,4 @@ class Progress:
     def show(self, entry: Entry) -> None:
         self._told = time.monotonic()
         doing = entry.doing if entry.path in ("", STARTING) else f"{entry.path} is {entry.doing}"
-        tell("Self-check, %.0f s: %d trials passed; %s.", self._told - self._started, entry.passed, doing)
+        tell("Self-check, %.0f s: %s. Trials passed: %d.", self._told - self._started, doing, entry.passed)

@@ -31,15 +31,12 @@ _SOUNDS, _SPEAKER = -2, -1
 
 
 class _Sentences:
-    """The prompt stage. It leaves each phoneme's prior on the device, and sends only the durations to the host.
-
-    It runs in fp32 whatever the model's dtype. A duration is rounded up, so a small error moves all that follows.
-    """
+    """The prompt stage. It leaves each phoneme's prior on the device, and sends only the durations to the host."""
 
     lengths: tuple[int, ...] = (64, 128, 256, 512, MAX_IDS)
 
     def __init__(self, target: Target, read: VitsWeights, slots: int, step_samples: int) -> None:
-        target, self._step_samples = replace(target, dtype=torch.float32), step_samples
+        self._step_samples = step_samples
         self._encoder, self._durations = TextEncoder(target, read, self.lengths), DurationPredictor(target, read)
         self._phonemes = len(read.arrays["enc_p.emb.weight"])
         self.priors = target.zeros((slots + 1) * MAX_IDS, len(read.arrays["enc_p.proj.bias"]))
@@ -103,7 +100,7 @@ class _Latents:
         mean, log_scale = self._priors.index_select(0, places).view(*sounding.shape, -1).chunk(2, 2)
         latents, late = self._flow(slots, torch.addcmul(mean, noise, log_scale.exp()), sounding, speakers)
         who = speakers.float().view(-1, 1, 1).expand_as(late)
-        return torch.cat([(latents * late).float(), late.float(), who], 2).unflatten(1, (-1, FRAME_STEPS))
+        return torch.cat([latents * late, late, who], 2).unflatten(1, (-1, FRAME_STEPS))
 
 
 class _Vocoder:
@@ -125,8 +122,10 @@ class PiperDecoder(Decoder):
         voice = read_voice(checkpoint)
         read, slots = VitsWeights(*read_onnx(voice)), buckets.slots
         vocoder = _Vocoder(target, read, slots, voice.sample_rate, max(1, voice.settings.num_speakers))
-        sentences = _Sentences(target, read, slots, vocoder.frame_samples // FRAME_STEPS)
-        latents = _Latents(target, read, slots, sentences.priors)
+        # Half precision changes durations, and costs the flow far more than the vocoder. docs/piper.md has the figures.
+        precise = replace(target, dtype=torch.float32)
+        sentences = _Sentences(precise, read, slots, vocoder.frame_samples // FRAME_STEPS)
+        latents = _Latents(precise, read, slots, sentences.priors)
         super().__init__(None, vocoder, pool, buckets, prompt_stage=sentences, chunk_stage=latents)
 
     def _start(self, slot: int, prompt: PiperPrompt) -> Stream:
