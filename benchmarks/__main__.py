@@ -16,7 +16,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks import tables
+from benchmarks import piper_cpu, tables
 from benchmarks.contenders import SERVED
 from benchmarks.entrant import ROOT, Entrant, Setting
 from benchmarks.heat import Heat
@@ -30,6 +30,7 @@ from npu_tts.platform.host import has_card, hide_unusable_torch_npu
 logger = logging.getLogger("benchmarks")
 
 FORMAT_VERSION = 1
+PIPER = "piper"  # it has no token loop, so it has a method of its own
 GPU_MINUTES, OTHER_MINUTES = 9.5, 30.0  # the first leaves time to shut down within ten
 
 _FOLDER = click.Path(file_okay=False, path_type=Path)
@@ -94,7 +95,7 @@ def compare(part: Part, field: Field, setting: Setting, rounds: int, deadline: f
 
 @click.command(context_settings={"show_default": True, "help_option_names": ["-h", "--help"]})
 @click.option("--part", "parts", type=click.Choice(list(PARTS)), multiple=True, help="[default: gpu, or the others]")
-@click.option("--model", "models", type=click.Choice(list(MODELS)), multiple=True, help="[default: all]")
+@click.option("--model", "models", type=click.Choice([*MODELS, PIPER]), multiple=True, help="[default: all]")
 @click.option("--skip", type=click.Choice([name for name in TITLES if name != "ours"]), multiple=True)
 @click.option("--rounds", type=click.IntRange(1), default=5)
 @click.option("--threads", type=click.IntRange(1), default=1, help="For each contender.")
@@ -117,16 +118,20 @@ def main(
     faster_packages: Path,
     output: Path | None,
 ) -> None:
-    """Compare npu-tts with the makers' code, stock vLLM-Omni and faster-qwen3-tts, and print Markdown tables.
+    """Compare npu-tts with the makers' code, stock vLLM-Omni, faster-qwen3-tts and piper-tts, in Markdown tables.
 
     With a CUDA GPU it runs the gpu part. With none it runs host (launch counts and host time) and cpu.
     """
     started = time.monotonic()
     parts = parts or (("gpu",) if _has_gpu() else ("host", "cpu"))
     deadline = started + 60 * (minutes or (GPU_MINUTES if parts == ("gpu",) else OTHER_MINUTES))
+    if PIPER in models and "cpu" not in parts:
+        raise InputError("Piper is compared on the CPU alone. Add --part cpu.")
+    with_piper = "cpu" in parts and (PIPER in models or not models)
+    looping = [model for model in models or MODELS if model != PIPER]
     fields = {
-        part: {model: [n for n in part.contenders(MODELS[model]) if n not in skip] for model in models or MODELS}
-        for part in map(PARTS.__getitem__, parts)
+        part: {model: [n for n in part.contenders(MODELS[model]) if n not in skip] for model in looping}
+        for part in map(PARTS.__getitem__, parts if looping else ())
     }
     now = datetime.now(timezone.utc).isoformat(timespec="seconds")
     result: Json = {"version": FORMAT_VERSION, "started": now, "host": facts.of_host(), "threads": threads, "parts": {}}
@@ -142,8 +147,13 @@ def main(
                     result["parts"].setdefault(part.name, {}).update(records)
                     if output:
                         write(result, output)
+            if with_piper:
+                logger.info("cpu: Piper with onnxruntime")
+                result[PIPER] = piper_cpu.measure(rounds, threads)
+                if output:
+                    write(result, output)
         finally:
-            click.echo(tables.render(result))
+            click.echo(f"{tables.render(result)}\n\n{piper_cpu.render(result) if PIPER in result else ''}".strip())
     logger.info("Done in %.0f s.%s", time.monotonic() - started, "" if "gpu" in parts else " The gpu part was not run.")
     if any(r["error"] for part in result["parts"].values() for records in part.values() for r in records.values()):
         raise NpuTtsError("Some contenders failed. Their causes are above.")

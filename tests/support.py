@@ -112,9 +112,21 @@ def clear_of_ties(model, request):
 
 def trained_weights():
     """The folder of a small trained Llama, which `make test` downloads."""
+    return cached("HuggingFaceTB/SmolLM2-135M-Instruct", "model.safetensors").parent
+
+
+def cached(repository, file):
     from huggingface_hub import try_to_load_from_cache
 
-    found = try_to_load_from_cache("HuggingFaceTB/SmolLM2-135M-Instruct", "model.safetensors")
-    if not isinstance(found, str):
-        pytest.skip("SmolLM2 is not in Hugging Face's cache. Run `make trained-weights`.")
-    return Path(found).parent
+    if not isinstance(found := try_to_load_from_cache(repository, file), str):
+        pytest.skip(f"{file} of {repository} is not in Hugging Face's cache. Run `make trained-weights`.")
+    return Path(found)
+
+
+def piper_voice(name="en_US-ljspeech-medium"):
+    """A trained voice's .onnx file."""
+    return cached("rhasspy/piper-voices", f"en/{name.replace('-', '/')}/{name}.onnx")
+
+
+def whisper():
+    return cached("openai/whisper-base", "model.safetensors").parent

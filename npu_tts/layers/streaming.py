@@ -38,7 +38,7 @@ class StreamState:
             tensor.index_copy_(0, slot, tensor.new_zeros(1, *tensor.shape[1:]))
 
     def restore(self, slot: Tensor, snapshot: Tensor) -> None:
-        parts = snapshot.split([tensor.numel() // self.slots for tensor in self.tensors]) if self.tensors else ()
+        parts = snapshot.split([tensor.numel() // self.slots for tensor in self.tensors])
         for tensor, part in zip(self.tensors, parts, strict=True):
             tensor.index_copy_(0, slot, part.view(1, *tensor.shape[1:]))
 

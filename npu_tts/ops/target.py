@@ -92,7 +92,7 @@ class Target:
 
     def zeros(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         dtype = dtype or self.dtype
-        if self.device.type != "cpu":
+        if self.device.type != "cpu" or 0 in shape:  # torch cannot change the dtype of an empty view
             return torch.zeros(shape, dtype=dtype, device=self.device)
         # numpy's zeros take memory only when written, and most of a KV cache never is.
         return torch.from_numpy(np.zeros(math.prod(shape) * dtype.itemsize, np.uint8)).view(dtype).view(shape)

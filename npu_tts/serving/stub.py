@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer
-from tokenizers.models import WordLevel
-from tokenizers.pre_tokenizers import Whitespace
+from tokenizers.models import BPE
+from tokenizers.pre_tokenizers import ByteLevel
 
 from npu_tts.config import models
 from npu_tts.models.checkpoint import locate
@@ -26,14 +26,14 @@ def needed_for(name: str, revision: str | None) -> Path | None:
 
 
 def write(folder: Path, checkpoint: Path, architecture: str) -> None:
-    """The tokenizer counts words, which is then what a response's `usage` gives."""
+    """The tokenizer counts bytes, which is then what a response's `usage` gives."""
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as ARCHITECTURES
 
     model_type = next(kind for kind, name in ARCHITECTURES.items() if name == architecture)
     config = {"model_type": model_type, "architectures": [architecture], "max_position_embeddings": _POSITIONS}
     (folder / "config.json").write_text(json.dumps(config | {_KEY: str(checkpoint.absolute())}))
-    tokenizer = Tokenizer(WordLevel({"word": 0, "end": 1}, unk_token="word"))
-    tokenizer.pre_tokenizer = Whitespace()
+    tokenizer = Tokenizer(BPE({byte: token for token, byte in enumerate(sorted(ByteLevel.alphabet()))}, []))
+    tokenizer.pre_tokenizer = ByteLevel(add_prefix_space=False)
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))
 

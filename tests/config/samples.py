@@ -4,8 +4,9 @@ import yaml
 
 from npu_tts.config import document, models, omni
 from npu_tts.platform import hardware
+from tests.support import ROOT
 
-A2 = hardware.named("910B3")from tests.support import ROOT
+A2 = hardware.named("910B3")
 
 QWEN = models.find("Qwen/Qwen3-TTS-12Hz-0.6B-CustomVoice")
 VOXCPM2 = models.find("openbmb/VoxCPM2")

@@ -2,13 +2,15 @@
 
 import json
 import os
+import re
 import shutil
 import sys
 
 import numpy as np
 import pytest
 
-from tests.serving.server import serve
+from npu_tts.config import ports
+from tests.serving.server import serve, supervised
 from tests.support import NPU_TTS, ROOT, dry_run, read_wav, run
 
 
@@ -20,8 +22,7 @@ def outside(tmp_path_factory):
     run(
         sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--target", folder / "site", source
     )
-    (folder / "model").mkdir()
-    (folder / "model/config.json").write_text(json.dumps({"model_type": "qwen2", "hums": True}))
+    run(*NPU_TTS, "make-checkpoint", "hum", folder / "model", env=os.environ | path_with(folder / "site"))
     return folder / "model", path_with(folder / "site")
 
 
@@ -34,25 +35,64 @@ def assert_hums_a_fifth(audio):
     assert (np.abs(np.fft.rfft(audio.reshape(2, 1280), 16000)).argmax(1) == [220, 330]).all()
 
 
-@pytest.mark.dryrun
-def test_it_speaks_as_graphs_and_gets_a_config(outside, tmp_path):
+EVERY_COMMAND = """
+import sys
+from npu_tts.cli import cli
+from npu_tts.doctor import model
+for words in (
+    "speak MODEL 07 --max-length 256 -o whole.wav",
+    "speak MODEL 07 --max-length 256 --stream -o streamed.wav",
+    "bench MODEL -c 2 --requests 2 --max-length 256 -o bench.json",
+    "profile record MODEL 0707 --max-length 256 -o capture",
+    "verify MODEL --batch-size 2 --max-length 512 --frames 2 --speeches 1 -o verify",
+    "config resolve MODEL -o deploy.yaml",
+    "config lint deploy.yaml --model MODEL",
+):
+    try:
+        cli(words.replace("MODEL", sys.argv[1]).split())
+    except SystemExit as end:
+        assert not end.code, words
+print(*model.checks(sys.argv[1]))
+"""
+
+
+@pytest.mark.parametrize("dry", [False, pytest.param(True, marks=pytest.mark.dryrun)], ids=["CPU", "dry run"])
+def test_every_command_takes_it(outside, tmp_path, dry):
     model, variables = outside
-    options = {"env": os.environ | variables, "cwd": tmp_path}
-    _, report = dry_run(tmp_path, *NPU_TTS, "speak", model, "07", "--max-length", 256, "-o", "a.wav", **options)
-    assert_hums_a_fifth(read_wav(tmp_path / "a.wav"))
-    assert report["replays"] > 2
-    assert "pipeline: npu_tts_hum" in run(*NPU_TTS, "config", "resolve", model, **options).stdout
+    command, options = (sys.executable, "-c", EVERY_COMMAND, model), {"env": os.environ | variables, "cwd": tmp_path}
+    done, counts = dry_run(tmp_path, *command, **options) if dry else (run(*command, **options), None)
+    for name in ("whole.wav", "streamed.wav"):
+        assert_hums_a_fifth(read_wav(tmp_path / name))
+    assert not dry or counts["replays"] > 100
+    assert json.loads((tmp_path / "bench.json").read_text())["complete"]
+    assert any((tmp_path / "capture").iterdir()) and "vocoder" in done.stdout
+    report = json.loads((tmp_path / "verify/report.json").read_text())
+    assert report["passed"] and {"latents", "audio"} <= set(report["checks"][0]["measures"])
+    assert "pipeline: npu_tts_hum" in (tmp_path / "deploy.yaml").read_text()
+    assert "has the layout of hum" in done.stdout
     assert run(*NPU_TTS, "config", "resolve", model, check=False).returncode == 2
 
 
 @pytest.mark.slow
-def test_it_is_served(outside, checkpoint, tmp_path):
-    """vLLM wants a tokenizer, whatever the model."""
-    model = shutil.copytree(outside[0], tmp_path / "model")
-    for file in (checkpoint("spark-tts") / "LLM").glob("tokenizer*"):
-        shutil.copy(file, model)
-    with serve(model, tmp_path, "--max-num-seqs 1 --max-model-len 256", **outside[1]) as server:
+def test_it_is_served(outside, tmp_path):
+    with serve(outside[0], tmp_path, "--max-num-seqs 1 --max-model-len 256", **outside[1]) as server:
         assert_hums_a_fifth(server.audio(input="07"))
+    assert "Canary streamed" in supervised(outside[0], HOME=str(tmp_path), **outside[1])
+
+
+def test_only_a_ports_own_folder_names_it():
+    """Beside the tables of what the stock servers ship, and the language models that ports share."""
+    allowed = ("config/omni/", "config/sglang/", "config/stock_pipelines.py", "dryrun/stock_kernels.py")
+    allowed += ("doctor/packages.py", "profiler/advice.py")  # each quotes a fault or a range of stock's
+    names = {"qwen3_tts": "qwen3.tts", "voxcpm": "voxcpm", "spark_tts": "spark", "piper": "piper"}
+    assert {port.name for port in ports.registered()} == set(names)
+    files = {str(path.relative_to(ROOT / "npu_tts")): path.read_text() for path in (ROOT / "npu_tts").rglob("*.py")}
+    assert [
+        (file, port)
+        for file, text in files.items()
+        for port, pattern in names.items()
+        if re.search(pattern, text, re.IGNORECASE) and not file.startswith((f"models/{port}/", *allowed))
+    ] == []
 
 
 @pytest.mark.parametrize(("target", "cause"), [("gone:PORT", "No module named 'gone'"), ("os:sep", "must be a Port")])

@@ -88,6 +88,14 @@ def test_rows_may_have_gaps():
     torch.testing.assert_close(kernel_of(ops.GUMBEL)(uniform, noisy), ops.GUMBEL.reference(uniform, noisy))
     args = torch.randn(4, 11, 64)[:, -4:].flatten(1), torch.randn(2, 256), torch.tensor([2.0, 3.0]), 0.1
     torch.testing.assert_close(kernel_of(ops.FLOW_STEP)(*args), ops.FLOW_STEP.reference(*args))
+    args = torch.randn(2, 5, 48), torch.randn(2, 200)[:, 96:144]
+    torch.testing.assert_close(kernel_of(ops.GATED_TANH)(*args), ops.GATED_TANH.reference(*args))
+    given = torch.randn(2, 5, 8), torch.rand(2, 9).round()[:, 2:7], torch.randn(2, 9, 8)[:, 1:5]
+    kept, taps = torch.zeros(2, 2, 11, 8), ops.Taps(3, 2, 8, 0.1, 2)
+    got, want = (
+        run(*given, kept[i, :, 3:7], taps) for i, run in enumerate((kernel_of(ops.UNFOLD), ops.UNFOLD.reference))
+    )
+    torch.testing.assert_close((got, kept[0]), (want, kept[1]))
 
 
 def survivors(kernel, logits, top_k, top_p):

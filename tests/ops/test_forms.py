@@ -20,6 +20,7 @@ HEADS = {"heads": 4, "kv_heads": 2, "head_dim": 128}
 ON_910B = {
     "rms_norm": ("npu_rms_norm", "aclnnRmsNorm"),
     "add_rms_norm": ("npu_add_rms_norm", "aclnnAddRmsNorm"),
+    "add_layer_norm": ("npu_add_layer_norm", "aclnnAddLayerNorm"),
     "swiglu": ("npu_swiglu", "aclnnSwiGlu"),
     "rope": ("npu_apply_rotary_pos_emb", "aclnnApplyRotaryPosEmb"),
     "kv_write": ("npu_scatter_pa_kv_cache", "aclnnScatterPaKvCache"),
@@ -46,6 +47,8 @@ FUSIONS = [
     (ops.EMBEDDING_SUM, {"groups": 16, "width": 96}),
     (ops.FLOW_STEP, {"size": 128}),
     (ops.SNAKE, {}),
+    (ops.UNFOLD, {"channels": 96, "width": 64}),
+    (ops.GATED_TANH, {"width": 96}),
 ]
 
 
@@ -87,6 +90,10 @@ class TestOnThisDevice:
     def test_add_rms_norm(self, target, draw, batch, tokens):
         x, residual = 0.01 * draw(2, batch, tokens, 96)
         compare(target, ops.ADD_RMS_NORM, x, residual, draw(96), 1e-4, width=96)
+
+    def test_add_layer_norm(self, target, draw, batch, tokens):
+        x, residual = 0.01 * draw(2, batch, tokens, 96) + 0.01
+        compare(target, ops.ADD_LAYER_NORM, x, residual, draw(96), draw(96), 1e-4, width=96)
 
     def test_swiglu(self, target, draw, batch, tokens):
         compare(target, ops.SWIGLU, draw(batch, tokens, 192), width=192)

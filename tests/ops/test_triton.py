@@ -52,7 +52,7 @@ def test_in_the_interpreter(checkpoint, upstream):
 @pytest.mark.parametrize("family", sorted(TRITON.keys() - {"cuda"}))
 def test_huaweis_compiler_takes_every_kernel_for_each_family_that_is_listed(family):
     """This is what entitles the dry run to count them."""
-    assert len(passed(in_triton_env(CHECK, "--chip", family))) == 7 * 3
+    assert len(passed(in_triton_env(CHECK, "--chip", family))) == 9 * 3
 
 
 @pytest.mark.triton
@@ -63,14 +63,14 @@ def test_the_compile_check_can_fail():
 @pytest.mark.slow
 @pytest.mark.parametrize("soc", [chip.soc for chip in LISTED])
 def test_huaweis_compiler_for_each_chip(soc):
-    assert len(passed(in_triton_env(CHECK, "--chip", soc, "--dtype", "bfloat16"))) == 7
+    assert len(passed(in_triton_env(CHECK, "--chip", soc, "--dtype", "bfloat16"))) == 9
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
 def test_nvidias_compiler(tmp_path, architecture):
     report = in_triton_env(CHECK, "--chip", architecture, upstream=True, TRITON_CACHE_DIR=str(tmp_path))
-    assert len(passed(report)) == 10 * 3 + 2
+    assert len(passed(report)) == 12 * 3 + 2
 
 
 def test_without_triton_the_reason_is_given(monkeypatch):
@@ -104,7 +104,7 @@ def test_the_catalogue_gives_the_savings_that_are_counted(tmp_path):
     for operator, ours, without in re.findall(r"│ (\w+) +│[^│]+│ (\d+) +│ (\d+) +│\n", table.partition("Matrix")[0]):
         counted.setdefault(operator, set()).add(int(without))
         assert ours == "1"
-    assert len(counted) == 7
+    assert len(counted) == 9
     catalogue = (ROOT / "kernels" / "README.md").read_text()
     for operator, counts in counted.items():
         span = "-".join(map(str, sorted({min(counts), max(counts)})))

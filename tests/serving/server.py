@@ -144,3 +144,19 @@ def frame_cost(server, frame=1920, **body):
         totals.append(server.totals())
     totals = map(_without_polling, totals)
     return per_frame(*({key: after[key] - before[key] for key in KEYS} for before, after in pairwise(totals)))
+
+
+def supervised(model, **variables):
+    """The log of `npu-tts serve`, which is stopped as soon as it is ready."""
+    ours, where = [str(serving_python()), "-m", "npu_tts"], ["--host", "127.0.0.1", "--port", str(free_port())]
+    command = [*ours, "dry-run", "--", *ours, "serve", str(model), *where, "--max-num-seqs", "1", "--no-fallback"]
+    log = []
+    with subprocess.Popen(
+        command, env=os.environ | variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    ) as process:
+        for line in process.stdout:
+            log.append(line)
+            if line.startswith("ready"):
+                process.send_signal(signal.SIGTERM)
+    assert process.returncode == 0 and any(line.startswith("ready") for line in log), "".join(log)[-6000:]
+    return "".join(log)

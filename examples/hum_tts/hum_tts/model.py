@@ -1,5 +1,6 @@
 """A prompt, a frontend, a frame step, a vocoder and the decoder that joins them."""
 
+import json
 import math
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,6 +8,8 @@ from typing import NoReturn
 
 import numpy as np
 import torch
+from tokenizers import Tokenizer
+from tokenizers.models import BPE
 from torch import Tensor
 
 from npu_tts import InputError
@@ -14,7 +17,7 @@ from npu_tts.graph import Buckets, GraphPool
 from npu_tts.layers.kv_cache import PagedCache
 from npu_tts.layers.streaming import StreamState
 from npu_tts.models import Decoder, Family, Prompt, Request
-from npu_tts.models.stages import Row, Stream
+from npu_tts.models.decoder import Row, Stream
 from npu_tts.ops import Target
 
 
@@ -95,4 +98,19 @@ class HumDecoder(Decoder):
         return left if left <= len(frames) else None
 
 
-FAMILY = Family(name="hum", title="Hum", frontend=HumFrontend, decoder=HumDecoder, prompt=HumPrompt)
+def write_checkpoint(release: str, folder: Path, size: str, seed: int, frames: int | None) -> None:
+    """For `npu-tts make-checkpoint`. vLLM wants a config that it can read and a tokenizer, whatever the model."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps({"model_type": "qwen2", "hums": True}))
+    Tokenizer(BPE({"a": 0}, [])).save(str(folder / "tokenizer.json"))
+
+
+FAMILY = Family(
+    name="hum",
+    title="Hum",
+    frontend=HumFrontend,
+    decoder=HumDecoder,
+    prompt=HumPrompt,
+    releases={"hum": "hum"},
+    synthesise_checkpoint=write_checkpoint,
+)

@@ -27,6 +27,9 @@ from npu_tts.models.vits.hifigan import HifiGan
 from npu_tts.models.vits.weights import VitsWeights
 from npu_tts.ops import Target
 
+# The parts that do not follow the model's dtype. Half precision changes durations, and it costs the flow far more than
+# the vocoder: `python -m benchmarks.speech --parts` measures both.
+DTYPES = {"prompt": torch.float32, "flow": torch.float32}
 _SOUNDS, _SPEAKER = -2, -1
 
 
@@ -61,10 +64,10 @@ class _Sentences:
         self, slots: Tensor, places: Tensor, ids: Tensor, pace: Tensor, speakers: Tensor, noise: Tensor
     ) -> Tensor:
         """pace (batch, length) is the length scale, and 0 for padding. Returns each phoneme's steps."""
-        mask = pace.sign()[:, :, None]
+        mask = pace.sign()[:, :, None].to(self.priors.dtype)
         states, prior = self._encoder(ids, mask)
         self.priors.index_copy_(0, places, choose("prior", prior * mask).flatten(0, 1))
-        logs = self._durations(states, mask, speakers, noise) * mask[:, :, 0]
+        logs = self._durations(states, mask, speakers, noise.to(mask.dtype)).float() * mask[:, :, 0]
         return choose("duration", logs, lambda logs: (logs.exp() * pace).ceil())
 
     def finish(self, stream: Stream, durations: np.ndarray) -> int:
@@ -100,7 +103,7 @@ class _Latents:
         mean, log_scale = self._priors.index_select(0, places).view(*sounding.shape, -1).chunk(2, 2)
         latents, late = self._flow(slots, torch.addcmul(mean, noise, log_scale.exp()), sounding, speakers)
         who = speakers.float().view(-1, 1, 1).expand_as(late)
-        return torch.cat([latents * late, late, who], 2).unflatten(1, (-1, FRAME_STEPS))
+        return torch.cat([(latents * late).float(), late.float(), who], 2).unflatten(1, (-1, FRAME_STEPS))
 
 
 class _Vocoder:
@@ -122,10 +125,9 @@ class PiperDecoder(Decoder):
         voice = read_voice(checkpoint)
         read, slots = VitsWeights(*read_onnx(voice)), buckets.slots
         vocoder = _Vocoder(target, read, slots, voice.sample_rate, max(1, voice.settings.num_speakers))
-        # Half precision changes durations, and costs the flow far more than the vocoder. docs/piper.md has the figures.
-        precise = replace(target, dtype=torch.float32)
-        sentences = _Sentences(precise, read, slots, vocoder.frame_samples // FRAME_STEPS)
-        latents = _Latents(precise, read, slots, sentences.priors)
+        prompt, flow = (replace(target, dtype=DTYPES.get(part, target.dtype)) for part in ("prompt", "flow"))
+        sentences = _Sentences(prompt, read, slots, vocoder.frame_samples // FRAME_STEPS)
+        latents = _Latents(flow, read, slots, sentences.priors)
         super().__init__(None, vocoder, pool, buckets, prompt_stage=sentences, chunk_stage=latents)
 
     def _start(self, slot: int, prompt: PiperPrompt) -> Stream:
