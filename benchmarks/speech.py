@@ -45,7 +45,8 @@ def speak(
 
     DTYPES.pop(half or "", None)
     device = "npu" if in_dry_run() else "cpu"
-    tts = npu_tts.load(model, device=device, batch_size=1, max_length=512, self_check=False)
+    sizes: dict[str, Any] = {"chunk_frames": 1, "graphs": False} if latents else {}  # a real model's warm-up is slow
+    tts = npu_tts.load(model, device=device, batch_size=1, max_length=256, self_check=False, **sizes)
     if latents:
         return Takes([tts.decode(np.load(latents))], {})
     with counting() if in_dry_run() else nullcontext(Counter[str]()) as counts:
@@ -136,7 +137,7 @@ def _show_vocoders(size: str) -> None:
         with tempfile.TemporaryDirectory() as scratch:
             make_checkpoint(name, folder := Path(scratch, "model"), size, frames=0)
             tts = npu_tts.load(folder, device="cpu", batch_size=1, max_length=512)
-            np.save(file := f"{scratch}/latents.npy", tts.speak(SENTENCES[0], seed=0, max_frames=24).latents)
+            np.save(file := f"{scratch}/latents.npy", tts.speak(SENTENCES[0], seed=0, max_frames=12).latents)
             exact = [tts.decode(np.load(file))]
             del tts
             cells = (distance(speak_on(chip, str(folder), [], latents=file).audio, exact) for chip in CHIPS)

@@ -73,7 +73,10 @@ class FrameModel(Protocol):
 
 
 class ChunkStage(Protocol):
-    """Makes the vocoder's input for a whole chunk of frames in one replay, as a flow does."""
+    """Makes the vocoder's input for a whole chunk of frames in one replay, as a flow does.
+
+    If it is late, what it gives before the speech must leave the vocoder's state blank, since that may be skipped.
+    """
 
     state: StreamState  # cleared when a request takes a slot
     lookahead: int  # its results are late by this many frames

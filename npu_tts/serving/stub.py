@@ -11,6 +11,7 @@ from tokenizers.models import BPE
 from tokenizers.pre_tokenizers import ByteLevel
 
 from npu_tts.config import models
+from npu_tts.errors import InputError
 from npu_tts.models.checkpoint import locate
 
 _KEY = "npu_tts_checkpoint"
@@ -20,9 +21,13 @@ _POSITIONS = 32768  # the most that the engine takes. vLLM refuses a max_model_l
 def needed_for(name: str, revision: str | None) -> Path | None:
     """The checkpoint that `name` stands for, if it is one that vLLM cannot open. A hub's is downloaded."""
     path = Path(name).expanduser()
-    if not path.exists():
-        return locate(name, revision) if models.collection_of(name) else None
-    return path if models.found(path) and not models.described(models.reader(path)) else None
+    if not path.exists() and (models.collection_of(name) or ":" in name):
+        try:
+            path = locate(name, revision)
+        except InputError:
+            if models.collection_of(name):  # any other name may mean something to vLLM
+                raise
+    return path if path.exists() and models.found(path) and not models.described(models.reader(path)) else None
 
 
 def write(folder: Path, checkpoint: Path, architecture: str) -> None:

@@ -44,7 +44,7 @@ class Hub:
 
     def __init__(self, folder):
         self.folder = folder
-        self._releases = {model.name.lower() for model in every_model()}
+        self._releases = {model.name.lower() for model in every_model() if ":" not in model.hub_id}
 
     def _home(self, hub_id, cache=None):
         return Path(cache or self.folder, "models--" + hub_id.replace("/", "--"))

@@ -19,14 +19,20 @@ SLOW = {
     r".*npu-tts (verify|bench)\b": "It speaks dozens of times",
     r".*--fault\b": "It needs the self-check, which loads the model again for each fault",
     r".*kernels/precision\.py": "It runs trained weights under the dry run",
-    r"python -m benchmarks\b": "It starts every peer",
+    r"python -m benchmarks\b": "It starts every peer, or speaks dozens of sentences",
 }
 # Added to a command that would take many minutes.
-SHORTENED = {r"python -m benchmarks\b": "--part cpu --model voxcpm-0.5b --rounds 1"}
+SHORTENED = {
+    r"python -m benchmarks\.speech --vocoders": "--vocoders tiny",
+    r"python -m benchmarks\.speech": "--sentences 1",
+    r"python -m benchmarks\b": "--part cpu --model voxcpm-0.5b --rounds 1",
+}
 # Trained models, and the smaller ones in Hugging Face's cache that play them. The Makefile downloads those.
 TRAINED = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "openai/whisper-small": "openai/whisper-tiny",
+    "openai/whisper-base": "openai/whisper-base",
+    "rhasspy/piper-voices": "rhasspy/piper-voices",
 }
 
 

@@ -61,6 +61,8 @@ def _pip(words):
 def _python(words):
     if words[:2] == ["-m", "benchmarks"]:
         importlib.import_module("benchmarks.__main__").main.make_context("benchmarks", words[2:])
+    elif words[:2] == ["-m", "benchmarks.speech"]:
+        importlib.import_module("benchmarks.speech").main.make_context("benchmarks.speech", words[2:])
 
 
 def _sgl_omni(words):

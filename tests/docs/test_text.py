@@ -1,5 +1,7 @@
 """What the pages point to and quote is still there."""
 
+import inspect
+import pkgutil
 import re
 from collections import Counter
 from itertools import pairwise
@@ -77,3 +79,21 @@ def test_commands_and_files_in_running_text(page):
             assert command.name == "serve" or {word for word in words if word.startswith("--")} <= flags, text
         elif re.fullmatch(r"(npu_tts|tests|kernels|profiling|scripts|constraints|examples|docs)/[\w./*-]*", text):
             assert any(ROOT.glob(text)), f"there is no {text}"
+
+
+def test_the_porting_page_names_every_hook():
+    tables = dict(
+        re.findall(r"^\| `(npu_tts[\w.]+)` \| Is \|\n((?:\|.*\n)+)", (ROOT / "docs/porting.md").read_text(), re.M)
+    )
+    assert len(tables) == 10
+    for name, table in tables.items():
+        owner = pkgutil.resolve_name(name)
+        members = {
+            *vars(owner).get("__annotations__", ()),
+            *(n for n, v in vars(owner).items() if inspect.isfunction(v)),
+        }
+        if name.endswith("Decoder"):  # its hooks stand between two headings
+            hooks = inspect.getsource(owner).partition("# What a port may add")[2].partition("# On the device")[0]
+            members = set(re.findall(r"def (\w+)", hooks))
+        members = {n for n in members if n == "__call__" or not n.startswith("__")} - {"check_fits"}
+        assert members and members <= set(re.findall(r"`(\w+)[`(]", table)), name

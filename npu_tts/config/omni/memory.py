@@ -28,7 +28,7 @@ class Need:
 
     def __str__(self) -> str:
         parts = (self.weights, "weights"), (self.cache, "KV cache"), (self.workspace, "graphs and workspace")
-        return f"{self.total:.1f} GiB: " + ", ".join(f"{gib:.1f} for {name}" for gib, name in parts if gib)
+        return f"{self.total:.1f} GiB: " + ", ".join(f"{max(gib, 0.1):.1f} for {name}" for gib, name in parts if gib)
 
     def share(self, hardware: Hardware) -> float:
         return math.ceil(100 * self.total / hardware.total_gib) / 100

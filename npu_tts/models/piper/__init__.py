@@ -14,7 +14,7 @@ from npu_tts.models.piper.voice import FRAME_STEPS, read_voice, voices_at
 _REPOSITORY = "rhasspy/piper-voices"
 _STEP_SAMPLES = 256
 # The parameters without the vocoder, and the vocoder's. A test holds these against the voices.
-_SIZES = {"x_low": (3_594_027, 1_490_976), "medium": (13_987_483, 1_662_976), "high": (13_987_483, 14_327_424)}
+_SIZES = {"x_low": (3_528_571, 1_490_944), "medium": (13_987_483, 1_662_976), "high": (13_987_483, 14_327_424)}
 
 
 def _release(name: str, quality: str, sample_rate: int = 22050) -> Release:

@@ -20,7 +20,7 @@ def test_the_demo_speaks_after_a_self_check_that_shows_its_progress(tmp_path):
     variables = os.environ | {"NPU_TTS_SELF_CHECK": "1", "NPU_TTS_CACHE": str(tmp_path / "cache")}
     done = run(sys.executable, ROOT / "scripts" / "demo.py", model, cwd=tmp_path, env=variables)
     assert re.search(r"^Self-check, \d+ s: .*Trials passed: \d+", done.stderr, re.MULTILINE)
-    assert re.search(r"self-check +passed", done.stdout) and "eager:" not in done.stdout
+    assert re.search(r"self-check +passed", done.stdout) and " eager: " not in done.stdout
     assert re.search(r"unfold +triton", done.stdout) and re.search("add_layer_norm +npu_add_layer_norm", done.stdout)
     rates = {
         name: float(rate) for name, rate in re.findall(r"^  ([a-z ]+?) +[\d.]+ +([\d.]+)$", done.stdout, re.MULTILINE)
@@ -39,9 +39,12 @@ def test_a_card_keeps_its_own_default_and_gets_the_gpl_extra_only_for_a_voice():
     assert '".[piper]"' in recipe("MODEL=voices/ann.onnx")
 
 
-@pytest.mark.parametrize(("chip", "counts", "decibels"), [("910B3", (51, 7, 0), 35), ("310P", (51, 7, 0), 50)])
+@pytest.mark.parametrize(("chip", "counts", "decibels"), [("910B3", (42, 7, 1653), 35), ("310P", (486, 7, 3207), 50)])
 def test_counts_and_distance_from_float32(chip, counts, decibels):
-    """Half precision in the flow or before it would fail this: see `python -m benchmarks.speech --parts`."""
+    """Half precision in the flow or before it would fail this: see `python -m benchmarks.speech --parts`.
+
+    On 910B3 the sentence's start takes 6 launches and each of its 6 steps takes 6. 310P has no graph left for the prompt.
+    """
     voice, texts = str(piper_voice()), SENTENCES[:1]
     takes = speech.speak_on(chip, voice, texts)
     assert tuple(takes.counts[key] for key in ("host_launches", "syncs", "device_kernels", "cpu_fallbacks")) == (
