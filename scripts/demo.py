@@ -13,8 +13,8 @@ from npu_tts.dryrun import counting, launcher
 from npu_tts.platform import hardware, host, releases
 from npu_tts.platform.chips import parse_chip
 
-SENTENCE = "Hello! This voice was made by graphs and fused operators, and you did not need a card to hear it."
-ON_A_CARD = "Hello! This voice was made on your own card, by graphs and fused operators."
+SENTENCE = "Hello! This is real speech, and it was made on a computer with no special hardware."
+ON_A_CARD = "Hello! This sentence was made on your own card."
 OUTPUT = Path("demo.wav")
 _COUNTS = ("host_launches", "syncs", "device_kernels", "cpu_fallbacks")
 

@@ -3,6 +3,9 @@
 import logging
 import time
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +16,7 @@ from npu_tts.engine.device import on_device
 from npu_tts.engine.job import Job
 from npu_tts.engine.parts import Script
 from npu_tts.engine.sizes import check_sizes, plan_graphs
+from npu_tts.engine.steps import BetweenSteps, survive
 from npu_tts.engine.summary import describe, setup
 from npu_tts.errors import InputError
 from npu_tts.models import Chunk, Prompt, family_of
@@ -46,6 +50,7 @@ class Engine:
         self.pool, self.buckets = plan_graphs(target, slots, max_length, chunk_frames, graphs, stage_graphs)
         self._waiting: deque[Job] = deque()
         self._running: dict[int, Job] = {}
+        self._between = BetweenSteps()
         with on_device(self.target.device):
             self._decoder = self.family.decoder(folder, target, self.pool, self.buckets, **options)
         self.sample_rate, self.frame_samples = self._decoder.sample_rate, self._decoder.frame_samples
@@ -81,23 +86,25 @@ class Engine:
         for each in script.prompts:
             each.check_fits(self.buckets.capacity)
         self._introduced = False  # a new recording may have begun since the last step
-        self._waiting.append(Job(script, first_chunk, self.buckets.capacity))
-        return self._waiting[-1]
+        self._waiting.append(job := Job(script, first_chunk, self.buckets.capacity))
+        return job
 
     def cancel(self, job: Job) -> None:
-        """Free the job's slot or place in the queue. A finished job is left as it is."""
+        """Free the job's slot or place in the queue, between steps. A finished job is left as it is."""
+        self._between.run(partial(self._cancel, job))
+
+    def _cancel(self, job: Job) -> None:
         if job.finish is None:
             with on_device(self.target.device):
                 self._end(job, "cancelled")
 
     def step(self) -> None:
         """Admit whoever fits, then give every running job its next chunk, with one wait for the device."""
-        with on_device(self.target.device):
+        with self._between.step(), on_device(self.target.device):
             self._admit()
             if not self._running:
                 return
             try:
-                self._decoder.read_prompts()
                 frames = self._step_size()
                 chunks = self._decoder.step(frames)
             except BaseException as error:  # half a step has moved the slots on, so none of them can continue
@@ -109,10 +116,25 @@ class Engine:
                 self._deliver(self._running[slot], chunk)
 
     def _admit(self) -> None:
+        """A prompt that cannot be read fails alone, or with those that were in one batch of the prompt stage."""
+        joined = []
         while self._waiting and len(self._running) < self.buckets.slots:
-            slot = self._idle_slot()
-            self._decoder.join(slot, self._waiting[0].prompt)
-            self._running[slot] = self._waiting.popleft()
+            slot, job = self._idle_slot(), self._waiting[0]
+            with self._reading([job]):
+                self._decoder.join(slot, job.prompt)
+                self._running[slot] = self._waiting.popleft()
+                joined.append(job)
+        with self._reading(joined):
+            self._decoder.read_prompts()
+
+    @contextmanager
+    def _reading(self, jobs: list[Job]) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            for job in jobs:
+                self._end(job, "error", f"The prompt could not be read: {error!r}")
+            survive(error, self.target.device)
 
     def _step_size(self) -> int:
         """All slots move together, at the pace of the stream with the least audio in hand.
@@ -131,7 +153,7 @@ class Engine:
         """The vocoder alone. It borrows a slot, so running jobs are stepped until one is idle."""
         while len(self._running) == self.buckets.slots:
             self.step()
-        with on_device(self.target.device):
+        with self._between.step(), on_device(self.target.device):
             return self._decoder.decode(self._idle_slot(), latents)
 
     def _idle_slot(self) -> int:

@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from npu_tts.engine.device import on_device
 from npu_tts.engine.sizes import check_sizes, plan_graphs
+from npu_tts.engine.steps import BetweenSteps, survive
 from npu_tts.engine.summary import describe
 from npu_tts.graph import Graphed
 from npu_tts.graph.transfer import download
@@ -62,6 +64,7 @@ class TokenLoop:
         self.pool, self.buckets = plan_graphs(target, slots, max_length, chunk, graphs)
         self._waiting: deque[TokenJob] = deque()
         self._running: dict[int, TokenJob] = {}
+        self._between = BetweenSteps()
         with on_device(target.device):
             read = open_weights(folder, self.config)
             head = head or Head.of(self.config, read, tokens)
@@ -94,6 +97,9 @@ class TokenLoop:
         self._waiting.append(job)
 
     def cancel(self, job: TokenJob) -> None:
+        self._between.run(partial(self._cancel, job))
+
+    def _cancel(self, job: TokenJob) -> None:
         if job.finish is None:
             job.finish = "cancelled"
             self._waiting = deque(each for each in self._waiting if each is not job)
@@ -101,24 +107,29 @@ class TokenLoop:
 
     def step(self) -> None:
         """Admit whoever fits, then give every running job its next chunk of tokens."""
-        try:
-            with on_device(self.target.device):
+        with self._between.step(), on_device(self.target.device):
+            try:
                 self._admit()
                 if self._running:
                     self._advance()
-        except BaseException as error:  # half a step has moved the slots on, so none of them can continue
-            for job in self._running.values():
-                job.finish, job.error = "error", f"The step that this prompt was part of failed: {error!r}"
-            raise
-        finally:
-            self._drop_finished()
+            except BaseException as error:  # half a step has moved the slots on, so none of them can continue
+                for job in self._running.values():
+                    job.finish, job.error = "error", f"The step that this prompt was part of failed: {error!r}"
+                raise
+            finally:
+                self._drop_finished()
 
     @stage("prefill")
     def _admit(self) -> None:
         for slot in range(self.buckets.slots):
             if self._waiting and slot not in self._running:
-                self._running[slot] = job = self._waiting.popleft()
-                self.model.start(slot, job.prompt, job.seen, job.sampling, job.seed)
+                job = self._waiting.popleft()
+                try:
+                    self.model.start(slot, job.prompt, job.seen, job.sampling, job.seed)
+                    self._running[slot] = job
+                except BaseException as error:
+                    job.finish, job.error = "error", f"The prompt could not be read: {error!r}"
+                    survive(error, self.target.device)
 
     def _advance(self) -> None:
         buckets, jobs = self.buckets, self._running.values()

@@ -7,6 +7,7 @@ length is known to fault, and a server can do it without holding up the decode l
 import hashlib
 import math
 import os
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -89,6 +90,7 @@ class ClipEncoder(ABC):
     def __init__(self, made_for: str, parts: tuple[str, ...]) -> None:
         self._made_for, self._parts = made_for, parts
         self._recent: Recent[np.ndarray] = Recent(_CLIPS_KEPT * len(parts))
+        self._encoding = threading.Lock()  # one clip at a time bounds the memory. One that is known does not wait
 
     @abstractmethod
     def _encode(self, clip: Clip, part: str) -> torch.Tensor: ...
@@ -108,8 +110,11 @@ class ClipEncoder(ABC):
             return clip.arrays[part]
         mono = _mono(clip)
         key = hashlib.sha256(mono.samples.data).digest(), mono.rate, part
-        with torch.inference_mode():
-            return self._recent.get(key, lambda: self._encode(mono, part).contiguous().numpy())
+        return self._recent.get(key, lambda: self._encode_in_turn(mono, part))
+
+    def _encode_in_turn(self, clip: Clip, part: str) -> np.ndarray:
+        with self._encoding, torch.inference_mode():
+            return self._encode(clip, part).contiguous().numpy()
 
     def whole(self, clip: object) -> EncodedClip:
         return EncodedClip({part: self.part(clip, part).copy() for part in self._parts}, self._made_for)

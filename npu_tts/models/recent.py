@@ -3,24 +3,36 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
 
+@dataclass
+class _Item(Generic[T]):
+    making: threading.Lock = field(default_factory=threading.Lock)
+    value: T | None = None
+
+
 class Recent(Generic[T]):
-    """Like functools.lru_cache, for results whose key is a digest and not the arguments."""
+    """Like functools.lru_cache, for results whose key is a digest and not the arguments.
+
+    While one result is worked out, only those who ask for the same key wait.
+    """
 
     def __init__(self, size: int) -> None:
         self._size = size
-        self._items: OrderedDict[Hashable, T] = OrderedDict()
+        self._items: OrderedDict[Hashable, _Item[T]] = OrderedDict()
         self._lock = threading.Lock()
 
     def get(self, key: Hashable, make: Callable[[], T]) -> T:
         with self._lock:
-            if key not in self._items:
-                self._items[key] = make()
-                if len(self._items) > self._size:
-                    self._items.popitem(last=False)
+            item = self._items.setdefault(key, _Item())
             self._items.move_to_end(key)
-            return self._items[key]
+            if len(self._items) > self._size:
+                self._items.popitem(last=False)
+        with item.making:
+            if item.value is None:
+                item.value = make()
+            return item.value

@@ -11,6 +11,7 @@ from vllm_omni.entrypoints.openai.tts_adapters import ARTTSAdapter, PreparedRequ
 
 from npu_tts.config.ports import Port
 from npu_tts.engine.parts import plan
+from npu_tts.engine.synthesizer import accepts
 from npu_tts.errors import InputError
 from npu_tts.models import Clip, Request
 from npu_tts.models.families import family_in
@@ -32,6 +33,8 @@ class EngineAdapter(ARTTSAdapter):
         self._family = family_in(self.port)
         self._frontend = self._family.frontend(checkpoint_of(self._config))
         finish.report_on(ctx.server)
+        for upload in ("upload_voice", "upload_voice_embedding"):
+            self._guard(upload)
         if active_release() in before(30):
             finish.raise_failures(ctx.engine_client)
 
@@ -65,10 +68,26 @@ class EngineAdapter(ARTTSAdapter):
 
     def take_uploaded_voice(self, request: Any) -> bool:
         """If the request names a voice that was uploaded, it gets that clip and its transcript."""
-        uploaded = request.voice in self.ctx.server.uploaded_speakers
+        uploaded = request.voice in self.ctx.server.uploaded_speakers and not self._owns(request.voice)
         if uploaded and (refusal := self.ctx.server._apply_uploaded_speaker(request)):
             raise InputError(refusal)
         return uploaded
+
+    def _owns(self, voice: str) -> bool:
+        """Only the frontend knows: a checkpoint may take names that it does not list, such as speakers' numbers."""
+        return bool(voice.strip()) and accepts(self._frontend, Request("Hi.", voice=voice))
+
+    def _guard(self, upload: str) -> None:
+        """An upload under the name of one of the model's own voices would replace that voice for every client."""
+        server = self.ctx.server
+        stock = getattr(type(server), upload)
+
+        async def guarded(sample: Any, consent: str, name: str, **more: Any) -> Any:
+            if self._owns(name):
+                raise InputError(f"{name!r} is one of this model's own voices. Upload yours under another name.")
+            return await stock(server, sample, consent, name, **more)
+
+        setattr(server, upload, guarded)
 
     def extra_options(self, request: Any, known: Container[str]) -> dict[str, Any]:
         """Upstream ignores the extra parameters that it does not know, and clients send those of other models."""

@@ -16,7 +16,7 @@ from npu_tts.engine.device import TARGET_OPTIONS, open_target
 from npu_tts.errors import InputError
 from npu_tts.models import family_of
 from npu_tts.profiler import stage
-from npu_tts.serving import wire
+from npu_tts.serving import logger, wire
 from npu_tts.serving.stub import checkpoint_of
 
 _FOREIGN = "This server runs npu-tts, which takes speech requests only. Use /v1/audio/speech, or set NPU_TTS_DISABLE=1."
@@ -90,12 +90,14 @@ class Runner:
 
     def _admit(self, new: Any) -> str | None:
         """Queue a request, or say why not."""
-        unpacked = wire.unpack(
-            deserialize_additional_information(new.additional_information), self._engine.family.prompt
-        )
-        if unpacked is None:
-            return _FOREIGN
-        self._jobs[new.req_id] = self._engine.submit(*unpacked)
+        try:
+            information = deserialize_additional_information(new.additional_information)
+            if (unpacked := wire.unpack(information, self._engine.family.prompt)) is None:
+                return _FOREIGN
+            self._jobs[new.req_id] = self._engine.submit(*unpacked)
+        except Exception as error:  # nothing has touched the device, so the other requests can go on
+            logger.exception("A request could not be queued.")
+            return f"The request could not be queued: {error!r}"
         return None
 
     @stage("audio writing")

@@ -46,6 +46,14 @@ def test_voices_are_listed_and_a_wrong_one_is_refused(server):
     assert refusal.status == 400 and b"Unknown voice" in refusal.read()
 
 
+def test_an_upload_cannot_take_the_name_of_a_speaker(server, clip):
+    before = server.audio(input=TEXT, voice="248", seed=1, max_new_tokens=3)
+    for name in ("248", "Male", "default"):
+        refusal = server.upload({"name": name, "consent": "yes"}, {"audio_sample": clip})
+        assert refusal.status == 400 and b"own voices" in refusal.read()
+    assert (server.audio(input=TEXT, voice="248", seed=1, max_new_tokens=3) == before).all()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "minor"), [("spark-salt", 30), *(("spark-tts", n) for n in WITH_OUR_PIPELINE if n != 30)]

@@ -1,5 +1,6 @@
 """The device half: each step of the language model fills in one code of a slot's frame, and the vocoder hears it."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +56,8 @@ class SparkDecoder(LookaheadDecoder):
     def __init__(self, folder: Path, target: Target, pool: GraphPool, buckets: Buckets) -> None:
         home = codec_folder(folder)
         self._config = config = read_config(home)
-        vocoder = BiCodec(target, config, open_codec(home, config), buckets.slots)
+        # In fp32 whatever the model's dtype, as the makers run it. docs/spark-tts.md gives the reason.
+        vocoder = BiCodec(replace(target, dtype=torch.float32), config, open_codec(home, config), buckets.slots)
         self._speaker = _Speaker(target, language_folder(folder), config, buckets)
         super().__init__(self._speaker, vocoder, pool, buckets)
 

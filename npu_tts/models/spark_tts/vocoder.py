@@ -78,7 +78,7 @@ class BiCodec:
 
         x = self._backbone(self._stages(F.embedding(codes, self._codes).transpose(1, 2), now), now, conditions)
         x = (F.linear(x.transpose(1, 2), *self._widen) + vector).transpose(1, 2)
-        return self._wave(x, now).float().tanh().view(*codes.shape, -1)
+        return self._wave(x, now).tanh().view(*codes.shape, -1)
 
     def _snake(self, name: str) -> Block:
         alpha = self._read(f"{name}.alpha")

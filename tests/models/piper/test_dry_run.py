@@ -43,7 +43,7 @@ def test_a_card_keeps_its_own_default_and_gets_the_gpl_extra_only_for_a_voice():
 def test_counts_and_distance_from_float32(chip, counts, decibels):
     """Half precision in the flow or before it would fail this: see `python -m benchmarks.speech --parts`.
 
-    On 910B3 the sentence's start takes 6 launches and each of its 6 steps takes 6. 310P has no graph left for the prompt.
+    On 910B3 the sentence's start takes 6 launches, as does each of its 6 steps. On 310P the prompt stage is eager.
     """
     voice, texts = str(piper_voice()), SENTENCES[:1]
     takes = speech.speak_on(chip, voice, texts)

@@ -210,7 +210,7 @@ def test_a_frame_of_speak(checkpoint, tmp_path):
         flags = "--voice", 248, "--seed", 1, "--max-frames", frames, "--max-length", 512, "-o", tmp_path / "a.wav"
         reports.append(dry_run(tmp_path, *NPU_TTS, "speak", checkpoint("spark-tts", "deep", 240), "Hi", *flags)[1])
         assert soundfile.info(tmp_path / "a.wav").frames == 320 * frames
-    assert per_frame(*reports) == {"host_launches": 2.66, "syncs": 0.12, "device_kernels": 329.43, "cpu_fallbacks": 0}
+    assert per_frame(*reports) == {"host_launches": 2.66, "syncs": 0.12, "device_kernels": 329.31, "cpu_fallbacks": 0}
 
 
 @pytest.mark.slow
