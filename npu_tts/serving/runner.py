@@ -11,13 +11,9 @@ from vllm_omni.engine.serialization import deserialize_additional_information
 from vllm_omni.outputs import OmniModelRunnerOutput
 
 from npu_tts.bench.facts import of_engine
-from npu_tts.engine import Job, open_engine
-from npu_tts.engine.device import TARGET_OPTIONS, open_target
-from npu_tts.errors import InputError
-from npu_tts.models import family_of
+from npu_tts.engine import Job
 from npu_tts.profiler import stage
-from npu_tts.serving import logger, wire
-from npu_tts.serving.stub import checkpoint_of
+from npu_tts.serving import logger, startup, wire
 
 _FOREIGN = "This server runs npu-tts, which takes speech requests only. Use /v1/audio/speech, or set NPU_TTS_DISABLE=1."
 
@@ -28,40 +24,15 @@ class StepOutput(OmniModelRunnerOutput):
     capped: set[str] = field(default_factory=set)  # requests that ended at their `max_new_tokens`
 
 
-def _check(config: Any) -> None:
-    """Settings that this runner would otherwise ignore, or break on."""
-    parallel, scheduler = config.parallel_config, config.scheduler_config
-    refused = {
-        "tensor or pipeline parallelism (use num_replicas for more cards)": parallel.world_size > 1,
-        "quantization": config.model_config.quantization,
-        "async_scheduling": scheduler.async_scheduling,
-        "enable_prefix_caching": config.cache_config.enable_prefix_caching,
-    }
-    if named := [name for name, is_set in refused.items() if is_set]:
-        raise InputError(f"npu-tts does not support {', '.join(named)}. Switch that off, or set NPU_TTS_DISABLE=1.")
-
-
 class Runner:
     def __init__(self, config: Any, device: torch.device) -> None:
-        _check(config)
+        startup.check(config)
         self._config, self._device = config, device
         self._jobs: dict[str, Job] = {}
         self._counted: Counter[str] = Counter()  # tokens reported so far, by request
 
     def load_model(self) -> None:
-        model = self._config.model_config
-        folder = checkpoint_of(model)
-
-        def overrides(*names: str) -> dict[str, Any]:
-            return {name: getattr(model.hf_config, name) for name in names if hasattr(model.hf_config, name)}
-
-        self._engine = open_engine(
-            folder,
-            open_target(self._device, model.dtype, **overrides(*TARGET_OPTIONS)),
-            slots=self._config.scheduler_config.max_num_seqs,
-            max_length=model.max_model_len,
-            **overrides("chunk_frames", "graphs", "stage_graphs", *family_of(folder).decoder_options),
-        )
+        self._engine = startup.engine_of(self._config, self._device)
         self._sample_rate = torch.tensor(self._engine.sample_rate)
 
     def facts(self) -> dict[str, Any]:
