@@ -1,5 +1,6 @@
 """Reading reference clips and writing WAV files."""
 
+import io
 import os
 import re
 import wave
@@ -11,47 +12,59 @@ import numpy as np
 import soundfile
 
 from npu_tts.errors import InputError
-from npu_tts.models import Clip
+from npu_tts.models.clips import MAX_SECONDS, MIN_SECONDS, Clip, checked
 from npu_tts.models.whole_file import whole_file
 from npu_tts.platform.model_files import require
 from npu_tts.profiler import stage
 
-_MAX_CLIP_SAMPLES = 1 << 26  # stops a huge file from being decoded at all; each model has a tighter limit in seconds
-_WAV_SIZES = re.compile(r"^data : (\d+) \(should be (\d+)\)", re.M)  # in libsndfile's log: as stated, and as found
-_UNKNOWN_SIZE = 0x7FFF0000  # a WAV that was written to a pipe states this much or more
+MAX_CLIP_BYTES = 256 << 20
+_MAX_CLIP_SAMPLES = 1 << 26  # of all channels, whatever the rate
+# In libsndfile's log, for WAV, AIFF and AU: the size of the samples as stated, and as found.
+_SIZES = re.compile(r"^ *(?:data|SSND|Data Size) *: (\d+) \(should be (\d+)\)", re.M)
+_UNKNOWN_SIZE = 0x7F000000  # a file that was written to a pipe states this much or more
 _LEAST_SHARE = 0.95  # of the stated length: writers miscount a header or a last frame
 
 
-def _is_cut(file: soundfile.SoundFile, start: bytes, frames_read: int) -> bool:
+def _is_cut(file: soundfile.SoundFile, data: bytes, frames_read: int) -> bool:
     """libsndfile reads what there is of a cut file, and the clip's transcript would then say more than it does."""
-    if sizes := _WAV_SIZES.search(file.extra_info):
+    if sizes := _SIZES.search(file.extra_info):
         stated, found = map(int, sizes.groups())
         return stated < _UNKNOWN_SIZE and found < _LEAST_SHARE * stated
     if file.format == "MP3":  # only these tags state a length; without one, it is guessed from the file's size
-        return (b"Xing" in start or b"Info" in start) and frames_read < _LEAST_SHARE * file.frames
+        return (b"Xing" in data[:4096] or b"Info" in data[:4096]) and frames_read < _LEAST_SHARE * file.frames
+    if file.format == "OGG":  # each page states its own size: 27 bytes, a table of segments, and the segments
+        page = data[data.rfind(b"OggS") :]
+        return len(page) < 27 or len(page) < 27 + page[26] + sum(page[27 : 27 + page[26]])
     return frames_read < file.frames
+
+
+def decode_clip(data: bytes, name: str) -> Clip:
+    """A checked mono clip from any format that libsndfile reads. Errors call it `name`. Only a minute is decoded."""
+    try:
+        with soundfile.SoundFile(io.BytesIO(data)) as file:
+            most = min(int(MAX_SECONDS * file.samplerate), _MAX_CLIP_SAMPLES // file.channels)
+            samples = file.read(min(file.frames, most + 1), dtype="float32")
+            if len(samples) > most:
+                seconds, limit = file.frames / file.samplerate, most / file.samplerate
+                raise InputError(f"{name} lasts {seconds:.2f} s. Give {MIN_SECONDS} to {limit:.0f} s.")
+            if _is_cut(file, data, len(samples)):
+                raise InputError(f"{name} is cut short: it holds less audio than it states. Download it again.")
+            return checked(Clip(samples, file.samplerate), name)
+    except soundfile.LibsndfileError as error:
+        raise InputError(
+            f"{name} cannot be read as WAV, FLAC, MP3 or Ogg audio ({error.error_string}). "
+            "Convert it, or download it again if it is cut short."
+        ) from None
 
 
 @stage("reference encoding")
 def read_clip(path: str | os.PathLike[str]) -> Clip:
-    """Any format that libsndfile reads: WAV, FLAC, MP3, Ogg and more."""
+    """The content decides the format, and the name has no say."""
     if not Path(path).is_file():
         raise InputError(f"The reference audio {path} is not a file.")
-    try:  # by descriptor, so that the content decides the format and the name has no say
-        with require(Path(path)).open("rb") as raw, soundfile.SoundFile(raw.fileno(), closefd=False) as file:
-            if file.frames * file.channels > _MAX_CLIP_SAMPLES:
-                raise InputError(f"{path} lasts {file.frames / file.samplerate:.0f} s. Cut it to a few sentences.")
-            clip = Clip(file.read(dtype="float32"), file.samplerate)
-            if _is_cut(file, os.pread(raw.fileno(), 4096, 0), len(clip.samples)):
-                raise InputError(f"{path} is cut short: it holds less audio than it states. Download it again.")
-    except soundfile.LibsndfileError as error:
-        raise InputError(
-            f"{path} cannot be read as WAV, FLAC, MP3 or Ogg audio ({error.error_string}). "
-            "Convert it, or download it again if it is cut short."
-        ) from None
-    if clip.samples.size and not clip.samples.any():
-        raise InputError(f"{path} holds only silence, so there is no voice to clone.")
-    return clip
+    if Path(path).stat().st_size > MAX_CLIP_BYTES:
+        raise InputError(f"{path} is larger than {MAX_CLIP_BYTES >> 20} MiB. Cut it to a few sentences.")
+    return decode_clip(require(Path(path)).read_bytes(), os.fspath(path))
 
 
 def pcm16(audio: np.ndarray) -> bytes:

@@ -11,6 +11,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
+from numbers import Real
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,6 +31,10 @@ FORMAT_VERSION = "1"
 _VERSION_KEY = "npu_tts_clip"
 _MAX_FILE_BYTES = 64 << 20
 _CLIPS_KEPT = 64
+_MAX_PEAK = 2.0  # a loud MP3 decodes to somewhat more than 1
+_QUIET = 10 ** (-70 / 20)  # RMS: ten steps of a 16-bit sample
+_WINDOW_SECONDS, _LEAST_WINDOWS = 0.02, 5  # a voice is above that for a syllable at least
+_LEAST_IN_MONO = 0.1  # of the channels' level
 
 
 class Clip(NamedTuple):
@@ -70,18 +75,36 @@ def resample(samples: np.ndarray, rate: int, wanted: int) -> torch.Tensor:
     return torch.tensor(np.pad(soxr.resample(samples, rate, wanted, "HQ"), (0, 1))[:length])
 
 
-def _mono(clip: object) -> Clip:
+def checked(clip: object, name: str = "The reference audio") -> Clip:
+    """The clip in mono, if it can hold a voice. Every clip passes here: a file, an upload, or an array from Python."""
     if not isinstance(clip, tuple) or len(clip) != 2:
         raise InputError("ref_audio must be a path, or a pair of samples and their rate, or an encoded clip.")
     samples, rate = np.asarray(clip[0]), clip[1]
-    if samples.dtype.kind != "f" or samples.ndim not in (1, 2) or not rate > 0:
+    shaped = samples.ndim == 1 or (samples.ndim == 2 and samples.shape[1] > 0)
+    if samples.dtype.kind != "f" or not shaped or not isinstance(rate, Real) or not float(rate) >= 1:
         raise InputError("Reference audio must be floats shaped (time,) or (time, channels), with their sample rate.")
-    seconds = len(samples) / rate
+    seconds = len(samples) / float(rate)
     if not MIN_SECONDS <= seconds <= MAX_SECONDS:
-        raise InputError(f"The reference audio lasts {seconds:.2f} s. Give {MIN_SECONDS} to {MAX_SECONDS:.0f} s.")
-    if not np.isfinite(samples).all():
-        raise InputError("The reference audio holds NaN or infinity.")
-    return Clip(np.ascontiguousarray(samples.mean(1) if samples.ndim == 2 else samples, np.float32), int(rate))
+        raise InputError(f"{name} lasts {seconds:.2f} s. Give {MIN_SECONDS} to {MAX_SECONDS:.0f} s.")
+    if not math.isfinite(peak := float(np.abs(samples).max())):
+        raise InputError(f"{name} holds NaN or infinity.")
+    if peak > _MAX_PEAK:
+        raise InputError(f"{name} peaks at {peak:,.1f}, and full scale is 1. Scale its samples to within -1..1.")
+    samples = samples.astype(np.float32, copy=False)
+    mono = Clip(np.ascontiguousarray(samples.mean(1) if samples.ndim == 2 else samples), int(float(rate)))
+    if samples.ndim == 2 and mono.samples.std() < _LEAST_IN_MONO * (level := samples.std(0).mean()) and level > _QUIET:
+        raise InputError(f"{name} has channels that cancel each other when mixed to mono. Keep one channel.")
+    if _is_silent(mono, peak):
+        raise InputError(f"{name} holds only silence, so there is no voice to clone.")
+    return mono
+
+
+def _is_silent(clip: Clip, peak: float) -> bool:
+    """An offset, a click and the noise of the last bit are silence too."""
+    width = math.ceil(clip.rate * _WINDOW_SECONDS)
+    windows = clip.samples[: len(clip.samples) // width * width].reshape(-1, width)
+    last_of_8_bits = peak <= 2 / 128 and len(np.unique(clip.samples)) <= 9
+    return last_of_8_bits or np.count_nonzero(windows.std(1) > _QUIET) < _LEAST_WINDOWS
 
 
 class ClipEncoder(ABC):
@@ -108,7 +131,7 @@ class ClipEncoder(ABC):
                 raise InputError(f"This request needs the clip's {part}, and it has only: {', '.join(clip.arrays)}.")
             self._check(clip.arrays[part], part)
             return clip.arrays[part]
-        mono = _mono(clip)
+        mono = checked(clip)
         key = hashlib.sha256(mono.samples.data).digest(), mono.rate, part
         return self._recent.get(key, lambda: self._encode_in_turn(mono, part))
 

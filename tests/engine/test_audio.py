@@ -5,20 +5,25 @@ import pytest
 import soundfile
 
 from npu_tts import EncodedClip, InputError, Request
-from npu_tts.engine.audio import read_clip, wav_writer
+from npu_tts.engine.audio import decode_clip, read_clip, wav_writer
 from npu_tts.engine.synthesizer import prepare
 from npu_tts.models.voxcpm.frontend import VoxFrontend
 from tests.support import read_wav, write_clip
 
 
+@pytest.fixture(scope="module")
+def frontend(checkpoint):
+    return VoxFrontend(checkpoint("voxcpm2"))
+
+
 @pytest.mark.parametrize("suffix", ["wav", "flac", "mp3", "ogg"])
 @pytest.mark.parametrize(("rate", "channels"), [(8000, 1), (44100, 2)])
-def test_each_format_at_any_rate_gives_the_same_length_of_clip(checkpoint, tmp_path, suffix, rate, channels):
+def test_each_format_at_any_rate_gives_the_same_length_of_clip(frontend, tmp_path, suffix, rate, channels):
     path = write_clip(tmp_path / f"a.{suffix}", 1.0, rate, channels)
     clip = read_clip(path)
     assert clip.rate == rate
     assert 0.1 < clip.samples.std() < 0.2
-    prompt = prepare(VoxFrontend(checkpoint("voxcpm2")), Request("Hi", ref_audio=path))
+    prompt = prepare(frontend, Request("Hi", ref_audio=path))
     assert len(prompt.patches) == 7, "a second, in patches of 160 ms"
 
 
@@ -28,7 +33,7 @@ def test_the_content_decides_and_not_the_name(tmp_path, name):
     assert np.array_equal(read_clip((tmp_path / "a.wav").rename(tmp_path / name)).samples, want)
 
 
-@pytest.mark.parametrize("suffix", ["wav", "flac", "mp3"])
+@pytest.mark.parametrize("suffix", ["wav", "flac", "mp3", "ogg", "aiff", "au"])
 def test_a_cut_download_is_refused(tmp_path, suffix):
     path = write_clip(tmp_path / f"a.{suffix}", 4)
     path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
@@ -55,6 +60,48 @@ def test_what_is_no_clip_is_refused(tmp_path, write, message):
     write(tmp_path / "a.wav")
     with pytest.raises(InputError, match=message):
         read_clip(tmp_path / "a.wav")
+
+
+RANDOM = np.random.default_rng(0)
+VOICE = 0.3 * np.sin(np.arange(16000) / 7) * np.sin(np.arange(16000) / 900)
+LAST_BIT = RANDOM.integers(-1, 2, 16000)
+
+
+@pytest.mark.parametrize(
+    ("samples", "subtype", "message"),
+    [
+        (0 * VOICE, "PCM_16", "only silence"),
+        (LAST_BIT / 32768, "PCM_16", "only silence"),
+        (LAST_BIT / 128, "PCM_U8", "only silence"),
+        (0.2 + LAST_BIT / 32768, "PCM_16", "only silence"),
+        (0.9 * (np.arange(16000) == 5000), "PCM_16", "only silence"),
+        (np.stack([LAST_BIT, -LAST_BIT], 1) / 32768, "PCM_16", "only silence"),
+        (np.stack([VOICE, -VOICE], 1), "PCM_16", "cancel each other"),
+        (np.stack([VOICE, -0.95 * VOICE], 1), "PCM_16", "cancel each other"),
+        (11196 * VOICE / np.abs(VOICE).max(), "FLOAT", "peaks at 11,196"),
+        (np.append(VOICE, np.nan), "FLOAT", "NaN"),
+        (VOICE[:100], "PCM_16", "lasts 0.01 s"),
+        (VOICE[:0], "PCM_16", "lasts 0.00 s"),
+        (np.tile(VOICE.astype("f2"), 300), "PCM_16", "lasts 600.00 s. Give 0.25 to 60 s"),
+    ],
+)
+def test_a_file_an_upload_and_an_array_meet_the_same_checks(frontend, tmp_path, samples, subtype, message):
+    soundfile.write(path := tmp_path / "a.wav", samples.astype("f4"), 8000, subtype)
+    with pytest.raises(InputError, match=f"^ref_audio .*{message}"):
+        decode_clip(path.read_bytes(), "ref_audio")
+    for clip in (path, (samples, 8000)):
+        with pytest.raises(InputError, match=message):
+            prepare(frontend, Request("Hi", ref_audio=clip))
+
+
+@pytest.mark.parametrize(
+    "samples",
+    [VOICE / 100, VOICE * 4, np.stack([VOICE, 0 * VOICE], 1), np.pad(VOICE[:2400], 99_000), np.tile(VOICE, 30)],
+    ids=["quiet", "past full scale", "one live channel", "mostly pause", "a minute"],
+)
+def test_an_odd_clip_that_holds_a_voice_is_taken_as_it_is(tmp_path, samples):
+    soundfile.write(tmp_path / "a.wav", samples, 8000, "FLOAT")
+    assert np.allclose(read_clip(tmp_path / "a.wav").samples, samples.reshape(len(samples), -1).mean(1), atol=1e-7)
 
 
 def write_wav(path):
