@@ -5,6 +5,8 @@ SERVING_ENV ?= .venv-serving
 RELEASES_ENV ?= .venv-releases
 TRITON_ENV ?= .venv-triton
 export SERVING_ENV RELEASES_ENV TRITON_ENV
+# The tests start hundreds of Pythons, and each would compile the same files again.
+unexport PYTHONDONTWRITEBYTECODE
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints/torch-npu-2.13.txt
