@@ -10,7 +10,9 @@ from npu_tts.platform.chips import parse_chip
 
 
 @click.command("dry-run", context_settings={"allow_interspersed_args": False})
-@click.option("--chip", default="910B3", show_default=True, help="The chip to stand in for: 910B1-910B4, A3 or 310P.")
+@click.option(
+    "--chip", default="910B3", show_default=True, help="The chip to stand in for: 910B1-910B4, A3, 950 or 310P."
+)
 @click.option("--report", type=click.Path(dir_okay=False, path_type=Path), help="Keep the full report here, as JSON.")
 @click.option(
     "--step",

@@ -107,11 +107,19 @@ int aclmdlRICaptureTaskUpdateEnd(void) { updating = false; return OK; }
 /* ---- Talking to shadow.py. Between enter and leave an operator's results come from the CPU, so nothing here may
  * write device memory; leave tells what the operator did. */
 
-enum { WAITED = 1, DOWNLOADED = 2, ROUND_TRIP = 4, LEGACY = 8, SIZED = 16, AFTER_UNSHADOWED = 32 };
+enum { WAITED = 1, DOWNLOADED = 2, ROUND_TRIP = 4, LEGACY = 8, SIZED = 16, AFTER_UNSHADOWED = 32, REFUSED = 64 };
 static __thread bool entered, shadowed, unshadowed;
 enum { MOST_MASKS = 64 };
 static __thread int seen, answers_held, answers_given;
 static __thread int64_t answers[MOST_MASKS];
+
+/* Dtypes, a bit for each aclDataType: those that each kernel refuses, which limits.py fills in, and those of the
+ * tensors that were made for the next launch. */
+uint64_t standin_refuses[COUNTERS];
+static __thread uint64_t dtypes, refused_dtypes;
+static __thread int refused_kernel;
+
+int standin_refusal(uint64_t *given) { *given = refused_dtypes; return refused_kernel; }
 
 void standin_attach(void) { attached = true; }
 void standin_count(int counter) { add(counter, 1); }
@@ -121,6 +129,7 @@ void standin_enter(bool values_follow) {
     entered = true;
     shadowed = values_follow;
     unshadowed = false;
+    dtypes = 0;
 }
 
 int standin_leave(void) { entered = shadowed = false; answers_held = answers_given = 0; return seen; }
@@ -128,6 +137,12 @@ int standin_leave(void) { entered = shadowed = false; answers_held = answers_giv
 /* Outside enter and leave, nobody will compute a kernel's result. The next operator is told. */
 static int launch_for_torch_npu(int kernel) {
     unshadowed |= !entered;
+    if (dtypes & standin_refuses[kernel] && !(seen & REFUSED)) {
+        seen |= REFUSED;
+        refused_kernel = kernel;
+        refused_dtypes = dtypes;
+    }
+    dtypes = 0;
     return standin_launch(kernel);
 }
 
@@ -142,7 +157,8 @@ void *_Znam(size_t size); /* C++'s new[], because torch-npu frees the answer wit
 
 void standin_expect(int64_t size) { if (answers_held < MOST_MASKS) answers[answers_held++] = size; }
 
-Shape *aclCreateTensor(const int64_t *sizes, uint64_t rank) {
+Shape *aclCreateTensor(const int64_t *sizes, uint64_t rank, unsigned dtype) {
+    if (dtype < 64) dtypes |= 1ull << dtype;
     Shape *shape = malloc(sizeof(Shape) + rank * sizeof *sizes);
     shape->rank = rank;
     if (rank) memcpy(shape->sizes, sizes, rank * sizeof *sizes);

@@ -8,7 +8,8 @@ from npu_tts.dryrun.build import OTHER_KERNELS
 from npu_tts.dryrun.report import TOTALS
 from npu_tts.platform.chips import family_of
 
-WAITED, DOWNLOADED, ROUND_TRIP, LEGACY, SIZED, AFTER_UNSHADOWED = (1 << bit for bit in range(6))  # as in runtime.c
+# As in runtime.c.
+WAITED, DOWNLOADED, ROUND_TRIP, LEGACY, SIZED, AFTER_UNSHADOWED, REFUSED = (1 << bit for bit in range(7))
 
 library = ctypes.PyDLL("libascendcl.so")
 library.standin_zero.argtypes = ctypes.c_void_p, ctypes.c_size_t
