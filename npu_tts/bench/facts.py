@@ -28,7 +28,7 @@ def _processor() -> str:
     """By lscpu, because /proc/cpuinfo has no name for the Arm processors of most Ascend hosts."""
     if shutil.which("lscpu"):
         listing = subprocess.run(["lscpu"], capture_output=True, text=True, env=os.environ | {"LC_ALL": "C"}).stdout
-        if found := re.search(r"^\s*Model name:\s*(\w.*)$", listing, re.MULTILINE):
+        if found := re.search(r"^[ \t]*Model name:[ \t]*(\w.*)$", listing, re.MULTILINE):
             return found[1].strip()
     return platform.processor() or platform.machine()
 

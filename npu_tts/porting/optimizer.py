@@ -117,7 +117,7 @@ def _inside(path: str, module: nn.Module) -> Iterator[Swap | Skip]:
             elif callable(value) and not isinstance(value, type):
                 if rotated_count(value):
                     yield RopeFunctionSwap(module, name, symbol)
-                elif re.search("apply.*(rotary|rope)|rotate_half", symbol):
+                elif "rotate_half" in symbol or re.search("rotary|rope", symbol.partition("apply")[2]):
                     yield Skip(path, "rope", f"{symbol} is not a function of (q, k, cos, sin) or (x, cos, sin)")
         if "softmax" in function.__code__.co_names and re.search(
             "attention|attn", type(module).__name__, re.IGNORECASE

@@ -7,6 +7,7 @@ Report = dict[str, Any]
 Advice = tuple[int, str, str]  # the nanoseconds at stake, what was found, and the flag or key to change
 
 _WORTH_SAYING = 0.01  # of the wall time
+WELL_FED = 0.75  # with work for this share of the time, a device is not held up by its host
 _STOCK = "On vLLM-Omni, unset NPU_TTS_DISABLE and leave out a stock --deploy-config."
 
 
@@ -20,7 +21,7 @@ def _where(found: Report) -> str:
 
 def _waiting(report: Report) -> Iterator[Advice]:
     engine, verdict = report["engine"], report["verdict"]
-    if not verdict or verdict["bound"] != "host-bound":
+    if not verdict or verdict["occupied_share"] >= WELL_FED:
         return
     idle = f"The device waits for the host {1 - verdict['occupied_share']:.0%} of the time"
     eager = report["kernel_count"] - report["replayed_kernels"]
@@ -42,6 +43,16 @@ def _waiting(report: Report) -> Iterator[Advice]:
             "Look at the stages with the most host time, and bind the process to the card's CPUs: CPU_AFFINITY_CONF=1."
         )
         yield verdict["idle_ns"], f"{idle}, although its kernels come from graphs.", fix
+
+
+def _communication(report: Report) -> Iterator[Advice]:
+    if waiting := (report["verdict"] or {}).get("communication_ns"):
+        found = f"Communication with no computing beside it takes {waiting / report['wall_ns']:.0%} of the time."
+        fix = (
+            "A collective mostly waits for the slowest card, so report each rank's capture. "
+            "If the model fits on one card, run a replica on each, which needs no communication."
+        )
+        yield waiting, found, fix
 
 
 def _syncs(report: Report) -> Iterator[Advice]:
@@ -135,7 +146,8 @@ def _unranked(report: Report) -> Iterator[Advice]:
 
 
 def advise(report: Report) -> list[dict[str, Any]]:
-    found = [advice for rule in (_waiting, _syncs, _kernels, _stages, _unranked) for advice in rule(report)]
+    rules = _waiting, _communication, _syncs, _kernels, _stages, _unranked
+    found = [advice for rule in rules for advice in rule(report)]
     least = _WORTH_SAYING * report["wall_ns"]
     return [
         {"at_stake_ns": stake or None, "finding": finding, "fix": fix}

@@ -79,7 +79,8 @@ class Names(dict[str, int]):
         return table[column]
 
 
-_THREE_DECIMALS = re.compile(r"(?:[1-3]?[0-9]{1,15}\.[0-9]{3}\t? )*")
+# A number must match in only one way, or a cell that fails would have every earlier one tried again.
+_THREE_DECIMALS = re.compile(r"(?:(?:[1-3][0-9]{15}|[0-9]{1,15})\.[0-9]{3}\t? )*")
 
 
 def _exactly(microseconds: Any) -> int:

@@ -60,7 +60,11 @@ _PLAIN = {"reference", "in parts"}  # forms that are not one kernel
 
 def _type_in(name: str) -> str:
     """Without the table's types: aclnnMul_CastAiCore_Cast is a Cast, and so are trans_Cast_7 and Cast12."""
-    return re.sub(r"_?\d+$", "", name).rpartition("_")[2] if not re.search(r"V\d$", name) else name.rpartition("_")[2]
+    return (
+        re.sub(r"_?(?<!\d)\d+$", "", name).rpartition("_")[2]
+        if not re.search(r"V\d$", name)
+        else name.rpartition("_")[2]
+    )
 
 
 def _ranked(capture: Capture, keys: np.ndarray, durations: np.ndarray) -> list[dict[str, Any]]:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from npu_tts.platform.chips import CHIPS
-from npu_tts.profiler.advice import advise
+from npu_tts.profiler.advice import WELL_FED, advise
 from npu_tts.profiler.attribution import Attribution, range_totals, stage_rows
 from npu_tts.profiler.capture import NONE, Capture
 from npu_tts.profiler.facts import Facts, facts_of
@@ -13,7 +13,6 @@ from npu_tts.profiler.intervals import groups, union
 from npu_tts.profiler.operators import Operators
 
 VERSION = 1
-DEVICE_BOUND = 0.75  # the share of the time for which the device must have had work
 COLD_START = ("load", "self_check", "capture", "warm_up")
 DRY_RUN = "This is a dry run: its times are of the CPU that stood in for the card, and say nothing about Ascend."
 
@@ -45,7 +44,10 @@ def _kernel_totals(capture: Capture) -> Report:
 
 
 def _verdict(capture: Capture, wall: int) -> Report | None:
-    """The gaps within a replay are the device's own, so they count as work: a faster host would not close them."""
+    """What holds the busiest device up most: communication with no computing beside it, the host, or its own work.
+
+    The gaps within a replay are the device's own, so they count as computing: a faster host would not close them.
+    """
     kernels = capture.kernels
     if not len(kernels) or not wall:
         return None
@@ -54,9 +56,20 @@ def _verdict(capture: Capture, wall: int) -> Report | None:
     last = np.zeros(kernels["replay"].max() + 1, np.int64)
     np.maximum.at(last, kernels["replay"][replayed], ends[replayed])
     ends[replayed] = last[kernels["replay"][replayed]]
-    occupied = max(union(starts[own], ends[own]) for _, own in groups(kernels["device"]))
-    bound = "device-bound" if occupied >= DEVICE_BOUND * wall else "host-bound"
-    return {"bound": bound, "occupied_share": occupied / wall, "idle_ns": wall - occupied}
+    own = max((own for _, own in groups(kernels["device"])), key=lambda own: union(starts[own], ends[own]))
+    occupied, waiting = union(starts[own], ends[own]), 0
+    if len(compute := own[~capture.is_communication()[own]]) < len(own):
+        waiting = union(starts[own], kernels["end"][own]) - union(starts[compute], kernels["end"][compute])
+    if occupied >= WELL_FED * wall:
+        bound, rival = "device-bound", occupied - waiting
+    else:
+        bound, rival = "host-bound", wall - occupied
+    return {
+        "bound": "communication-bound" if waiting > rival else bound,
+        "occupied_share": occupied / wall,
+        "idle_ns": wall - occupied,
+        "communication_ns": waiting,
+    }
 
 
 def _floor(facts: Facts, stages: dict[str, Report], frames: int | None) -> Report | None:

@@ -76,7 +76,10 @@ def _device(report: Report) -> Iterator[tuple[str, str]]:
         for name, device in report["devices"].items():
             busy = f"{_ms(device['busy_ns'])} ms, of which computing {_ms(device['compute_busy_ns'])} ms"
             yield "Device busy" if name == "unknown" else f"Device {name} busy", busy
-        yield "Verdict", f"{verdict['bound']}: the device has work {verdict['occupied_share']:.0%} of the time"
+        text = f"{verdict['bound']}: the device has work {verdict['occupied_share']:.0%} of the time"
+        if waiting := verdict.get("communication_ns"):
+            text += f", and only communicates for {waiting / report['wall_ns']:.0%}"
+        yield "Verdict", text
     if floor := report["bandwidth_floor"]:
         text = f"{floor['floor_ms']:.3f} ms a frame, to read {floor['bytes_per_frame'] / 1e9:.3f} GB on {floor['chip']}"
         if floor["times_floor"]:

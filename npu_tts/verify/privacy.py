@@ -15,10 +15,11 @@ from typing import Any
 # Other values are searched only if they hold a slash: a user who is called "npu" must not change "device".
 _FREE_TEXT = {"error", "note", "reason", "triton", "system", "processor", "environment"}
 OPENAI_WHISPER = re.compile(r"openai/whisper-(tiny|base|small|medium|large(-v\d)?(-turbo)?)")  # no path, so it stays
-_REST = r"""[^\s'"`<>()\[\],;]*"""
+_BREAKS = r"""\s'"`<>()\[\],;"""
+_REST = f"[^{_BREAKS}]*"
 _PATTERNS = (
-    (r"""'[^'\n]*/[^'\n]*'|"[^"\n]*/[^"\n]*\"""", "<path>"),  # in quotes, one may hold spaces
-    (rf"{_REST}/{_REST}", "<path>"),
+    (r"""'[^'\n/]*/[^'\n]*'|"[^"\n/]*/[^"\n]*\"""", "<path>"),  # in quotes, one may hold spaces
+    (rf"(?<![^{_BREAKS}])[^{_BREAKS}/]*/{_REST}", "<path>"),
     (r"\b\d{1,3}(\.\d{1,3}){3}\b", "<address>"),
 )
 

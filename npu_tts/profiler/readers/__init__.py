@@ -13,7 +13,7 @@ from npu_tts.profiler.capture import Capture
 from npu_tts.profiler.readers import checks
 from npu_tts.profiler.readers.database import read_database
 from npu_tts.profiler.readers.layout import Layout, find
-from npu_tts.profiler.readers.table import read_kernels
+from npu_tts.profiler.readers.table import infer_graphs, read_kernels
 from npu_tts.profiler.readers.timeline import Timeline
 from npu_tts.profiler.readers.trace import read_trace
 
@@ -79,6 +79,8 @@ def read_capture(path: Path) -> Capture:
             capture.checks.append(
                 checks.against_timeline(attempt.read[-1], capture, timeline, timeline.annotate(table))
             )
+    elif table is not None:
+        infer_graphs(table, capture.names)
     del timeline, table
     if attempt.errors and not len(capture.kernels):
         raise attempt.errors[0]

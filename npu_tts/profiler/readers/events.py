@@ -124,7 +124,7 @@ class TraceFile:
             return text[1:]
         self.bare = False
         while text.startswith(b"{") and len(text) < MAX_EVENT:
-            if opening := _ENVELOPE.search(text):
+            if opening := _ENVELOPE.search(text, max(0, len(text) - 2 * BLOCK)):
                 return text[opening.end() :]
             if not (block := next(blocks, b"")):
                 break

@@ -13,7 +13,8 @@ from typing import TextIO
 import numpy as np
 
 from npu_tts.errors import InputError
-from npu_tts.profiler.capture import KERNEL, NO_GRAPH, NONE, Capture, blank, nanoseconds
+from npu_tts.profiler.capture import KERNEL, NO_GRAPH, NONE, Capture, Names, blank, nanoseconds
+from npu_tts.profiler.intervals import groups, joint_key
 
 Headers = Mapping[str, tuple[str, ...]]  # each column's names in the various releases, lower case and without spaces
 
@@ -173,3 +174,20 @@ def read_kernels(paths: Sequence[Path], capture: Capture) -> np.ndarray:
             "sums hold, but busy time may be off by that rounding for each kernel."
         )
     return kernels
+
+
+def infer_graphs(kernels: np.ndarray, names: Names) -> None:
+    """For a table with no trace. A replayed Triton kernel has no Model ID there, but it runs on its graph's stream.
+
+    A stream's id may be used again for eager work. So the nearest rows on both sides that can tell must be a graph's.
+    """
+    if (kernels["graph"] == NONE).all():
+        return
+    can_tell = (kernels["graph"] != NONE) | names.where(kernels["name"], lambda name: name.startswith("aclnn"))
+    for _, own in groups(joint_key(kernels["device"], kernels["stream"])):
+        own = own[np.argsort(kernels["start"][own], kind="stable")]
+        told, untold = np.flatnonzero(can_tell[own]), np.flatnonzero(~can_tell[own])
+        if len(told) and kernels["stream"][own[0]] != NONE:
+            graphs, place = kernels["graph"][own[told]], np.searchsorted(told, untold)
+            before, after = graphs.take(place - 1, mode="clip"), graphs.take(place, mode="clip")
+            kernels["graph"][own[untold]] = np.where(after == NONE, NONE, before)
