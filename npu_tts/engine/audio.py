@@ -13,8 +13,8 @@ import soundfile
 
 from npu_tts.errors import InputError
 from npu_tts.models.clips import MAX_SECONDS, MIN_SECONDS, Clip, checked
-from npu_tts.models.whole_file import whole_file
 from npu_tts.platform.model_files import require
+from npu_tts.platform.outputs import whole_file
 from npu_tts.profiler import stage
 
 MAX_CLIP_BYTES = 256 << 20
