@@ -30,7 +30,9 @@ def _about_the_host(command: Callable[..., None]) -> Callable[..., None]:
         click.option("--omni-version", help="Of vLLM-Omni, 0.16 to 0.32. [default: the one installed]"),
         click.option("--free-memory", type=click.FloatRange(0, 4096), help="GiB on each device. [default: npu-smi's]"),
         click.option(
-            "--chip", help="910B, 910B3, A3, 310P, or as npu-smi or torch-npu name it. [default: this host's]"
+            "--chip",
+            help="910B3, A3, 950, 310P, or as torch-npu names it. 910B means a 910B3; the first generation is "
+            "Ascend910B. [default: this host's]",
         ),
     ):
         command = option(command)

@@ -136,7 +136,7 @@ PLANTED = [
 NOTED = [
     ("old-schema", lambda: lint(legacy_text(), 20)),
     ("interpolated", lambda: old(talker={"enforce_eager": "${oc.decode:${oc.env:EAGER}}"})),
-    ("unsupported-chip", lambda: stock(cards=hardware.named("950").with_free(64))),
+    ("unsupported-chip", lambda: stock(cards=hardware.named("310B4").with_free(64))),
     ("unknown-model", lambda: lint("stages: [{stage_id: 0}]", model=None)),
     ("no-streaming", lambda: stock(top={"async_chunk": False}, extra={RAMP: None})),
     ("cloning-fails", lambda: lint(legacy_text(), 18, models.find("Qwen3-TTS-12Hz-0.6B-Base"))),

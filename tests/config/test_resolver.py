@@ -24,10 +24,10 @@ BIG = models.find("Qwen3-TTS-12Hz-1.7B-Base")
 VOXCPM15 = models.find("VoxCPM1.5")
 
 
-@pytest.mark.parametrize("chip", ["910B1", "910B4", "A3", "310P", "Ascend950"])
+@pytest.mark.parametrize("chip", ["910B1", "910B4", "A3", "310P", "950", "Ascend910B", "310B4"])
 @pytest.mark.parametrize("model", [QWEN, BIG, VOXCPM15, VOXCPM2], ids=lambda model: model.name)
 def test_whatever_it_writes_lints_clean(model, chip):
-    cards = hardware.named(chip).with_free(24) if chip == "Ascend950" else hardware.named(chip)
+    cards = hardware.named(chip).with_free(24) if chip == "310B4" else hardware.named(chip)
     for release in releases.KNOWN:
         for profile, devices in zip(PROFILES, [(0,), (0, 1, 2), (5,)], strict=True):
             if release not in (*model.kind.stock_releases, *releases.WITH_OUR_PIPELINE):

@@ -32,7 +32,8 @@ BF16 = "factory: {fp8: false, mem_fraction_static: 0.8}"
 # The file, the hardware, and its one finding of that rule: severity, rule, key, words of the message.
 JUDGED = [
     (file("zonos"), "910B", "error no-fp8 fp8 on by default"),
-    (file("zonos"), "950", "warning no-fp8 fp8 may have no fp8"),
+    (file("zonos"), "310B4", "warning no-fp8 fp8 may have no fp8"),
+    (file("zonos"), "950", "warning no-fp8 fp8 has not tried"),
     (file("zonos", shared("select: {engine: true}, factory: {fp8: 1}")), "A3", "error no-fp8 fp8 A3 has no fp8"),
     (engine("zonos", f"{BF16}, engine: {{quantization: fp8}}"), "910B", "error no-fp8 quantization no fp8"),
     (engine("qwen", "engine: {kv_cache_dtype: fp8_e4m3}"), "910B", "error no-fp8 kv_cache_dtype no fp8"),
@@ -64,7 +65,7 @@ JUDGED = [
         "warning share-not-kept mem_fraction_static nothing",
     ),
     (engine("qwen", "factory: {dtype: float16}"), "310P", "error no-bfloat16 dtype vocoder"),
-    (file("qwen"), "950", "note unknown-chip config_cls 950"),
+    (file("qwen"), "310B4", "note unknown-chip config_cls 310B4"),
     (file("qwen", "mps: 'on'"), "910B", "error cuda-only mps NVIDIA"),
     (
         engine("qwen", "factory: {attn_implementation: flash_attention_2}"),
@@ -201,7 +202,7 @@ def test_a_qwen_folder_is_sized_by_its_config():
 
 @pytest.mark.parametrize("model", HUB_IDS)
 def test_whatever_is_resolved_lints_clean(model):
-    idle = [named(chip) for chip in ("910B3", "910B4", "A3", "310P", "950")]
+    idle = [named(chip) for chip in ("910B3", "910B4", "A3", "310P", "950", "310B4")]
     busy = [named(chip).with_free(gib) for chip in ("910B3", "910B4") for gib in (0, 3, 9, 13, 17, 21, 26, 31)]
     for hardware, profile in itertools.product([*idle, *busy, TWO_CARDS], PROFILES):
         for devices in (0,), (1,), (1, 0), tuple(range(8)):

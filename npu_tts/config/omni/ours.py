@@ -27,10 +27,10 @@ def tree(plan: Plan) -> dict[str, Any]:
     family, profile = plan.hardware.chip.family, plan.wishes.profile
     dtype = plan.wishes.dtype or family.dtypes[0]
     most, chunk, why = _PROFILES[profile]
-    if family not in (chips.A2, chips.A3) and profile in _FEW_GRAPHS:
+    if family not in chips.MANY_GRAPHS and profile in _FEW_GRAPHS:
         most, why = _FEW_GRAPHS[profile], "This chip holds few graphs, or none."
     engine = {"chunk_frames": Why(chunk, "Frames in a step. A stream's chunks double from 1 to this, leaving no gap.")}
-    if profile == "safe" or family is chips.UNKNOWN:
+    if profile == "safe" or family.plain:
         engine |= {"graphs": Why(False, "The plain path: no graphs."), "fused": Why(False, "No fused operators.")}
     (stage,) = plan.sizes(most, why, lambda slots: memory.ours(plan.model, dtype, slots, plan.wishes.length, chunk))
     stage |= {

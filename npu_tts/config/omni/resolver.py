@@ -37,7 +37,7 @@ def resolve(
 def stock_runs(model: Model, hardware: Hardware, release: int) -> bool:
     """Whether upstream has this model and, on 310P, its patches for that chip."""
     on_chip = hardware.chip.family is not chips.P310 or (model.kind is stock_pipelines.QWEN3_TTS and release >= 24)
-    return release in model.kind.stock_releases and on_chip
+    return release in model.kind.stock_releases and on_chip and hardware.chip.family is not chips.FIRST
 
 
 def _on_ours(plan: Plan) -> bool:
@@ -57,11 +57,16 @@ def _notes(plan: Plan, on_ours: bool) -> Iterator[str]:
     model, release, chip = plan.model, plan.release, plan.hardware.chip
     if chip.family is chips.UNKNOWN:
         yield f"{chip.name} is an unknown chip, so it gets the plain path: no graphs and no fused operators of ours."
+    if chip.family is chips.FIRST:
+        yield (
+            f"{chip.name} is a first-generation chip, which vllm-ascend does not support, so this may not start. "
+            "It gets float16 on the plain path."
+        )
     if on_ours and plan.wishes.profile == "safe":
         yield f"Upstream cannot serve {model.name} here, so the safe profile is our pipeline, eager and unfused."
     if not on_ours and release not in WITH_OUR_PIPELINE:
         yield f"This is the stock pipeline: ours supports vLLM-Omni {spell(WITH_OUR_PIPELINE)}, not 0.{release}."
-    if not on_ours and not stock_runs(model, plan.hardware, release):
+    if not on_ours and chip.family is chips.P310 and not stock_runs(model, plan.hardware, release):
         yield "On 310P upstream supports only Qwen3-TTS, and only from 0.24, so this may not start."
     if not on_ours and model.kind is not stock_pipelines.QWEN3_TTS:
         yield "The stock stages import the makers' package: pip install voxcpm."

@@ -24,10 +24,12 @@ def _sizes(plan: Plan, dtype: str, usual: int, most: int) -> list[dict[str, Any]
 
 
 def _shared(plan: Plan) -> tuple[str, dict[str, Any]]:
-    no_bf16 = plan.hardware.chip.family is chips.P310
+    chip = plan.hardware.chip
+    no_bf16 = "bfloat16" not in chip.family.dtypes
     dtype = plan.wishes.dtype or ("float16" if no_bf16 else "bfloat16")
+    why = f"{chip.name} has no bfloat16." if no_bf16 else "The stock stages expect the checkpoint's own."
     return dtype, {
-        "dtype": Why(dtype, "310P has no bfloat16." if no_bf16 else "The stock stages expect the checkpoint's own."),
+        "dtype": Why(dtype, why),
         "trust_remote_code": True,
         "enable_prefix_caching": Why(False, "A cached prefix has given minutes of babble, and saves little here."),
     }
@@ -54,7 +56,7 @@ def _chunks(release: int) -> dict[str, Any]:
 def _talker_graphs(plan: Plan) -> dict[str, Any]:
     if plan.release not in GRAPHED_TALKER:
         return {"enforce_eager": Why(True, "Before 0.24 the talker is eager on an NPU: with graphs, requests hang.")}
-    if plan.hardware.chip.family not in (chips.A2, chips.A3):
+    if plan.hardware.chip.family not in chips.MANY_GRAPHS:
         return {"enforce_eager": Why(True, "This chip may not hold a graph for each layer and batch size.")}
     mode = Why("PIECEWISE", "A full graph would hold the code predictor's own, which fails or hangs.")
     return {"enforce_eager": False, "compilation_config": {"cudagraph_mode": mode}}

@@ -140,6 +140,7 @@ class _Resolver:
         model, chip = self.model, self.hardware.chip
         if model is models.ZONOS2:
             reason = f"On by default, and {chip.name} {'may lack' if chip.family is chips.UNKNOWN else 'lacks'} it."
+            reason = f"On by default, and untried on {chip.name}." if chip.family.fp8 else reason
             self.set(model.engine, "factory.fp8", False, reason)
             self.set(model.engine, "factory.dtype", "bfloat16")
             self.set(model.engine, "factory.compile_sampler", False, _COMPILE)

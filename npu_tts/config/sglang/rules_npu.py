@@ -53,18 +53,21 @@ def unknown_chip(case: Case) -> Iterator[Fault]:
 
 @RULES(_FP8_SOURCE)
 def no_fp8(case: Case) -> Iterator[Fault]:
-    known = case.chip.family is not chips.UNKNOWN
-    report, lacks = (error, "has no fp8") if known else (warning, "may have no fp8")
+    family = case.chip.family
+    report, lacks = (error, "has no fp8") if family is not chips.UNKNOWN else (warning, "may have no fp8")
+    if family.fp8:
+        report, lacks = warning, "has fp8 that sglang-omni has not tried"
+    fails = "fails" if report is error else "may fail"
     if case.model is models.ZONOS2 and case.factory.get("fp8", True):
         state = "fp8 is on" if "fp8" in case.factory else "fp8 is on by default for ZONOS2"
         message = (
-            f"{state}, and {case.chip.name} {lacks}. sglang-omni does not check that on an NPU, so the engine fails."
+            f"{state}, and {case.chip.name} {lacks}. sglang-omni does not check that on an NPU, so the engine {fails}."
         )
         fix = f"Set fp8: false under tts_engine.factory, and raise {STATIC} there for the bf16 weights."
         yield report(case.factory, "fp8", message, fix)
     for key in "quantization", "kv_cache_dtype", "dtype":
         if "fp8" in str(case.engine.get(key)).lower() or "float8" in str(case.engine.get(key)):
-            message = f"{key} is {shown(case.engine[key])}, and {case.chip.name} {lacks}, so the engine fails."
+            message = f"{key} is {shown(case.engine[key])}, and {case.chip.name} {lacks}, so the engine {fails}."
             yield report(case.engine, key, message, "Remove it.")
 
 

@@ -26,7 +26,7 @@ def talker_graphs(case: Case) -> Faults:
 @rule("vllm_omni/deploy/qwen3_tts.yaml", GRAPHED_TALKER)
 def eager_talker(case: Case) -> Faults:
     for talker in case.stage(0, QWEN3_TTS):
-        if graph_mode(talker) == "NONE" and case.hardware.chip.family in (chips.A2, chips.A3):
+        if graph_mode(talker) == "NONE" and case.hardware.chip.family in chips.MANY_GRAPHS:
             section, key = (
                 (talker, "enforce_eager") if talker.get("enforce_eager") else (compilation(talker), "cudagraph_mode")
             )

@@ -21,7 +21,8 @@ def unknown_dtype(case: Case) -> Faults:
 def chip_dtype(case: Case) -> Faults:
     family = case.hardware.chip.family
     for stage_id, stage in case.stages.items():
-        recast = stage_id == 1 and case.stock(QWEN3_TTS) and case.release >= 30  # by upstream's patch for 310P
+        # Upstream's patch for 310P recasts the vocoder.
+        recast = stage_id == 1 and case.stock(QWEN3_TTS) and case.release >= 30 and family is chips.P310
         if "bfloat16" not in family.dtypes and dtype_of(stage) in ("auto", "bfloat16") and not recast:
             said = "is bfloat16" if dtype_of(stage) == "bfloat16" else "is left to the checkpoint, which is bfloat16"
             yield error(stage, "dtype", f"dtype {said}. {family.name} has no such operators.", "Set dtype: float16.")
@@ -30,7 +31,7 @@ def chip_dtype(case: Case) -> Faults:
 @rule(thread(6639))
 def talker_dtype(case: Case) -> Faults:
     for talker in case.stage(0, QWEN3_TTS):
-        if dtype_of(talker) in ("float16", "float32") and case.hardware.chip.family is not chips.P310:
+        if dtype_of(talker) in ("float16", "float32") and "bfloat16" in case.hardware.chip.family.dtypes:
             message = f"dtype is {dtype_of(talker)}, but the stock talker embeds in bfloat16, so every request fails."
             yield error(talker, "dtype", message, "Set dtype: bfloat16. Our pipeline runs the other two.")
 
@@ -40,7 +41,7 @@ def fp8(case: Case) -> Faults:
     chip = case.hardware.chip
     for stage in case.stages.values():
         for key in stage.pick(("quantization", "quantization_config", "kv_cache_dtype")):
-            if "fp8" not in str(stage[key]).lower():
+            if chip.family.fp8 or "fp8" not in str(stage[key]).lower():
                 continue
             if chip.family is chips.UNKNOWN:
                 yield warning(stage, key, f"{key} asks for fp8, which {chip.name} may lack.", "Remove it.")
