@@ -10,8 +10,8 @@ from npu_tts.errors import NpuTtsError
 from npu_tts.platform import chips, hardware, smi
 from npu_tts.platform.host import has_card, in_dry_run
 
-# An idle card shows up to about 3 GiB in use, for the driver's own tables.
-_IDLE_GIB = 4
+# An idle card shows memory in use for the driver's own tables: about 3 GiB of 64, and 5 of an Ascend 950's 128.
+_IDLE_GIB, _IDLE_SHARE = 4, 1 / 16
 
 
 def checks() -> Iterator[Check]:
@@ -42,7 +42,7 @@ def checks() -> Iterator[Check]:
 
 
 def _card(device: int, card: smi.Card) -> Check:
-    chip = chips.any_chip(card.name)
+    chip = chips.reported(card.name)
     facts = {"device": device, "chip": chip.name, "free_gib": card.free_gib} | asdict(card)
     name = card.name if chip.name in card.name else f"{chip.name} ({card.name})"
     said = f"Device {device}: {name}, {card.free_gib:.1f} of {card.total_gib:.1f} GiB free."
@@ -51,7 +51,10 @@ def _card(device: int, card: smi.Card) -> Check:
         faults.append((f"Its health is {card.health}.", f"See `npu-smi info -t health -i {card.board}`."))
     if chip.family is chips.UNKNOWN:
         faults.append(("It is an unknown chip, so it gets the plain path.", "Expect no graphs and no fused operators."))
-    if card.tenants or card.used_gib > _IDLE_GIB:
+    if chip.family is chips.FIRST:
+        fix = "Expect float16 on the plain path, in `npu-tts speak` and npu_tts.load. vllm-ascend does not support it."
+        faults.append(("It is a first-generation Ascend 910, not an Atlas A2, and has no bfloat16.", fix))
+    if card.tenants or card.used_gib > max(_IDLE_GIB, _IDLE_SHARE * card.total_gib):
         named = ", ".join(f"{tenant.name} (pid {tenant.pid}, {tenant.gib:.1f} GiB)" for tenant in card.tenants)
         fix = "npu-tts plans for the free memory, but the tenants share the compute: prefer an idle device."
         faults.append((f"Other tenants: {named or 'none that this container can see'}.", fix))

@@ -12,7 +12,7 @@ from npu_tts.ops import Target
 from npu_tts.ops.contract import TRITON, dtype_name
 from npu_tts.ops.referee import Referee
 from npu_tts.ops.triton.runners import StandIn, Triton, installed
-from npu_tts.platform.chips import UNKNOWN, family_of
+from npu_tts.platform.chips import family_of
 from npu_tts.platform.host import has_card, in_dry_run
 
 TRITON_VARIABLE = "NPU_TTS_TRITON"
@@ -91,7 +91,7 @@ def open_target(
         npu.config.allow_internal_format = False
         family = family_of(npu.get_device_name(place))
         hardware, dtypes = family.name, family.dtypes
-        if family is UNKNOWN and fused:
+        if family.plain and fused:
             referee.fallbacks.append(f"npu-tts has no fast path for the chip {npu.get_device_name(place)}")
     else:
         hardware, dtypes = place.type, _DTYPES[place.type]

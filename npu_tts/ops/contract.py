@@ -13,7 +13,7 @@ FLOATS = (*HALF, torch.float32)
 NO_BF16 = (torch.float16, torch.float32)
 
 # The usual dtypes by hardware, which is a chip family, "cuda" or "cpu".
-EVERY_ASCEND = {"910B": FLOATS, "A3": FLOATS, "310P": NO_BF16}
+EVERY_ASCEND = {"910B": FLOATS, "A3": FLOATS, "950": FLOATS, "310P": NO_BF16}
 NOT_ASCEND = {"cpu": FLOATS, "cuda": FLOATS}
 # Where our Triton kernels may run. A chip family is here only if `kernels/compile_check.py` passes for it.
 CUDA = {"cuda": FLOATS}

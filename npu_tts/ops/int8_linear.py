@@ -54,7 +54,7 @@ INT8_LINEAR = Operator(
         Form(
             "npu_weight_quant_batchmatmul",
             ascend,
-            {"910B": HALF, "A3": HALF, "310P": (torch.float16,)},
+            {"910B": HALF, "A3": HALF, "950": HALF, "310P": (torch.float16,)},
             {"at most 65535 inputs and outputs": lambda c: max(c.inputs, c.outputs) <= 65535},
         ),
         Form("triton", plan, {"cuda": HALF}),

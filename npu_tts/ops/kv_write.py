@@ -40,7 +40,7 @@ KV_WRITE = Operator(
     "kv_write",
     reference,
     (
-        Form("npu_scatter_pa_kv_cache", paged, {"910B": FLOATS, "A3": FLOATS}),
+        Form("npu_scatter_pa_kv_cache", paged, {"910B": FLOATS, "A3": FLOATS, "950": FLOATS}),
         Form("npu_scatter_nd_update_", scatter, {"310P": NO_BF16}),
     ),
     examples=examples,

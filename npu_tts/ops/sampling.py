@@ -72,6 +72,9 @@ def examples(c: Call, draw: Draw) -> Iterator[tuple[Any, ...]]:
 SAMPLING = Operator(
     "sampling",
     reference,
-    (Form("npu_top_k_top_p", ascend, {"910B": FLOATS, "A3": FLOATS}), Form("topk", on_host, {"cpu": FLOATS})),
+    (
+        Form("npu_top_k_top_p", ascend, {"910B": FLOATS, "A3": FLOATS, "950": FLOATS}),
+        Form("topk", on_host, {"cpu": FLOATS}),
+    ),
     examples=examples,
 )

@@ -32,7 +32,7 @@ def examples(c: Call, draw: Draw) -> Iterator[tuple[Any, ...]]:
     yield (3 * draw(2, 2, c.width),)
 
 
-# Huawei documents it for 910B alone. The other chips and the 310P limit follow vllm-ascend's use of it.
+# CANN's page for aclnnSwiGlu lists these chips. The 310P limit is the one that vllm-ascend keeps to.
 SWIGLU = Operator(
     "swiglu",
     reference,

@@ -46,7 +46,7 @@ def detect() -> Hardware | None:
     if not cards:
         return None
     total = min(card.total_gib for card in cards)
-    return Hardware(chips.any_chip(cards[0].name), total, tuple(card.free_gib for card in cards))
+    return Hardware(chips.reported(cards[0].name), total, tuple(card.free_gib for card in cards))
 
 
 def visible(cards: list[smi.Card]) -> list[smi.Card]:

@@ -2,13 +2,16 @@
 
 import re
 import shutil
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import chain, groupby
 
 from npu_tts.errors import NpuTtsError
 from npu_tts.platform.host import run_briefly
 
 DEADLINE_SECONDS = 20
-_USAGE = re.compile(r"(\d+)\s*/\s*(\d+)")
+_DIGIT = re.compile(r"\d")
+_BETWEEN_HEADINGS = re.compile(r"\([^()]*\)|  ")
 
 
 @dataclass(frozen=True)
@@ -36,26 +39,53 @@ class Card:
 
 
 def parse(text: str) -> list[Card]:
-    """A card takes two rows: its name and health, then its die and memory. A table of processes may follow."""
-    rows = [[cell.strip() for cell in line.strip().strip("|").split("|")] for line in text.splitlines() if "|" in line]
-    rows = [row for row in rows if len(row) >= 3]
-    split = next((index for index, row in enumerate(rows) if row[1].startswith("Process")), len(rows))
-    numbered = [row for row in rows[:split] if row[0][:1].isdigit()]
+    """The table of cards, and that of processes if one follows. Columns are found by their headings."""
     try:
-        cards = [_card(*pair) for pair in zip(numbered[::2], numbered[1::2], strict=True)]
-        for ids, pid, name, memory, *_ in rows[split + 1 :]:
+        records = list(_records(text))
+        cards = [_card(record) for record in records if "Process id" not in record]
+        for process in (record for record in records if "Process id" in record):
             for card in cards:
-                if ids.split() == [str(card.board), str(card.die)]:
-                    card.tenants.append(Tenant(int(pid), name, int(memory) / 1024))
-    except (ValueError, IndexError):
+                if (card.board, card.die) == _place(process):
+                    memory = process["Process memory"]
+                    gib = int(memory) / 1024 if memory.isdecimal() else 0
+                    card.tenants.append(Tenant(int(process["Process id"]), process["Process name"], gib))
+    except (ValueError, KeyError):
         raise NpuTtsError("npu-smi info prints a table that npu-tts cannot read.") from None
     return cards
 
 
-def _card(first: list[str], second: list[str]) -> Card:
-    board, name = first[0].split(maxsplit=1)
-    used, total = _USAGE.findall(second[-1])[-1]  # HBM where there is a column for it
-    return Card(int(board), int(second[0].split()[0]), name, first[1], int(total) / 1024, int(used) / 1024)
+def _records(text: str) -> Iterator[dict[str, str]]:
+    """Each entry's values by heading. An entry takes as many rows as its table's headings, which hold no digit."""
+    rows = [line.strip().removeprefix("|").removesuffix("|").split("|") for line in text.splitlines()]
+    headings: list[list[str]] = []
+    for is_data, group in groupby((row for row in rows if len(row) > 1), lambda row: bool(_DIGIT.search("".join(row)))):
+        if not is_data:
+            headings = list(group)
+            continue
+        data = list(group)
+        if not headings or len(data) % len(headings):
+            raise ValueError("rows that do not fit the headings")
+        for start in range(0, len(data), len(headings)):
+            pairs = zip(chain(*headings), chain(*data[start : start + len(headings)]), strict=True)
+            yield {name: value for heading, cell in pairs for name, value in _fields(heading, cell)}
+
+
+def _fields(heading: str, cell: str) -> Iterator[tuple[str, str]]:
+    """One cell may hold several columns. Units are dropped: `HBM-Usage(MB)` is `HBM-Usage`."""
+    names = [name.strip() for name in _BETWEEN_HEADINGS.split(heading) if name.strip()]
+    joined = "/".join(part.strip() for part in cell.split("/"))
+    return zip(names, joined.split(maxsplit=len(names) - 1) or [""], strict=False)
+
+
+def _place(record: dict[str, str]) -> tuple[int, int]:
+    """The board and the die. An Ascend 950 has no column for the die."""
+    return int(record.get("NPU") or record["NPU ID"]), int(record.get("Chip", 0))
+
+
+def _card(record: dict[str, str]) -> Card:
+    memory = record.get("HBM-Usage", "0/0")
+    used, total = map(int, (record["Memory-Usage"] if memory == "0/0" else memory).split("/"))
+    return Card(*_place(record), record["Name"], record["Health"], total / 1024, used / 1024)
 
 
 def ask() -> str | None:
