@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_tts.dryrun import ai_cpu, capture, places, runtime, sized
+from npu_tts.dryrun import ai_cpu, capture, places, reported, runtime, sized
 from npu_tts.dryrun.findings import Progress, note
 from npu_tts.dryrun.vendor.registry import TRAINING_CHIPS
 
@@ -23,6 +23,8 @@ _UPLOAD = "Make the tensor once, before the loop, or copy from pinned memory wit
 _SIZED = "The result's size depends on data. Keep shapes fixed, with torch.where or masked_fill."
 _SYNCHRONIZE = "Wait only where the host needs a result."
 _LEGACY = "Set torch.npu.config.allow_internal_format = False and jit_compile=False, or keep it out of the graph."
+# op-plugin, LSTMKernelNpuOpApi.cpp and GRUKernelNpuOpApi.cpp. torch-npu warns of the LSTM's layers only, and only once.
+_RECURRENT = "Use float16 or float32 throughout, and give an LSTM one layer, one direction and biases in each module."
 _NOISE = "Draw noise outside the graph and pass it in: argmax(probabilities / exponential noise) is a sample."
 # torch-npu refuses the first in a capture. It accepts the second, but users report that a card does not:
 # vllm-project/vllm-omni, pull requests 7546 and 7696.
@@ -54,6 +56,7 @@ def after_torch_npu(op: Any, seen: int) -> None:
     elif seen & runtime.WAITED:
         _waited(op, seen)
     if seen & runtime.LEGACY and op.namespace == "aten" and op.overloadpacket not in _NO_WORK:
+        note("aclop_fallback", op._schema.name, _RECURRENT if op.overloadpacket in (aten.lstm, aten.gru) else None)
         note(
             "not_for_graphs",
             f"{op._schema.name} runs as a legacy operator, which a capture refuses",
@@ -93,6 +96,8 @@ def in_call(op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         Progress.work += 1
     if packet in _MAYBE_AI_CPU:
         _on_ai_cpu(op, args, kwargs)
+    if packet._qualified_op_name in reported.BY_OPERATOR:
+        reported.check(packet._qualified_op_name, args, result)
     if isinstance(result, Tensor) and not result.is_cpu:
         asked = packet in _COPIES and any(arg is torch.float64 for arg in (*args, kwargs.get("dtype")))
         if result.dtype in _DOUBLES or asked:

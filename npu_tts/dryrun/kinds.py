@@ -19,6 +19,7 @@ KINDS = {
     "contract_violation": Kind(
         None, "Keep the call within the vendor's contract for this chip, or use plain PyTorch there."
     ),
+    "reported_fault": Kind(None, "People have seen this call fail on a card. Write it another way."),
     "frozen_value": Kind(
         None, "A replay keeps the capture's numbers and addresses. Hold this in a device tensor, and set it with copy_."
     ),
@@ -40,6 +41,11 @@ KINDS = {
     ),
     "blocking_call": Kind(
         WAIT, "The host waits here. In a loop, keep the value on the device or copy from pinned memory."
+    ),
+    "aclop_fallback": Kind(
+        WAIT,
+        "torch-npu runs this as a legacy operator, which no graph can hold. Set torch.npu.config.allow_internal_format "
+        "= False and jit_compile=False. If it stays, write it with other operators.",
     ),
     "ai_cpu": Kind(WAIT, "Give it a dtype that the AI Core has."),
     "float64": Kind(1, "Use float32, or do this on the host. The NPU casts to float32 when asked for float64."),

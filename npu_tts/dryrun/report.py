@@ -116,11 +116,16 @@ class Tally:
         return Report(self._chip, totals, kernels, findings.ranked(entries), steps, _modules(entries), verdicts)
 
 
+def legend() -> tuple[str, list[str]]:
+    """Inside a dry run: the chip, and the name of each counter after the totals."""
+    return json.loads(Path(os.environ[DRY_RUN_VARIABLE], _LEGEND_FILE).read_bytes())
+
+
 def counted_apart(folder: Path) -> dict[str, str]:
     """The variables that keep a child's work out of this run's totals. It counts into `folder`."""
     if not in_dry_run():
         return {}
-    Tally.create(folder, *json.loads(Path(os.environ[DRY_RUN_VARIABLE], _LEGEND_FILE).read_bytes()))
+    Tally.create(folder, *legend())
     return {DRY_RUN_VARIABLE: str(folder)}
 
 

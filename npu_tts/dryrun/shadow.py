@@ -16,6 +16,7 @@ from npu_tts.dryrun import (
     findings,
     generators,
     habits,
+    limits,
     runtime,
     sabotage,
     sized,
@@ -26,7 +27,6 @@ from npu_tts.dryrun import (
 )
 from npu_tts.dryrun.hooks import after_import, follow
 from npu_tts.dryrun.values import leaves, on_device, on_host
-from npu_tts.dryrun.vendor.registry import TRAINING_CHIPS
 
 aten = torch.ops.aten
 Key = torch._C.DispatchKey
@@ -36,6 +36,7 @@ _NO_VALUES = {
     *(aten.set_, aten._unsafe_view, aten.record_stream, aten.is_pinned, aten._pin_memory),
     *(aten._local_scalar_dense, aten._has_compatible_shallow_copy_type),
 }
+_TRITON_CHIPS = ("910B", "A3")  # those for which our kernels pass the compile check
 _UNUSABLE = object()
 _CHECKS = (RuntimeError, torch.linalg.LinAlgError)  # what torch raises about a value
 
@@ -85,6 +86,8 @@ def _through_torch_npu(op: Any, args: Any, kwargs: dict[str, Any], values_follow
     else:
         seen = runtime.library.standin_leave()
     if seen:
+        if seen & (runtime.REFUSED | runtime.LEGACY):
+            limits.check(op, args, seen)
         habits.after_torch_npu(op, seen)
     return _UNUSABLE if instead or (seen & runtime.SIZED and sized.is_replaced(op)) else result
 
@@ -166,8 +169,8 @@ launch = functools.partial(_launch, "stand_in")
 
 def launch_triton(kernel: Callable[..., object], *args: Any) -> None:
     """The same for one of our own. It would take a host tensor's address for a device's."""
-    if runtime.chip_family not in TRAINING_CHIPS or any(isinstance(arg, Tensor) and arg.is_cpu for arg in args):
-        message = f"a Triton kernel needs one of the chips {', '.join(TRAINING_CHIPS)}, and every tensor on it"
+    if runtime.chip_family not in _TRITON_CHIPS or any(isinstance(arg, Tensor) and arg.is_cpu for arg in args):
+        message = f"a Triton kernel needs one of the chips {', '.join(_TRITON_CHIPS)}, and every tensor on it"
         findings.note("contract_violation", message)
         raise vendor.ContractError(f"dry run: {message}")
     wrong = sabotage.strike(f"triton.{kernel.__name__}", sabotage.rows(args), capture.capturing())
@@ -201,6 +204,7 @@ def attach() -> tuple[Shadow, torch.library.Library]:
     npu = torch.get_device_module("npu")
     capture.attach(npu, habits.capture_ends)
     generators.attach(npu)
+    limits.attach()
     spans.attach()
     transfer.attach(torch)
     for owner in (npu, npu.Stream, npu.Event):

@@ -1,6 +1,5 @@
 """A report as the terminal shows it: what to mend first, where the launches go, and the verdict."""
 
-import re
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,7 +12,7 @@ _FINDINGS, _STEPS, _MODULES = 12, 12, 6  # rows shown; the report file has them 
 
 
 def _where(place: Json) -> str:
-    path = Path(re.sub(r".*-packages/", "", place["file"]))
+    path = Path(place["file"].rpartition("-packages/")[2])
     return f"{path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path}:{place['line']}"
 
 

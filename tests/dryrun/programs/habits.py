@@ -59,6 +59,19 @@ with contextlib.suppress(RuntimeError):
 packed = nn.utils.rnn.pack_padded_sequence(torch.ones(3, 2, 4).npu(), [3, 1])
 nn.GRU(4, 4).npu()(packed)  # contract_violation 1
 nn.LSTM(4, 4).npu()(packed)
+deep = nn.LSTM(16, 4, num_layers=2).half().npu()
+for _ in range(2):  # torch-npu's own warning comes only once
+    deep(x)  # aclop_fallback 2
+nn.GRU(16, 4).bfloat16().npu()(x.bfloat16())  # aclop_fallback 1
+phase = torch.rand(1, 9, 2400, device="npu")
+F.interpolate(phase, scale_factor=1 / 480, mode="linear")  # reported_fault 1
+F.interpolate(phase, size=8, mode="linear")  # reported_fault 1
+F.interpolate(phase, scale_factor=1 / 50, mode="linear"), F.interpolate(phase[..., :5], size=2400, mode="linear")
+F.interpolate(phase, scale_factor=1 / 480, mode="nearest"), (phase[..., 239::480] + phase[..., 240::480]) / 2
+heads, table = torch.ones(4, 16, 2, 64, device="npu"), torch.ones(4, 1, 2, 64, device="npu")
+torch.ops.npu.npu_rotary_mul(heads, table, table)  # reported_fault 1
+torch.ops.npu.npu_rotary_mul(heads[:1], table[:1], table[:1])
+torch.ops.npu.npu_rotary_mul(heads.transpose(1, 2).contiguous(), table.view(4, 2, 1, 64), table.view(4, 2, 1, 64))
 with torch.utils._python_dispatch._disable_current_modes():
     garbage = y + y
 garbage + 1  # unknown_values 1
