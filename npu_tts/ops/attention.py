@@ -136,7 +136,7 @@ ATTENTION = Operator(
     "attention",
     reference,
     (
-        Form("npu_fused_infer_attention_score", fused_infer, {"910B": HALF, "A3": HALF}, _HEAD_LIMITS),
+        Form("npu_fused_infer_attention_score", fused_infer, {"910B": HALF, "A3": HALF, "950": HALF}, _HEAD_LIMITS),
         Form("npu_incre_flash_attention", incremental, {"310P": (torch.float16,)}, _ONE_QUERY | _HEAD_LIMITS),
         Form("triton", plan, CUDA, {**_ONE_QUERY, **COMMON_HEADS, "a paged cache": lambda c: c.paged}),
         Form("torch", native, NOT_ASCEND),
