@@ -26,7 +26,7 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _OUTPUT = click.Path(dir_okay=False, path_type=Path)
 _STREAMS: click.ParamType = click.IntRange(1, sweep.MAX_STREAMS)
 _REQUEST = ("voice", "language", "instruct", "ref_audio", "ref_text", "max_frames")
-_LOAD = ("device", "dtype", "batch_size", "max_length", "chunk_frames", "flow_steps")  # as `load` takes them
+_LOAD = ("device", "dtype", "batch_size", "max_length", "chunk_frames", "flow_steps", "lora")  # for `load`
 _ENGINE = (*_LOAD, "eager", "no_fused", "no_triton", "int8", "nz", "baseline")
 _SERVER = ("api_key", "body", "timeout")
 
@@ -76,7 +76,8 @@ def _json_object(ctx: click.Context, param: click.Parameter, value: str | None) 
 @click.option("--batch-size", type=int, help="The engine's slots. [default: the most streams]")
 @click.option("--max-length", default=1024, help="Positions in a slot.")
 @click.option("--chunk-frames", default=8, help="Frames between two waits for the device.")
-@click.option("--flow-steps", type=int, help="As for speak, like the next seven.")
+@click.option("--lora", metavar="PATH", help="As for speak, like the next eight.")
+@click.option("--flow-steps", type=int)
 @click.option("--dtype")
 @click.option("--device")
 @click.option("--eager", is_flag=True)

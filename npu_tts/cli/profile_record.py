@@ -22,6 +22,7 @@ _ENGINE = (
     "chunk_frames",
     "max_length",
     "flow_steps",
+    "lora",
     "dtype",
     "device",
     "eager",
@@ -55,6 +56,7 @@ _OPTIONS = (
     click.option("--chunk-frames", type=int, default=8, show_default=True, help="Frames between two waits."),
     click.option("--max-length", type=int, default=4096, show_default=True, help="As in speak."),
     click.option("--flow-steps", type=int, help="As in speak."),
+    click.option("--lora", metavar="PATH", help="As in speak."),
     *(click.option(f"--{name}", help="As in speak.") for name in ("dtype", "device")),
     *(
         click.option(f"--{name}", is_flag=True, help="As in speak.")
