@@ -7,7 +7,7 @@ from pathlib import Path
 from npu_tts.config import ports, stock_pipelines
 from npu_tts.config.stock_pipelines import Kind
 from npu_tts.errors import InputError
-from npu_tts.platform.model_files import member_in, member_patterns, read_json
+from npu_tts.platform.model_files import MissingFile, adapter_in, member_in, member_patterns, read_json, uses_modelscope
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +51,8 @@ def found(path: Path) -> Model | None:
 def at(path: Path) -> Model | None:
     """None for a model that no port takes. Raises InputError if there is no model at all."""
     if (model := described(reader(path)) or found(path)) is None:
+        if adapter_in(path) and not (path / "config.json").exists():
+            raise InputError(f"{path} is a LoRA adapter. Give the model that it was trained on, and this as --lora.")
         read_json(path / "config.json")
     return model
 
@@ -74,35 +76,54 @@ def collection_of(name: str) -> Model | None:
     return next((model for model in every_model() if model.hub_id.lower().startswith(f"{repository}:")), None)
 
 
-def path_of(name: str) -> Path | None:
-    """A folder or a model file, or a hub id's in Hugging Face's cache."""
+def path_of(name: str, revision: str | None = None) -> Path | None:
+    """A folder or a model file, or a hub id's in that hub's cache, where it may be there only in part."""
     if path := local_path(name):
         return path
+    repository, _, member = name.partition(":")
+    folder = _modelscope_cached(repository, revision) if uses_modelscope() else _cached(repository, member, revision)
+    return member_in(folder, member) if folder and member else folder
+
+
+def _cached(repository: str, member: str, revision: str | None) -> Path | None:
     from huggingface_hub import snapshot_download, try_to_load_from_cache
 
-    repository, _, member = name.partition(":")
     for file in ("config.json", *(f"{p.config_folder}/config.json" for p in ports.registered() if p.config_folder)):
         try:
-            cached = try_to_load_from_cache(repository, file)
+            cached = try_to_load_from_cache(repository, file, revision=revision)
         except ValueError as error:
-            raise InputError(f"{name} is neither a folder nor a hub id: {error}") from None
+            raise InputError(f"{repository} is neither a folder nor a hub id: {error}") from None
         if isinstance(cached, str) and not member:
             return Path(cached).parents[file.count("/")]
     if not member:
         return None
     try:
-        folder = snapshot_download(repository, allow_patterns=member_patterns(member), local_files_only=True)
+        only = member_patterns(member)
+        return Path(snapshot_download(repository, revision=revision, allow_patterns=only, local_files_only=True))
     except OSError:  # it is not in the cache
         return None
-    return member_in(Path(folder), member)
 
 
-def find(name: str) -> Model | None:
-    """By its config files or its released name. None if it is some other model."""
+def _modelscope_cached(repository: str, revision: str | None) -> Path | None:
+    """Its cache has had several layouts, and only its own client knows them all."""
+    try:
+        import modelscope
+
+        return Path(modelscope.snapshot_download(repository, revision=revision, local_files_only=True))
+    except Exception:  # it is not installed, or has not got the model. Each of its releases raises another kind
+        return None
+
+
+def find(name: str, revision: str | None = None) -> Model | None:
+    """By its config files or its released name. None if it is some other model, or too little is downloaded to tell."""
     if not Path(name).exists():
         for model in every_model():
             if name.lower() in (model.hub_id.lower(), model.name.lower()):
                 return model
-    if path := path_of(name):
-        return at(path)
+    if path := path_of(name, revision):
+        try:
+            return at(path)
+        except MissingFile:
+            if local_path(name):
+                raise
     return replace(collection, hub_id=name) if (collection := collection_of(name)) else None

@@ -3,7 +3,7 @@
 import functools
 import logging
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -54,6 +54,11 @@ class Port:
     finds: Callable[[Path], Release | None] = lambda path: None  # for a file, or a folder with no config.json
     check: Callable[[Path], object] = lambda path: None  # raises InputError for what `Release.files` cannot show
     adapter: str = "npu_tts.serving.adapter:DefaultAdapter"  # reads the speech API's fields, as "module:name"
+    more_files: Callable[[Path], Iterable[Path]] = lambda path: ()  # that it needs, if their place depends on the path
+    # As "module:name". Given the checkpoint, it raises what the loader would. `doctor` calls it in a child, with torch.
+    check_tensors: str | None = None
+    # Its `Family.decoder_options`, for `config lint`: each with its type or its range. None leaves them to the server.
+    options: Mapping[str, type | range] | None = None
 
     @property
     def pipeline(self) -> str:

@@ -1,35 +1,87 @@
-"""A model's missing or cut files."""
+"""A model's missing or cut files, and tensors that its loader would refuse."""
 
+import sys
 from collections.abc import Iterator
+from pathlib import Path
 
 from npu_tts.config import models
 from npu_tts.doctor.check import Check
 from npu_tts.errors import InputError
-from npu_tts.platform.model_files import check_whole
+from npu_tts.platform.host import run_briefly
+from npu_tts.platform.model_files import MissingFile, adapter_in, check_whole, first_of, shards_of, uses_modelscope
+
+_REFUSED = "refused: "
+# The working folder must not shadow a package.
+_PROGRAM = f"""
+import pathlib, pkgutil, sys
+sys.path.remove("")
+from npu_tts.errors import InputError
+from npu_tts.platform.host import hide_unusable_torch_npu
+hide_unusable_torch_npu()
+try:
+    pkgutil.resolve_name(sys.argv[1])(pathlib.Path(sys.argv[2]))
+except InputError as error:
+    sys.exit(f"{_REFUSED}{{error}}")
+"""
 
 
-def checks(name: str) -> Iterator[Check]:
-    folder = models.path_of(name)
+def checks(name: str, deadline: float | None = None, revision: str | None = None) -> Iterator[Check]:
+    """With a `deadline`, the loader itself reads the tensors' names and shapes, in a child process."""
+    folder = models.path_of(name, revision)
     if folder is None:
-        yield Check("model", "note", f"{name} is not in Hugging Face's cache, so its files were not checked.")
+        hub = "ModelScope" if uses_modelscope() else "Hugging Face"
+        yield Check("model", "note", f"{name} is not in {hub}'s cache, so its files were not checked.")
         return
+    model, files = None, []
+    faults: dict[Path | None, Exception] = {}
     try:
         if model := models.at(folder):
             model.port.check(folder)
+        else:
+            message = f"{folder} is not a model that npu-tts knows, so missing files cannot be told."
+            yield Check("model", "warning", message)
+        files = _files(model, folder)
     except (InputError, OSError) as error:
-        yield Check("model", "error", str(error))
-        return
-    if model is None:
-        yield Check("model", "warning", f"{folder} is not a model that npu-tts knows, so missing files cannot be told.")
-    needed = model.files if model else ()
-    paths = [next((folder / n for n in names if (folder / n).exists()), folder / names[0]) for names in needed]
-    faults = []
-    for path in paths or sorted(folder.glob("*.safetensors")):
+        faults[None] = error
+    for path in files:
         try:
             check_whole(path)
+            files += [shard for shard in shards_of(path) if shard != path]  # so this loop comes to them too
         except (InputError, OSError) as error:
-            faults.append(Check("model", "error", str(error), facts={"file": str(path)}))
-    yield from faults
+            faults[path] = error
+
+    awaited = [] if models.local_path(name) else [at for at, e in faults.items() if _awaited(at, e, folder)]
+    if awaited:
+        yield Check("model", "warning", f"{name} is only partly downloaded. Its next start downloads the rest.")
+    for at, fault in faults.items():
+        if at not in awaited:
+            yield Check("model", "error", str(fault), facts={"file": str(at)} if at else {})
     if model and not faults:
-        files = f"{len(paths)} files" if paths else "files"
-        yield Check("model", "ok", f"{folder} has the layout of {model.name}, and its {files} are whole.")
+        whole = f"{len(files)} files" if files else "files"
+        fine = Check("model", "ok", f"{folder} has the layout of {model.name}, and its {whole} are whole.")
+        yield (deadline and _ask_loader(model, folder, deadline)) or fine
+
+
+def _files(model: models.Model | None, folder: Path) -> list[Path]:
+    if model is None:
+        return sorted(folder.glob("*.safetensors"))
+    files = [*(first_of(folder, names) for names in model.files), *model.port.more_files(folder)]
+    adapter = "lora" in (model.port.options or ()) and adapter_in(folder)
+    return [*dict.fromkeys([*files, adapter] if adapter else files)] or sorted(folder.glob("*.safetensors"))
+
+
+def _awaited(path: Path | None, fault: Exception, folder: Path) -> bool:
+    """A hub's client brings the files that its cache lacks. It does not mend one that is there."""
+    return isinstance(fault, MissingFile) and (path is None or path.is_relative_to(folder))
+
+
+def _ask_loader(model: models.Model, folder: Path, deadline: float) -> Check | None:
+    if not model.port.check_tensors:
+        return None
+    status, output = run_briefly([sys.executable, "-c", _PROGRAM, model.port.check_tensors, str(folder)], deadline)
+    if status == 1 and _REFUSED in output:
+        return Check("model", "error", output.partition(_REFUSED)[2].strip())
+    if status == 0:
+        return None
+    cause = f"no end after {deadline:g} s" if status is None else output.strip().rpartition("\n")[2][:300]
+    return Check("model", "warning", f"The files of {folder} are whole, but its tensors were not checked: {cause}")

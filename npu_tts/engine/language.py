@@ -13,12 +13,13 @@ import torch
 from torch import Tensor
 
 from npu_tts.engine.device import open_target
-from npu_tts.engine.loading import open_checked
+from npu_tts.engine.loading import lora_option, open_checked
 from npu_tts.engine.token_loop import TokenJob, TokenLoop
 from npu_tts.errors import InputError, SynthesisError
 from npu_tts.layers.sampler import Sampling
 from npu_tts.models.checkpoint import locate
 from npu_tts.models.language import Head, read_config
+from npu_tts.platform.model_files import ADAPTER_FILES
 
 Tokens = Sequence[int] | Tensor | np.ndarray
 
@@ -182,6 +183,7 @@ def load_language_model(
     stop_tokens: Tokens | None = None,
     head: torch.nn.Linear | None = None,
     feedback: torch.nn.Embedding | None = None,
+    lora: str | os.PathLike[str] | None = None,
     graphs: bool = True,
     fused: bool = True,
     triton: bool = True,
@@ -199,7 +201,7 @@ def load_language_model(
     of its own. `stop_tokens` default to the checkpoint's, or with a `head` to none. The rest is as for `load`.
     """
     target = open_target(device, dtype, fused, triton, nz=nz)
-    folder = locate(model, only=["*.json", "model*.safetensors"])
+    folder = locate(model, only=["*.json", "model*.safetensors", *ADAPTER_FILES])
     if not any(folder.glob("model*.safetensors")):  # many repositories hold both formats
         folder = locate(model, only=["*.json", "pytorch_model*.bin"])
     config = read_config(folder)
@@ -215,4 +217,5 @@ def load_language_model(
         raise InputError("Every token that the model may choose is a stop token.")
     settings: dict[str, Any] = {"slots": batch_size, "max_length": max_length, "chunk": chunk_tokens, "graphs": graphs}
     settings |= {"stops": choices, "tokens": some, "head": own, "off": off, "strict": strict, "self_check": self_check}
+    settings |= lora_option(lora)
     return LanguageModel(open_checked(TokenLoop, folder, target, **settings), tokens, own is not None)

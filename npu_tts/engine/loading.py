@@ -16,8 +16,9 @@ from npu_tts.engine.selfcheck.switches import Switches
 from npu_tts.engine.selfcheck.verdicts import MEMORY_ADVICE, brief, out_of_memory
 from npu_tts.engine.synthesizer import Synthesizer, prepare
 from npu_tts.errors import NpuTtsError
-from npu_tts.models import Request, family_of
+from npu_tts.models import Request
 from npu_tts.models.checkpoint import locate
+from npu_tts.models.families import frontend_of
 from npu_tts.ops import Target
 
 
@@ -71,6 +72,11 @@ def _device_error(ruling: Ruling, message: str) -> NpuTtsError:
     return NpuTtsError(f"The device failed while loading the model ({brief(message)}). {advice} to find a way round.")
 
 
+def lora_option(lora: object) -> dict[str, Any]:
+    """A start-up option is a JSON value, and a model that takes no adapter is told of none."""
+    return {} if lora is None else {"lora": os.fspath(lora) if isinstance(lora, os.PathLike) else lora}
+
+
 def load(
     model: str | os.PathLike[str],
     *,
@@ -78,6 +84,7 @@ def load(
     dtype: str | torch.dtype | None = None,
     batch_size: int = 8,
     max_length: int = 4096,
+    lora: str | os.PathLike[str] | None = None,
     chunk_frames: int = 8,
     graphs: bool = True,
     fused: bool = True,
@@ -99,7 +106,7 @@ def load(
     lays weights out in Ascend's tiles, which by default only 310P does.
     `stage_graphs` cuts a frame's graph into one per stage, for a profiler to tell apart. A `trial` request is checked
     first, so that a mistyped voice does not wait for the captures. `options` are the model's own start-up settings,
-    which its page in docs/ lists.
+    which its page in docs/ lists. `lora` is an adapter, which is merged into the weights as they load.
 
     On a card, each fast path first has to pass a self-check, whose verdicts are cached. `off` names single paths to
     leave out, and `strict` makes a fallback an error. docs/self-check.md has these, and their environment variables.
@@ -107,7 +114,8 @@ def load(
     started = time.perf_counter()
     target = open_target(device, dtype, fused, triton, int8, nz)
     folder = locate(model)
-    frontend = family_of(folder).frontend(folder)
+    options |= lora_option(lora)
+    frontend = frontend_of(folder, options)
     if trial:
         prepare(frontend, trial)
     before_engine = time.perf_counter() - started

@@ -20,6 +20,7 @@ from npu_tts.graph import Graphed
 from npu_tts.graph.transfer import download
 from npu_tts.layers.sampler import Sampling
 from npu_tts.models.language import Backbone, Head, Turn, open_weights, read_config
+from npu_tts.models.lora import find_adapter
 from npu_tts.ops import Target
 from npu_tts.profiler import stage
 
@@ -57,6 +58,7 @@ class TokenLoop:
         stops: Sequence[int],
         tokens: Tensor | None,
         head: Head | None,
+        lora: str | None = None,
     ) -> None:
         started = time.perf_counter()
         check_sizes(slots, max_length, chunk)
@@ -66,7 +68,7 @@ class TokenLoop:
         self._running: dict[int, TokenJob] = {}
         self._between = BetweenSteps()
         with on_device(target.device):
-            read = open_weights(folder, self.config)
+            read = open_weights(folder, self.config, find_adapter(lora, folder))
             head = head or Head.of(self.config, read, tokens)
             allowed = torch.ones(2, len(head.weight), dtype=torch.bool)  # while it may not stop, and once it may
             allowed[0, list(stops)] = False

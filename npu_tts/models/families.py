@@ -1,13 +1,16 @@
 """Which families there are, and which one a checkpoint or a release's name belongs to."""
 
+import inspect
 import pkgutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from npu_tts.config import models, ports
 from npu_tts.errors import InputError
 from npu_tts.models.checkpoint import read_json
-from npu_tts.models.interface import Family
+from npu_tts.models.interface import Family, Frontend
+from npu_tts.platform.outputs import require_empty
 
 
 def family_in(port: ports.Port) -> Family:
@@ -27,6 +30,13 @@ def family_of(checkpoint: Path) -> Family:
     raise InputError(f"{checkpoint / 'config.json'} describes a model that npu-tts lacks: {found}. It has: {known}.")
 
 
+def frontend_of(checkpoint: Path, options: Mapping[str, Any]) -> Frontend:
+    """A frontend gets those start-up options that it names as parameters. An adapter may call for another prompt."""
+    build: Any = family_of(checkpoint).frontend
+    named = inspect.signature(build).parameters
+    return build(checkpoint, **{name: value for name, value in options.items() if name in named})
+
+
 def _releases() -> Iterator[tuple[Family, str, str]]:
     for family in map(family_in, ports.registered()):
         yield from ((family, release, alias) for release, alias in family.releases.items())
@@ -39,8 +49,7 @@ def make_checkpoint(name: str, folder: Path, size: str = "tiny", seed: int = 0, 
     """
     if size not in ("tiny", "deep", "real"):
         raise InputError(f"Unknown size {size!r}. Use tiny, deep or real.")
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise InputError(f"{folder} exists and is not an empty folder. Name a new one: nothing is overwritten.")
+    require_empty(folder)
     wanted = name.rpartition("/")[2].lower()
     for family, release, alias in _releases():
         if wanted in (release.lower(), alias) and family.synthesise_checkpoint:

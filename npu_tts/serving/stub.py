@@ -31,16 +31,24 @@ def needed_for(name: str, revision: str | None) -> Path | None:
 
 
 def write(folder: Path, checkpoint: Path, architecture: str) -> None:
-    """The tokenizer counts bytes, which is then what a response's `usage` gives."""
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as ARCHITECTURES
 
     model_type = next(kind for kind, name in ARCHITECTURES.items() if name == architecture)
     config = {"model_type": model_type, "architectures": [architecture], "max_position_embeddings": _POSITIONS}
     (folder / "config.json").write_text(json.dumps(config | {_KEY: str(checkpoint.absolute())}))
+    write_tokenizer(folder)
+
+
+def write_tokenizer(folder: Path) -> str:
+    """One of bytes, for vLLM to start with. On our pipeline it encodes nothing, since the frontend reads the text.
+
+    vLLM then never opens the checkpoint's own, which may name code that it would have to be told to trust.
+    """
     tokenizer = Tokenizer(BPE({byte: token for token, byte in enumerate(sorted(ByteLevel.alphabet()))}, []))
     tokenizer.pre_tokenizer = ByteLevel(add_prefix_space=False)
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))
+    return str(folder)
 
 
 def checkpoint_of(model_config: Any) -> Path:

@@ -1,24 +1,23 @@
 """A transformers folder: its config, as 4.x or 5.x writes it, and its weights, in one file or several."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-from torch import Tensor
 
 from npu_tts.errors import InputError
 from npu_tts.layers.sampler import Sampling
 from npu_tts.layers.transformer import Shapes, StackShape
 from npu_tts.models.checkpoint import Weights, parsing, read_json
 from npu_tts.models.language import rope
+from npu_tts.models.lora import Adapter
+from npu_tts.platform.model_files import WEIGHT_FILES, first_of
 
 EMBEDDINGS, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _TITLES = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3"}
 _QKV = ("self_attn.q", "self_attn.k", "self_attn.v")
 _NEVER_NULL = ("rope_theta", "rms_norm_eps")  # for any other key, null is the same as left out
-_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
 @dataclass(frozen=True)
@@ -113,25 +112,9 @@ def _window(config: Mapping[str, Any]) -> int | None:
     return _count(config, "sliding_window", 4096) if config.get("use_sliding_window") and slides else None
 
 
-def open_weights(folder: Path, config: LanguageConfig) -> Callable[[str], Tensor]:
-    """Gives a tensor by its name. One that the model has no use for is a warning, as in transformers."""
-    expected = config.tensors()
-    for name in _WEIGHT_FILES:
-        if (folder / name).exists():
-            return Weights(folder / name, expected, exact=False)
-        if (index := folder / f"{name}.index.json").exists():
-            return _open_shards(index, expected)
-    raise InputError(f"{folder / _WEIGHT_FILES[0]} is missing. Download the whole model folder.")
-
-
-def _open_shards(index: Path, expected: Shapes) -> Callable[[str], Tensor]:
-    homes = read_json(index).get("weight_map")
-    shards: dict[str, Shapes] = {}
-    for name, shape in expected.items():
-        home = homes.get(name) if isinstance(homes, dict) else None
-        if not isinstance(home, str) or Path(home).name != home:
-            raise InputError(f"{index} names no file beside it for the tensor {name}.")
-        shards.setdefault(home, {})[name] = shape
-    files = {home: Weights(index.with_name(home), shapes, exact=False) for home, shapes in shards.items()}
-    readers = {name: files[home] for home, shapes in shards.items() for name in shapes}
-    return lambda name: readers[name](name)
+def open_weights(folder: Path, config: LanguageConfig, adapter: Adapter | None = None) -> Weights:
+    """A tied head is read under its own name too, since an adapter may change it apart from the embeddings."""
+    weights = Weights(first_of(folder, WEIGHT_FILES), config.tensors(), ties={HEAD: EMBEDDINGS} if config.tied else {})
+    if adapter:
+        adapter.merge_into(weights, ("", "model."))
+    return weights

@@ -18,6 +18,7 @@ from npu_tts.layers.kv_cache import PagedCache
 from npu_tts.layers.linear import Linear
 from npu_tts.layers.sampler import Sampler, Sampling
 from npu_tts.layers.transformer import Rotary, Stack
+from npu_tts.models.checkpoint import Weights
 from npu_tts.models.language.checkpoint import EMBEDDINGS, HEAD, LanguageConfig
 from npu_tts.models.probe import choose
 from npu_tts.ops import Guards, Target
@@ -35,11 +36,12 @@ class Head(NamedTuple):
     bias: Tensor | None = None
 
     @classmethod
-    def of(cls, config: LanguageConfig, read: Callable[[str], Tensor], tokens: Tensor | None = None) -> "Head":
+    def of(cls, config: LanguageConfig, read: Weights, tokens: Tensor | None = None) -> "Head":
         """The checkpoint's own, cut down to `tokens`."""
         rows = slice(None) if tokens is None else tokens
         embeddings = read(EMBEDDINGS)[rows]
-        return cls(embeddings if config.tied else read(HEAD)[rows], embeddings)
+        shared = config.tied and not read.changes.keys() & {EMBEDDINGS, HEAD}
+        return cls(embeddings if shared else read(HEAD)[rows], embeddings)
 
 
 class Turn(NamedTuple):

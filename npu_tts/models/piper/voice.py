@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Meta, Struct, field
 
 from npu_tts.errors import InputError
-from npu_tts.platform.model_files import read_json
+from npu_tts.platform.model_files import MissingFile, read_json
 
 # VITS's steps are 256 samples. Eight make a frame about as long as the other models', so limits in frames carry over.
 FRAME_STEPS = 8
@@ -86,7 +86,7 @@ def read_voice(path: Path) -> Voice:
         raise InputError(f"{path} holds {1 + len(others)} voices ({names}). Give the .onnx file of one.")
     described = file.with_name(f"{file.name}.json")
     if not described.is_file():
-        raise InputError(
+        raise MissingFile(
             f"{described} is missing. A Piper voice is two files, so download that one too. "
             "npu-tts takes no other kind of ONNX model."
         )

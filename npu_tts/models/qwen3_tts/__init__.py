@@ -4,20 +4,22 @@ This file is its registration, so it imports no torch.
 """
 
 from dataclasses import replace
+from pathlib import Path
 
 from npu_tts.config.ports import Port, Reader, Release
+from npu_tts.platform.model_files import WEIGHT_FILES
 
 _FILES = (
-    *("config.json", "generation_config.json", "model.safetensors", "vocab.json", "merges.txt"),
-    *("speech_tokenizer/config.json", "speech_tokenizer/model.safetensors"),
+    *((name,) for name in ("config.json", "generation_config.json", "speech_tokenizer/config.json")),
+    *((name, "tokenizer.json") for name in ("vocab.json", "merges.txt")),
+    *(tuple(folder + name for name in WEIGHT_FILES) for folder in ("", "speech_tokenizer/")),
 )
 _TASKS = {"base": "Base", "voice_design": "VoiceDesign"}  # by config.json's name; any other is CustomVoice
 _NEEDS = {"Base": "ref_audio", "VoiceDesign": "instruct"}
 
 
 def _release(size: str, task: str, parameters: int) -> Release:
-    files = tuple((name,) for name in _FILES)
-    sized = Release(f"Qwen/Qwen3-TTS-12Hz-{size}-{task}", parameters, 170_557_441, 57_344, 12.5, files, task == "Base")
+    sized = Release(f"Qwen/Qwen3-TTS-12Hz-{size}-{task}", parameters, 170_557_441, 57_344, 12.5, _FILES, task == "Base")
     return replace(
         sized, needs=_NEEDS.get(task), task_type=task if task in _NEEDS else None, stock_pipeline="qwen3_tts"
     )
@@ -51,6 +53,8 @@ PORT = Port(
     adapter="npu_tts.models.qwen3_tts.adapter:Qwen3Adapter",
     releases=tuple(_RELEASES.values()),
     describes=_describes,
+    check_tensors="npu_tts.models.qwen3_tts.family:check_tensors",
+    options={"lora": Path},
     architecture="Qwen3TTSTalkerForConditionalGeneration",
     sampling={"temperature": 0.9, "top_k": 50, "top_p": 1.0, "repetition_penalty": 1.05},
 )

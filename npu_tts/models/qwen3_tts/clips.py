@@ -1,7 +1,6 @@
 """A clip's two parts: the speaker's vector, and its codes, which go with a transcript."""
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -10,6 +9,7 @@ from npu_tts.errors import InputError
 from npu_tts.models.clips import Clip, ClipEncoder, resample
 from npu_tts.models.qwen3_tts import tensors
 from npu_tts.models.qwen3_tts.config import Config
+from npu_tts.models.qwen3_tts.mimi import MimiEncoder
 from npu_tts.models.qwen3_tts.speaker import SpeakerEncoder
 
 
@@ -19,31 +19,18 @@ def check_codes(codes: np.ndarray, config: Config) -> None:
         raise InputError(f"Each frame must be {config.groups} codes from 0 to {config.code_vocab - 1}.")
 
 
-def _mimi_encoder(folder: Path, config: Config) -> Any:
-    from transformers import MimiConfig, MimiModel  # seconds to import, and only cloning needs it
-
-    # The makers pin transformers 4.57, which ignores Mimi's sliding window. 5.x applies it from ten seconds on.
-    settings = {**config.codec.encoder, "sliding_window": config.codec.encoder["max_position_embeddings"]}
-    mimi = MimiModel(MimiConfig(**settings)).eval()
-    mimi.upsample = mimi.decoder_transformer = mimi.decoder = None
-    read = tensors.open_codec(folder, config)
-    mimi.load_state_dict({name: read(f"encoder.{name}") for name in mimi.state_dict()})
-    return mimi
-
-
 class Qwen3ClipEncoder(ClipEncoder):
     def __init__(self, folder: Path, config: Config) -> None:
         assert config.speaker
         super().__init__(f"Qwen3-TTS {config.size}", ("speaker", "codes"))
         self._config, self._speaker_rate = config, config.speaker.sample_rate
         self._speaker = SpeakerEncoder(config.speaker, tensors.open_model(folder, config))
-        self._mimi = _mimi_encoder(folder, config)
+        self._mimi = MimiEncoder(config, tensors.open_codec(folder, config))
 
     def _encode(self, clip: Clip, part: str) -> Tensor:
         if part == "speaker":
             return self._speaker(resample(*clip, self._speaker_rate))
-        wave = resample(*clip, self._config.codec.encoder["sampling_rate"])[None, None]
-        return self._mimi.encode(wave, num_quantizers=self._config.groups, return_dict=True).audio_codes[0].T
+        return self._mimi(resample(*clip, self._config.codec.encoder["sampling_rate"]))
 
     def _check(self, array: np.ndarray, part: str) -> None:
         width = self._config.talker.width

@@ -10,6 +10,8 @@ from npu_tts.layers.transformer import StackShape
 from npu_tts.models.checkpoint import parsing, read_json
 
 TASKS = {"custom_voice": "CustomVoice", "voice_design": "VoiceDesign", "base": "Base"}
+# Variants that Mimi has and that no release uses.
+_MIMI_ONLY = {"pad_mode": "constant", "use_causal_conv": True, "use_conv_shortcut": False, "hidden_act": "gelu"}
 
 
 @dataclass(frozen=True)
@@ -91,12 +93,19 @@ class Config:
         return self.first_vocab + (self.groups - 1) * self.code_vocab
 
 
+def rope_theta(raw: Mapping[str, Any]) -> float:
+    """transformers 5 saves it one level down."""
+    return float((raw.get("rope_parameters") or {}).get("rope_theta") or raw["rope_theta"])
+
+
 def _stack(raw: Mapping[str, Any], **traits: Any) -> StackShape:
     sizes = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
     layers, width, ffn, heads, kv_heads = (int(raw[key]) for key in sizes)
     if raw.get("hidden_act", "silu") != "silu":
         raise ValueError(f"hidden_act is {raw['hidden_act']!r}, and only silu is supported")
-    numbers = float(raw["rms_norm_eps"]), float(raw["rope_theta"])
+    if raw.get("attention_bias"):
+        raise ValueError("attention_bias is set, and no release has it")
+    numbers = float(raw["rms_norm_eps"]), rope_theta(raw)
     return StackShape(layers, width, ffn, heads, kv_heads, int(raw["head_dim"]), *numbers, **traits)
 
 
@@ -107,9 +116,16 @@ def _sampling(raw: Mapping[str, Any], prefix: str, switch: str, penalty: float) 
 
 def parse(main: Mapping[str, Any], codec: Mapping[str, Any], generation: Mapping[str, Any]) -> Config:
     talker, decoder = main["talker_config"], codec["decoder_config"]
+    if main.get("quantization_config"):
+        raise ValueError("quantization_config is set. Give the checkpoint that this one was made from")
     if main["tts_model_type"] not in TASKS:
         raise ValueError(f"tts_model_type is {main['tts_model_type']!r}, not one of {', '.join(TASKS)}")
-    speaker = {k: v for k, v in main.get("speaker_encoder_config", {}).items() if hasattr(SpeakerShape, k)}
+    for key, supported in _MIMI_ONLY.items():
+        if codec["encoder_config"].get(key, supported) != supported:
+            raise ValueError(
+                f"the codec's {key} is {codec['encoder_config'][key]!r}, and only {supported!r} is supported"
+            )
+    speaker = {k: v for k, v in (main.get("speaker_encoder_config") or {}).items() if hasattr(SpeakerShape, k)}
     codec_ids = ("bos", "eos_token", "pad", "think", "nothink", "think_bos", "think_eos")
     return Config(
         task=main["tts_model_type"],

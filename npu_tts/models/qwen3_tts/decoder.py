@@ -31,9 +31,11 @@ def _packed(settings: tuple[tuple[Sampling, Sampling], ...]) -> Tensor:
 
 
 class Qwen3Decoder(Decoder):
-    def __init__(self, folder: Path, target: Target, pool: GraphPool, buckets: Buckets) -> None:
+    def __init__(
+        self, folder: Path, target: Target, pool: GraphPool, buckets: Buckets, lora: str | None = None
+    ) -> None:
         self._config = config = read_config(folder)
-        model, codec = tensors.open_model(folder, config), tensors.open_codec(folder, config)
+        model, codec = tensors.open_talker(folder, config, lora), tensors.open_codec(folder, config)
         vocoder = Codec(target, config.codec, codec, buckets)  # first, for its large temporaries
         self._talker = Talker(target, config, model, buckets)
         self._sampling: dict[int, tuple[Sampling, Sampling]] = {}  # by slot: for the first code, and for the rest

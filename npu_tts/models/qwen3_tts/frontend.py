@@ -26,7 +26,7 @@ _RUNAWAY_FRAMES_PER_TOKEN = 12
 class Qwen3Frontend:
     def __init__(self, folder: Path) -> None:
         self.config = read_config(folder)
-        self._tokenizer = read_tokenizer(folder)
+        self._tokenizer = read_tokenizer(folder, self.config)
         self._clips = Qwen3ClipEncoder(folder, self.config) if self.config.speaker else None
         codec = self.config.codec
         frame_rate = codec.sample_rate / math.prod((*codec.upsamplers, *codec.strides))
@@ -75,6 +75,7 @@ class Qwen3Frontend:
             first_sampling=asdict(first),
             rest_sampling=asdict(rest),
             code_offsets=list(config.code_offsets),
+            retries=int(bool(cloning) and not (first.greedy and rest.greedy)),
         )
 
     def count_tokens(self, text: str) -> int:

@@ -9,6 +9,7 @@ from npu_tts.models.interface import Prompt
 from npu_tts.models.qwen3_tts.config import Config
 
 Position = tuple[int, list[int]]  # a text id and its codec rows
+_RETRY_STRIDE = 2**40  # far from the seeds of a long text's parts, which count up by one
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,13 @@ class Qwen3Prompt(Prompt):
     first_sampling: dict[str, Any]
     rest_sampling: dict[str, Any]
     code_offsets: list[int]  # of each codebook in the stacked table
+    retries: int = 0  # that are left. A clone can fall into a loop, and vLLM-Omni too then makes it once more
+
+    def retry(self, frames: int) -> "Qwen3Prompt | None":
+        """The new seed follows from the old one, so a request's seed still gives the same speech each time."""
+        if self.max_frames or not self.retries or frames < self.runaway_frames:
+            return None
+        return replace(self, retries=self.retries - 1, seed=(self.seed + _RETRY_STRIDE) % 2**63)
 
     def after(self, latents: np.ndarray) -> "Qwen3Prompt":
         """Each frame takes the position, and so the text id, that it would have had if it had been made here."""

@@ -49,6 +49,7 @@ def _stack(layers: int, width: int, ffn: int, heads: int, kv_heads: int, head_di
         "num_key_value_heads": kv_heads,
         "head_dim": head_dim,
         "attention_bias": False,
+        "attention_dropout": 0,
     }
 
 
@@ -66,7 +67,9 @@ def _main(release: Release, size: str) -> Json:
         )
         speaker = {"enc_channels": [32, 32, 32, 32, 96], "enc_attention_channels": 16, "enc_se_channels": 16}
     both = {"hidden_act": "silu", "rms_norm_eps": 1e-6, "rope_theta": 1_000_000, "num_code_groups": 16}
-    predictor |= both | {"model_type": "qwen3_tts_talker_code_predictor", "vocab_size": 2048}
+    both |= {"initializer_range": 0.02, "use_cache": True, "use_sliding_window": False, "sliding_window": None}
+    predictor |= both | {"model_type": "qwen3_tts_talker_code_predictor", "vocab_size": 2048, "rope_scaling": None}
+    predictor |= {"layer_types": ["full_attention"] * depths[1], "max_window_layers": 28, "tie_word_embeddings": False}
     talker |= both | {
         "model_type": "qwen3_tts_talker",
         "code_predictor_config": predictor | {"max_position_embeddings": 65536},
@@ -111,6 +114,9 @@ def _codec(size: str) -> Json:
         "num_quantizers": 16,
         "upsampling_ratios": [2, 2],
         "upsample_rates": [8, 5, 4, 3],
+        "layer_scale_initial_scale": 0.01,
+        "semantic_codebook_size": 4096,
+        "vector_quantization_hidden_dimension": decoder["codebook_dim"],
     }
     encoder |= both | {
         "hidden_act": "gelu",
@@ -125,6 +131,18 @@ def _codec(size: str) -> Json:
         "compress": 2,
         "upsample_groups": encoder["hidden_size"],
         "vector_quantization_hidden_dimension": encoder["codebook_dim"],
+        "_frame_rate": 12.5,
+        "audio_channels": 1,
+        "dilation_growth_rate": 2,
+        "num_residual_layers": 1,
+        "pad_mode": "constant",
+        "trim_right_ratio": 1.0,
+        "use_causal_conv": True,
+        "dtype": "float32",
+        "initializer_range": 0.02,
+        "layer_scale_initial_scale": 0.01,
+        "transformers_version": "4.57.0.dev0",
+        **dict.fromkeys(("normalize", "use_cache", "use_conv_shortcut", "use_streaming"), False),
     }
     return {
         "architectures": ["Qwen3TTSTokenizerV2Model"],
@@ -134,6 +152,7 @@ def _codec(size: str) -> Json:
         **dict.fromkeys(("encode_downsample_rate", "decode_upsample_rate"), 1920),
         "decoder_config": decoder,
         "encoder_config": encoder,
+        "transformers_version": "4.57.3",
     }
 
 
@@ -154,6 +173,7 @@ def config_files(name: str, size: str) -> dict[str, Json]:
         "speech_tokenizer/preprocessor_config.json": {
             "feature_extractor_type": "EncodecFeatureExtractor",
             "feature_size": 1,
+            **dict.fromkeys(("chunk_length_s", "overlap")),
             "sampling_rate": 24000,
             "padding_side": "right",
             **padding,

@@ -41,7 +41,8 @@ def write_checkpoint(name: str, folder: Path, size: str, seed: int, frames: int 
 
     merges, tokenizer_files = _tokenizer()
     (folder / "merges.txt").write_text(merges, encoding="utf-8")
-    write_json(folder, tokenizer_files | files)
+    for_modelscope = {"framework": "pytorch", "task": "feature-extraction", "allow_remote": True}
+    write_json(folder, tokenizer_files | files | {"speech_tokenizer/configuration.json": for_modelscope})
 
 
 def _draw(name: str, shape: tuple[int, ...], seed: int) -> Tensor:

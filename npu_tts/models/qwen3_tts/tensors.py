@@ -6,19 +6,42 @@ from typing import Any
 
 from npu_tts.layers.transformer import Shapes, biased
 from npu_tts.models.checkpoint import Weights
+from npu_tts.models.lora import find_adapter
 from npu_tts.models.qwen3_tts.config import CodecShape, Config, SpeakerShape
+from npu_tts.platform.model_files import WEIGHT_FILES, first_of
 
 MODEL_FILE = "model.safetensors"
 CODEC_FILE = "speech_tokenizer/model.safetensors"
 RESIDUAL_DILATIONS = (1, 3, 9)
+_SPEAKER = r"speaker_encoder\."
+# What PEFT may have wrapped, by the class that its config names.
+_ADAPTER_ROOTS = {
+    "Qwen3TTSForConditionalGeneration": "",
+    "Qwen3TTSTalkerForConditionalGeneration": "talker.",
+    "Qwen3TTSTalkerModel": "talker.model.",
+    "Qwen3TTSTalkerCodePredictorModelForConditionalGeneration": "talker.code_predictor.",
+    "Qwen3TTSTalkerCodePredictorModel": "talker.code_predictor.model.",
+}
 
 
 def open_model(folder: Path, config: Config) -> Weights:
-    return Weights(folder / MODEL_FILE, model_tensors(config))
+    """A fine-tune of Base for preset voices may have kept the speaker encoder, which it never runs."""
+    return Weights(first_of(folder, WEIGHT_FILES), model_tensors(config), None if config.speaker else _SPEAKER)
+
+
+def open_talker(folder: Path, config: Config, lora: str | None) -> Weights:
+    """The speaker encoder runs in the frontend, so it takes no adapter."""
+    weights = Weights(first_of(folder, WEIGHT_FILES), model_tensors(config), _SPEAKER)
+    if adapter := find_adapter(lora, folder):
+        wrapped = adapter.settings.get("auto_mapping")
+        root = _ADAPTER_ROOTS.get(str(wrapped.get("base_model_class"))) if isinstance(wrapped, dict) else None
+        adapter.merge_into(weights, _ADAPTER_ROOTS.values() if root is None else [root])
+    return weights
 
 
 def open_codec(folder: Path, config: Config) -> Weights:
-    return Weights(folder / CODEC_FILE, codec_tensors(config.codec))
+    unused = r"decoder\.quantizer\.\w+\.input_proj" + ("" if config.speaker else r"|encoder\.")
+    return Weights(first_of(folder / "speech_tokenizer", WEIGHT_FILES), codec_tensors(config.codec), unused)
 
 
 def _snake(name: str, channels: int) -> Shapes:
@@ -94,7 +117,6 @@ def _decoder(shape: CodecShape) -> Shapes:
 
 
 def _mimi_encoder(raw: Mapping[str, Any]) -> Shapes:
-    """Spelled out, so that a checkpoint that never clones is checked without importing transformers."""
     width, channels, dim = raw["hidden_size"], raw["num_filters"], raw["vector_quantization_hidden_dimension"]
     shapes = biased("encoder.layers.0.conv", channels, 1, raw["kernel_size"])
     for i, stride in enumerate(reversed(raw["upsampling_ratios"])):

@@ -4,27 +4,29 @@ This file is its registration, so it imports no torch. docs/porting.md walks thr
 """
 
 from dataclasses import replace
+from pathlib import Path
 
 from npu_tts.config.ports import Port, Reader, Release
+from npu_tts.models.spark_tts import layout
 
-_LANGUAGE_FILES = (
-    ("LLM/config.json", "config.json"),
-    ("LLM/tokenizer.json", "tokenizer.json"),
-    ("LLM/model.safetensors", "model.safetensors", "model.safetensors.index.json"),
-)
-_CODEC_FILES = ("config.yaml",), ("BiCodec/config.yaml",), ("BiCodec/model.safetensors",)
-BASE = Release("SparkAudio/Spark-TTS-0.5B", 506_634_112, 156_354_601, 6_144, 50.0, _LANGUAGE_FILES + _CODEC_FILES, True)
-TUNED = replace(BASE, hub_id="Sunbird/spark-tts-salt", files=tuple(names[1:] for names in _LANGUAGE_FILES))
+BASE = Release(layout.RELEASE, 506_634_112, 156_354_601, 6_144, 50.0, clones=True)
+TUNED = replace(BASE, hub_id="Sunbird/spark-tts-salt")
 _TELLING = "<|bicodec_semantic_0|>"
+_LISTINGS = (
+    ("added_tokens.json", None),
+    ("tokenizer.json", "added_tokens"),
+    ("tokenizer_config.json", "added_tokens_decoder"),
+)
 
 
 def _describes(read: Reader) -> Release | None:
     """A fine-tune is the language model alone. Only its tokenizer tells it from any other Qwen2."""
-    for release, folder in ((BASE, "LLM/"), (TUNED, "")):
+    for release, folder in ((TUNED, ""), (BASE, "LLM/")):
         if (read(f"{folder}config.json") or {}).get("model_type") == "qwen2":
-            added = read(f"{folder}added_tokens.json") or (read(f"{folder}tokenizer.json") or {}).get("added_tokens")
-            if _TELLING in str(added):
-                return release
+            for name, key in _LISTINGS:
+                listing = read(folder + name) or {}
+                if _TELLING in str(listing.get(key, "") if key else listing):
+                    return release
     return None
 
 
@@ -34,6 +36,9 @@ PORT = Port(
     family="npu_tts.models.spark_tts.family:FAMILY",
     releases=(BASE, TUNED),
     describes=_describes,
+    more_files=layout.files_of,
+    check_tensors="npu_tts.models.spark_tts.family:check_tensors",
+    options={"lora": Path},
     config_folder="LLM",
     sampling={"temperature": 0.8, "top_k": 50, "top_p": 0.95},
 )

@@ -11,24 +11,22 @@ from pathlib import Path
 import torch
 
 from npu_tts.errors import InputError
-from npu_tts.models.checkpoint import parsing, read_json
 from npu_tts.models.language import LanguageConfig
 from npu_tts.models.spark_tts.config import Config
 from npu_tts.models.spark_tts.prompt import KINDS, SPEECH, VOICE
+from npu_tts.models.text import added_tokens
 
 _ENDS = ("im_end", "endoftext", "end_semantic_token")  # the release ends with the first, and fine-tunes with any
 
 
 class Choices:
     def __init__(self, folder: Path, language: LanguageConfig, config: Config) -> None:
-        self._path = folder / "tokenizer.json"
-        with parsing(folder):
-            added = read_json(self._path)["added_tokens"]
-            self._ids: dict[str, int] = {t["content"][2:-2]: t["id"] for t in added if t["id"] < language.vocabulary}
+        self._name = f"The tokenizer in {folder}"
+        self._ids = {token[2:-2]: n for token, n in added_tokens(folder).items() if n < language.vocabulary}
         groups = {kind: self._kind(kind) for kind in KINDS}
         for kind, size in ((SPEECH, config.codes), (VOICE, config.voice_codes)):
             if len(groups[kind]) != size:
-                raise InputError(f"{self._path} has {len(groups[kind]):,} {kind} tokens, and BiCodec has {size:,}.")
+                raise InputError(f"{self._name} has {len(groups[kind]):,} {kind} tokens, and BiCodec has {size:,}.")
         ends = sorted({*language.stop_tokens, *(self._ids[name] for name in _ENDS if name in self._ids)})
 
         self.end = config.codes + 1  # the code of a frame after the speech
@@ -42,7 +40,7 @@ class Choices:
         try:
             return [self._ids[token] if isinstance(token, str) else token for token in tokens]
         except KeyError as error:
-            raise InputError(f"{self._path} lacks the token <|{error.args[0]}|>.") from None
+            raise InputError(f"{self._name} lacks the token <|{error.args[0]}|>.") from None
 
     def among(self, ids: Iterable[int]) -> list[int]:
         return [self._choices[each] for each in ids if each in self._choices]

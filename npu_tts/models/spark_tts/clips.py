@@ -13,10 +13,11 @@ from torch import Tensor
 from npu_tts.errors import InputError
 from npu_tts.layers.lookahead import whole_padding
 from npu_tts.layers.streaming import Block, chain
-from npu_tts.models.checkpoint import read_json
+from npu_tts.models.checkpoint import read_json, refuse_pickled
 from npu_tts.models.clips import Clip, ClipEncoder
 from npu_tts.models.spark_tts import tensors, vocos
-from npu_tts.models.spark_tts.config import WAV2VEC, Config, codec_folder
+from npu_tts.models.spark_tts.config import Config, codec_folder
+from npu_tts.models.spark_tts.layout import WAV2VEC
 from npu_tts.models.spark_tts.speaker import voice_codes
 from npu_tts.ops import Target
 
@@ -82,6 +83,7 @@ class SparkClipEncoder(ClipEncoder):
 
         folder = codec_folder(self._folder, WAV2VEC) / WAV2VEC
         normalised = read_json(folder / "preprocessor_config.json").get("do_normalize", True)
+        refuse_pickled(folder)
         try:
             model, found = Wav2Vec2Model.from_pretrained(folder, output_loading_info=True)
         except Exception as error:  # each file format has its own family of errors

@@ -1,8 +1,7 @@
-"""Where a checkpoint's parts are, and the sizes of BiCodec."""
+"""BiCodec's folder and its sizes."""
 
 import logging
 import math
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,12 +12,10 @@ import msgspec
 from npu_tts.config import document
 from npu_tts.errors import InputError
 from npu_tts.models.checkpoint import locate, parsing, require
-from npu_tts.models.spark_tts import BASE
+from npu_tts.models.spark_tts.layout import CODEC, CODEC_VARIABLE, RELEASE, home_of
 
 logger = logging.getLogger(__name__)
 
-CODEC_VARIABLE = "NPU_TTS_SPARK_CODEC"
-WAV2VEC = "wav2vec2-large-xlsr-53"
 REACH = 3  # of every convolution that pads: they all have 7 taps
 DILATIONS = (1, 3, 9)
 STAGE_LAYERS = 2  # of the small ConvNeXt stack after each sampling block
@@ -111,25 +108,15 @@ class Config:
         return -(-(delay + REACH) // self.frame_samples)
 
 
-def language_folder(folder: Path) -> Path:
-    return folder / "LLM" if (folder / "LLM").is_dir() else folder
-
-
-def codec_folder(folder: Path, part: str = "BiCodec") -> Path:
+def codec_folder(folder: Path, part: str = CODEC) -> Path:
     """The folder that holds `part`. A fine-tune ships without it, and takes that of the release."""
-    if (folder / "LLM").is_dir():
-        return folder
-    for home in (folder, folder.absolute().parent) if folder.absolute().name == "LLM" else (folder,):
-        if (home / part).is_dir():
-            return home
-    source = os.environ.get(CODEC_VARIABLE) or BASE.hub_id
-    logger.info("%s has no %s, so it comes from %s.", folder, part, source)
+    if isinstance(home := home_of(folder, part), Path):
+        return home
+    logger.info("%s has no %s, so it comes from %s.", folder, part, home)
     try:
-        return locate(source, only=["config.yaml", f"{part}/*"])
+        return locate(home, only=["config.yaml", f"{part}/*"])
     except InputError as error:
-        raise InputError(
-            f"{folder} has no {part}. Set {CODEC_VARIABLE} to a folder of {BASE.hub_id}. {error}"
-        ) from None
+        raise InputError(f"{folder} has no {part}. Set {CODEC_VARIABLE} to a folder of {RELEASE}. {error}") from None
 
 
 def read_config(home: Path) -> Config:

@@ -13,9 +13,11 @@ from npu_tts.layers.sampler import Sampling
 from npu_tts.models import language
 from npu_tts.models.language import Backbone, Head, Turn
 from npu_tts.models.lookahead import LookaheadDecoder
+from npu_tts.models.lora import Adapter, find_adapter
 from npu_tts.models.spark_tts.choices import Choices
 from npu_tts.models.spark_tts.clips import check_codes
-from npu_tts.models.spark_tts.config import Config, codec_folder, language_folder, read_config
+from npu_tts.models.spark_tts.config import Config, codec_folder, read_config
+from npu_tts.models.spark_tts.layout import language_folder
 from npu_tts.models.spark_tts.prompt import KINDS, SPEECH, VOICE, SparkPrompt
 from npu_tts.models.spark_tts.tensors import open_codec
 from npu_tts.models.spark_tts.vocoder import BiCodec
@@ -28,9 +30,9 @@ class _Speaker:
 
     status_width = 1
 
-    def __init__(self, target: Target, folder: Path, config: Config, buckets: Buckets) -> None:
+    def __init__(self, target: Target, folder: Path, config: Config, buckets: Buckets, adapter: Adapter | None) -> None:
         shape = language.read_config(folder)
-        self.choices, read = Choices(folder, shape, config), language.open_weights(folder, shape)
+        self.choices, read = Choices(folder, shape, config), language.open_weights(folder, shape, adapter)
         head = Head.of(shape, read, self.choices.tokens)
         self.backbone = Backbone(target, shape, read, buckets, head, self.choices.allowed)
         self.caches, self.weight_bytes = [self.backbone.cache], self.backbone.weight_bytes
@@ -53,12 +55,14 @@ class _Speaker:
 
 
 class SparkDecoder(LookaheadDecoder):
-    def __init__(self, folder: Path, target: Target, pool: GraphPool, buckets: Buckets) -> None:
-        home = codec_folder(folder)
+    def __init__(
+        self, folder: Path, target: Target, pool: GraphPool, buckets: Buckets, lora: str | None = None
+    ) -> None:
+        home, adapter = codec_folder(folder), find_adapter(lora, folder, language_folder(folder))
         self._config = config = read_config(home)
         # In fp32 whatever the model's dtype, as the makers run it. docs/spark-tts.md gives the reason.
         vocoder = BiCodec(replace(target, dtype=torch.float32), config, open_codec(home, config), buckets.slots)
-        self._speaker = _Speaker(target, language_folder(folder), config, buckets)
+        self._speaker = _Speaker(target, language_folder(folder), config, buckets, adapter)
         super().__init__(self._speaker, vocoder, pool, buckets)
 
     def _capture_prefill(self, pool: GraphPool) -> None:

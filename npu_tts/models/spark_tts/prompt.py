@@ -23,6 +23,7 @@ class SparkPrompt(Prompt):
     voice_length: int
     lookahead: int
     sampling: dict[str, Any]
+    alone: bool = False  # it is spoken by itself, and takes only the voice of the speech before it
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "length", len(self.tokens()))
@@ -42,4 +43,5 @@ class SparkPrompt(Prompt):
 
     def after(self, latents: np.ndarray) -> "SparkPrompt":
         """The speech so far is cloned, as a clip with its transcript would be."""
-        return replace(self, style=[], voice=latents[-1, 1:].tolist(), spoken=self.spoken + latents[:, 0].tolist())
+        spoken = self.spoken if self.alone else self.spoken + latents[:, 0].tolist()
+        return replace(self, style=[], voice=latents[-1, 1:].tolist(), spoken=spoken)

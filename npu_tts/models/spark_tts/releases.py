@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from npu_tts.models.spark_tts.layout import SAVED_BY
 from npu_tts.models.spark_tts.prompt import PITCH, SPEECH, SPEED, VOICE
 
 Json = dict[str, Any]
@@ -39,25 +40,38 @@ def language(size: str) -> Json:
         "rope_theta": 1e6,
         "tie_word_embeddings": True,
         "torch_dtype": "bfloat16",
+        "transformers_version": SAVED_BY,
+        "attention_dropout": 0.0,
+        "initializer_range": 0.02,
+        "max_window_layers": 21,
+        "sliding_window": 32768,
+        "use_sliding_window": False,
+        "use_cache": True,
     }
 
 
 def codec(size: str) -> Json:
     wide, width, inner, wave, latent = (1024, 384, 2048, 1536, 128) if size == "real" else (32, 24, 48, 128, 16)
 
-    def net(layers: int, **more: int) -> Json:
+    def net(layers: int, **more: Any) -> Json:
         sizes = {"input_channels": wide, "vocos_dim": width, "vocos_intermediate_dim": inner, "out_channels": wide}
-        return sizes | {"vocos_num_layers": 2 if size == "tiny" else layers, "sample_ratios": [1, 1], **more}
+        return sizes | {"vocos_num_layers": 2 if size == "tiny" else layers, **more}
 
     mel = {"sample_rate": 16000, "n_fft": 1024, "win_length": 640, "hop_length": 320, "num_mels": 128}
     speaker = {"input_dim": 128, "out_dim": wide, "latent_dim": latent, "token_num": 32, "fsq_levels": [4] * 6}
+    training = {
+        "commitment": 0.25,
+        "codebook_loss_weight": 2.0,
+        "use_l2_normlize": True,
+        "threshold_ema_dead_code": 0.2,
+    }
     parts = {
         "mel_params": mel | {"mel_fmin": 10, "mel_fmax": None},
-        "encoder": net(12),
-        "quantizer": {"input_dim": wide, "codebook_size": 8192, "codebook_dim": 8, "commitment": 0.25},
-        "speaker_encoder": speaker,
-        "prenet": net(12, condition_dim=wide),
-        "postnet": net(6),
+        "encoder": net(12, sample_ratios=[1, 1]),
+        "quantizer": {"input_dim": wide, "codebook_size": 8192, "codebook_dim": 8, **training},
+        "speaker_encoder": speaker | {"fsq_num_quantizers": 1},
+        "prenet": net(12, condition_dim=wide, sample_ratios=[1, 1], use_tanh_at_final=False),
+        "postnet": net(6, use_tanh_at_final=False),
         "decoder": {"input_channel": wide, "channels": wave, "rates": [8, 5, 4, 2], "kernel_sizes": [16, 11, 8, 4]},
     }
     return {"audio_tokenizer": parts}

@@ -13,7 +13,8 @@ from npu_tts.models import random_weights
 from npu_tts.models.language import checkpoint as language
 from npu_tts.models.random_weights import MARK, STEADY, write_json
 from npu_tts.models.spark_tts import TUNED, releases, tensors
-from npu_tts.models.spark_tts.config import WAV2VEC, Config, parse
+from npu_tts.models.spark_tts.config import Config, parse
+from npu_tts.models.spark_tts.layout import WAV2VEC
 from npu_tts.models.spark_tts.vocoder import BiCodec
 from npu_tts.ops import Target
 
@@ -70,8 +71,13 @@ def _write_language(folder: Path, size: str, seed: int, frames: int | None) -> N
 
     save_file(model, folder / "model.safetensors", {"format": "pt"})
     tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
-    about = {"tokenizer_class": "Qwen2TokenizerFast", "eos_token": "<|im_end|>", "unk_token": None}
-    write_json(folder, {"config.json": settings, "tokenizer_config.json": about})
+    tokenizer.model.save(str(folder))  # vocab.json and merges.txt
+    added = {number: token.content for number, token in tokenizer.get_added_tokens_decoder().items()}
+    special = {"eos_token": "<|im_end|>", "pad_token": "<|endoftext|>"}
+    listed = {number: {"content": token, "special": False} for number, token in added.items()}
+    about = {"tokenizer_class": "Qwen2Tokenizer", "unk_token": None, "added_tokens_decoder": listed, **special}
+    files = {"config.json": settings, "tokenizer_config.json": about, "special_tokens_map.json": special}
+    write_json(folder, files | {"added_tokens.json": {token: number for number, token in added.items()}})
 
 
 def _tokenizer(text_tokens: int) -> Tokenizer:

@@ -19,7 +19,7 @@ PERCEIVER_LAYERS, PERCEIVER_HEADS, _PERCEIVER_HEAD = 2, 8, 64
 
 def open_codec(home: Path, config: Config) -> Read:
     """In fp32."""
-    weights = Weights(home / FILE, codec_tensors(config), exact=False)
+    weights = Weights(home / FILE, codec_tensors(config), r"postnet\.|quantizer\.cluster_size|mel_transformer\.")
     return lambda name: weights(name).float()
 
 

@@ -4,15 +4,13 @@ This file is its registration, so it imports no torch.
 """
 
 from functools import partial
+from pathlib import Path
 
 from npu_tts.config.ports import Port, Reader, Release
+from npu_tts.platform.model_files import WEIGHT_FILES
 
-_FILES = (
-    ("config.json",),
-    ("tokenizer.json",),
-    ("model.safetensors", "pytorch_model.bin"),
-    ("audiovae.safetensors", "audiovae.pth"),
-)
+VAE_FILES = ("audiovae.safetensors", "audiovae.pth")
+_FILES = ("config.json",), ("tokenizer.json",), WEIGHT_FILES, VAE_FILES
 _release = partial(Release, files=_FILES, clones=True)
 # A test holds these sizes against the model's own tensor lists.
 _SMALL = _release("openbmb/VoxCPM-0.5B", 652_287_296, 75_355_202, 7_680, 12.5, stock_pipeline="voxcpm")
@@ -23,7 +21,8 @@ _SECOND = _release("openbmb/VoxCPM2", 2_290_004_544, 94_213_957, 18_432, 6.25, s
 def _describes(read: Reader) -> Release | None:
     config = read("config.json") or {}
     first = _SMALL if config.get("patch_size", 2) == 2 else _MIDDLE
-    return {"voxcpm": first, "voxcpm2": _SECOND}.get(str(config.get("architecture")).lower())
+    unnamed = "voxcpm" if config.keys() >= {"lm_config", "encoder_config", "dit_config"} else None  # as the makers do
+    return {"voxcpm": first, "voxcpm2": _SECOND}.get(str(config.get("architecture", unnamed)).lower())
 
 
 PORT = Port(
@@ -33,5 +32,7 @@ PORT = Port(
     adapter="npu_tts.models.voxcpm.adapter:VoxCPMAdapter",
     releases=(_SMALL, _MIDDLE, _SECOND),
     describes=_describes,
+    check_tensors="npu_tts.models.voxcpm.family:check_tensors",
+    options={"flow_steps": range(2, 101), "lora": Path},
     architecture="VoxCPM2TalkerForConditionalGeneration",  # its config class reads the earlier releases too
 )

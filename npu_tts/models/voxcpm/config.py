@@ -87,7 +87,7 @@ def _vae(given: Mapping[str, Any], version: int) -> VaeShape:
 
 
 def parse(given: Mapping[str, Any]) -> Config:
-    version = 2 if given["architecture"].lower() == "voxcpm2" else 1
+    version = 2 if given.get("architecture", "").lower() == "voxcpm2" else 1
     raw: dict[str, Any] = _DEFAULTS[version] | dict(given)
     lm = raw["lm_config"]
     if raw.get("dit_mean_mode") or raw["dit_config"].get("dit_mean_mode") or lm.get("no_rope"):

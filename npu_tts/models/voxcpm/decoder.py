@@ -25,11 +25,19 @@ _CONTEXT_PATCHES = {1: 2, 2: 3}  # by version: how much of a continued clip the 
 
 
 class VoxDecoder(Decoder):
-    def __init__(self, folder: Path, target: Target, pool: GraphPool, buckets: Buckets, flow_steps: int = 10) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        target: Target,
+        pool: GraphPool,
+        buckets: Buckets,
+        flow_steps: int = 10,
+        lora: str | None = None,
+    ) -> None:
         if not isinstance(flow_steps, int) or not 2 <= flow_steps <= MAX_FLOW_STEPS:
             raise InputError(f"flow_steps must be a whole number from 2 to {MAX_FLOW_STEPS}, not {flow_steps!r}.")
         self._config = config = read_config(folder)
-        model, vae = tensors.open_model(folder, config), tensors.open_vae(folder, config)
+        model, vae = tensors.open_model(folder, config, lora), tensors.open_vae(folder, config)
         vocoder = VaeDecoder(target, config.vae, vae, buckets.slots, config.patch)  # first, for its large temporaries
         self._vox = VoxModel(target, config, model, buckets, flow_steps)
         del model, vae  # unmaps the files before the warm-up needs the room

@@ -10,6 +10,7 @@ _VAES: dict[str, dict[str, Any]] = {
     "VoxCPM-0.5B": {},
     "VoxCPM1.5": {
         "encoder_dim": 64,
+        "latent_dim": 64,
         "encoder_rates": [2, 3, 6, 7, 7],
         "sample_rate": 44100,
         "decoder_dim": 2048,
@@ -17,6 +18,8 @@ _VAES: dict[str, dict[str, Any]] = {
     },
     "VoxCPM2": {
         "encoder_dim": 128,
+        "latent_dim": 64,
+        "sr_bin_boundaries": [20000, 30000, 40000],
         "encoder_rates": [2, 5, 8, 8],
         "sample_rate": 16000,
         "decoder_dim": 2048,
@@ -73,8 +76,9 @@ def config_file(name: str, size: str) -> dict[str, Any]:
         "residual_lm_num_layers": residual,
         **({"residual_lm_no_rope": True} if two else {}),
         "encoder_config": part,
-        "dit_config": part | {"cfm_config": solver},
+        "dit_config": part | {"cfm_config": solver} | ({"mean_mode": False} if two else {}),
         **({"audio_vae_config": vae} if vae else {}),
         "max_length": (4096 if name == "VoxCPM-0.5B" else 8192) if real else 1024,
+        "device": "cuda",
         "dtype": "bfloat16",
     }

@@ -24,6 +24,9 @@ from npu_tts.ops import Target
 # Real depth must outlast the 160 frames of a launch count. A tiny one ends within the guard of any short word.
 _FRAMES, _TINY_FRAMES = 180, 16
 _SPECIAL = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
+# VoxCPM2's tokenizer_config.json names code of its own, which vLLM refuses to load untrusted. This stands in for it.
+_MODULE, _CLASS = "tokenization_voxcpm2", "VoxCPM2Tokenizer"
+_CODE = f"from transformers import LlamaTokenizerFast\n\n\nclass {_CLASS}(LlamaTokenizerFast):\n    pass\n"
 
 
 @torch.no_grad()
@@ -47,6 +50,9 @@ def write_checkpoint(name: str, folder: Path, size: str, seed: int, frames: int 
 
     _tokenizer().save(str(folder / "tokenizer.json"))
     settings = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True, "legacy": True, **_SPECIAL}
+    if config.version == 2:
+        settings |= {"tokenizer_class": _CLASS, "auto_map": {"AutoTokenizer": [f"{_MODULE}.{_CLASS}", None]}}
+        (folder / f"{_MODULE}.py").write_text(_CODE)
     files = {"tokenizer_config.json": settings, "special_tokens_map.json": _SPECIAL, "config.json": raw}
     random_weights.write_json(folder, files)
 

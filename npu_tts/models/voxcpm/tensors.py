@@ -1,31 +1,43 @@
-"""The name and shape of every tensor in a checkpoint. The loader checks against it, and random checkpoints fill it.
-
-No inventory of the released files is published, so a tensor beyond these gets a warning and not an error.
-"""
+"""The name and shape of every tensor in a checkpoint. The loader checks against it, and random checkpoints fill it."""
 
 from collections.abc import Callable
 from pathlib import Path
 
 from torch import Tensor
 
+from npu_tts.errors import InputError
 from npu_tts.layers.transformer import Shapes, biased
 from npu_tts.models.checkpoint import Weights
+from npu_tts.models.lora import Adapter, find_adapter
+from npu_tts.models.voxcpm import VAE_FILES
 from npu_tts.models.voxcpm.config import Config, VaeShape
+from npu_tts.platform.model_files import WEIGHT_FILES, first_of
 
 DILATIONS = (1, 3, 9)
 DIT = "feat_decoder.estimator."
 
 
-def _either(folder: Path, preferred: str, other: str) -> Path:
-    return folder / (other if not (folder / preferred).exists() and (folder / other).exists() else preferred)
+def open_model(folder: Path, config: Config, lora: str | None = None) -> Weights:
+    """A model that was saved whole holds its VAE too. As in the makers' code, the VAE's own file is what counts."""
+    weights = Weights(first_of(folder, WEIGHT_FILES), model_tensors(config), r"audio_vae\.")
+    if adapter := find_adapter(lora, folder):
+        _check_targets(adapter)
+        adapter.merge_into(weights)
+    return weights
 
 
-def open_model(folder: Path, config: Config) -> Weights:
-    return Weights(_either(folder, "model.safetensors", "pytorch_model.bin"), model_tensors(config), exact=False)
+def _check_targets(adapter: Adapter) -> None:
+    """The makers' code passes over the tensors of a layer that their config leaves out, and vLLM-Omni refuses them."""
+    for module in adapter.modules:
+        group = "lm" if module.startswith(("base_lm.", "residual_lm.")) else "dit" if DIT in module else "proj"
+        targets = adapter.settings.get("target_proj_modules" if group == "proj" else f"target_modules_{group}")
+        unlisted = isinstance(targets, list) and module.rpartition(".")[2] not in targets
+        if unlisted or adapter.settings.get(f"enable_{group}") is False:
+            raise InputError(f"{adapter.path} changes {module}, which its config leaves out. Give its own config.")
 
 
 def open_vae(folder: Path, config: Config) -> Weights:
-    return Weights(_either(folder, "audiovae.safetensors", "audiovae.pth"), vae_tensors(config.vae), exact=False)
+    return Weights(first_of(folder, VAE_FILES), vae_tensors(config.vae), r"encoder\.fc_logvar|decoder\.sr_bin")
 
 
 def folded(read: Callable[[str], Tensor], name: str) -> tuple[Tensor, Tensor]:

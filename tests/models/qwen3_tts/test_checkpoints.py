@@ -99,7 +99,9 @@ def edit_text(old, new):
     ("name", "damage", "message"),
     [
         ("model.safetensors", edit_tensors(lambda w: w.pop("talker.model.norm.weight")), "lacks talker.model.norm"),
-        ("model.safetensors", edit_tensors(lambda w: w.update(extra=torch.ones(1))), "has the unknown extra"),
+        ("model.safetensors", edit_tensors(lambda w: w.update({"a.lora_A": torch.ones(1)})), "was not merged"),
+        ("model.safetensors", edit_tensors(lambda w: w.update({"a.weight_scale": torch.ones(1)})), "is quantised"),
+        ("config.json", edit_text('"attention_bias": false', '"attention_bias": true'), "attention_bias"),
         ("model.safetensors", lambda p: p.write_bytes(p.read_bytes()[:-9]), "cut short"),
         ("model.safetensors", lambda p: p.write_text("version https://git-lfs.github.com/spec/v1"), "LFS pointer"),
         ("speech_tokenizer/model.safetensors", lambda p: p.unlink(), "is missing"),

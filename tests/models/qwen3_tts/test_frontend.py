@@ -1,11 +1,14 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
-from npu_tts import InputError, Request
+import npu_tts
+from npu_tts import InputError, Request, SynthesisError
 from npu_tts.engine.synthesizer import prepare
 from npu_tts.models import EncodedClip
 from npu_tts.models.qwen3_tts.clips import Qwen3ClipEncoder
-from tests.support import write_clip
+from tests.support import assert_same_audio, write_clip
 
 SECOND = (np.zeros(24000, np.float32), 24000)
 VECTOR = {"speaker": np.zeros(128)}
@@ -72,3 +75,24 @@ def test_a_clip_is_encoded_once_and_known_by_its_content(on_cpu, tmp_path, monke
 
     assert codes("a.wav", 11) == codes("copy.wav", 11) != codes("a.wav", 12)
     assert len(calls) == 4, "two parts of two clips"
+
+
+def test_a_clone_that_runs_away_is_made_once_more_with_another_seed(checkpoint, on_cpu, clip, monkeypatch):
+    model = npu_tts.load(checkpoint("base", frames=3), device="cpu", batch_size=1, max_length=256)
+    decoder, request = model.engine._decoder, Request("Hi", ref_audio=clip, seed=7)
+    spoken, start, seeds, looping = decoder._spoken, decoder._start, [], 1
+    monkeypatch.setattr("npu_tts.models.qwen3_tts.frontend._RUNAWAY_FRAMES", 8)
+    monkeypatch.setattr("npu_tts.models.qwen3_tts.frontend._RUNAWAY_FRAMES_PER_TOKEN", 1)
+    monkeypatch.setattr(decoder, "_start", lambda slot, prompt: seeds.append(prompt.seed) or start(slot, prompt))
+    monkeypatch.setattr(decoder, "_spoken", lambda *step: spoken(*step) if len(seeds) > looping else None)
+    speech = model.speak(request)
+    assert (speech.finish, speech.seed, len(set(seeds))) == ("stop", 7, 2)
+    assert_same_audio(speech.audio, model.speak(replace(request, seed=seeds[1])).audio)
+
+    looping = 99
+    for each, attempts in ((request, 2), (replace(request, greedy=True), 1)):
+        seeds.clear()
+        with pytest.raises(SynthesisError, match="had not ended"):
+            model.speak(each)
+        assert len(seeds) == attempts
+    assert on_cpu().frontend.prepare(Request("Hi")).retry(10_000) is None, "stock retries only a clone"
