@@ -190,7 +190,7 @@ class Engine:
             self._end(job, "error", "The model produced no sound. Check that the text has words, or try another seed.")
         elif ended and job.part + 1 == job.parts:
             self._end(job, "stop")
-        elif job.frames == job.prompt.max_frames:
+        elif job.capped and (ended or not job.ran_away):
             self._end(job, "max_frames")
         elif ended:
             self._next_part(job)
@@ -213,7 +213,7 @@ class Engine:
         so_far = f"The speech had not ended after {job.pass_frames} frames ({seconds:.0f} s)"
         if job.prompt.overhead + job.pass_frames == self.buckets.capacity:
             return f"{so_far}, which filled its slot. Try another seed, or raise the maximum length."
-        return f"{so_far}, far too long for its text. Try another seed, or set a frame limit to keep what comes."
+        return f"{so_far}, far too long for its text. Try another seed."
 
     def _end(self, job: Job, finish: str, error: str | None = None) -> None:
         job.finish, job.error = finish, error

@@ -32,8 +32,17 @@ class Job:
     def _begin(self, prompt: Prompt) -> None:
         self.prompt, self.audible = prompt, False
         self._before = self.frames, len(self.chunks), len(self.latents)
-        cap = prompt.max_frames or self.frames + prompt.runaway_frames
-        self.limit = min(cap, self.frames + self.capacity - prompt.overhead)  # `frames` at which this pass ends
+        most = prompt.max_frames or self.frames + prompt.runaway_frames
+        room = self.frames + self.capacity - prompt.overhead
+        self.limit = min(most, room, self.script.cap or most)  # `frames` at which this pass ends
+
+    @property
+    def capped(self) -> bool:
+        return self.frames in (self.prompt.max_frames, self.script.cap)
+
+    @property
+    def ran_away(self) -> bool:
+        return not self.prompt.max_frames and self.pass_frames >= self.prompt.runaway_frames
 
     @property
     def pass_frames(self) -> int:

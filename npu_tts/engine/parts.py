@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from npu_tts.engine import by_sentence
 from npu_tts.engine.sentences import Cutter
 from npu_tts.errors import InputError
 from npu_tts.models import Frontend, Prompt, Request
@@ -19,6 +20,9 @@ class Script:
 
     prompts: tuple[Prompt, ...]
     continues_first: bool = False  # the later prompts still lack the first one's speech, which sets their voice
+    cap: int | None = (
+        None  # frames over all parts. Unlike a request's `max_frames`, it keeps the guard against runaways
+    )
 
 
 def cut(frontend: Frontend, request: Request, tokens: int) -> list[str]:
@@ -40,6 +44,8 @@ def plan(frontend: Frontend, request: Request, capacity: int) -> Script:
     Where neither a preset nor a clip fixes the voice, each pass would make up its own. There every later part is
     spoken as the continuation of the first: the model reads both texts, and the first one's speech.
     """
+    if passes := by_sentence.prompts(frontend, request, capacity):
+        return Script(passes, continues_first=len(passes) > 1 and not frontend.fixes_voice(request))
     whole = frontend.prepare(request)
     frames = frontend.frames_per_token * frontend.count_tokens(request.text)
     if whole.overhead + max(2, min(frames, request.max_frames or frames)) <= capacity:

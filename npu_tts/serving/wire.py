@@ -22,7 +22,7 @@ def pack(script: Script, first_chunk: int | None) -> dict[str, Any]:
         arrays = {name: value for name, value in vars(prompt).items() if isinstance(value, np.ndarray)}
         prompts.append([{name: value for name, value in vars(prompt).items() if name not in arrays}, list(arrays)])
         information |= {f"{_KEY}_{part}_{name}": torch.tensor(array) for name, array in arrays.items()}
-    payload = json.dumps([prompts, script.continues_first, first_chunk])
+    payload = json.dumps([prompts, script.continues_first, script.cap, first_chunk])
     return {"prompt_token_ids": [FRAME_TOKEN], "additional_information": information | {_KEY: [payload]}}
 
 
@@ -30,9 +30,9 @@ def unpack(information: dict[str, Any], kind: type[Prompt]) -> tuple[Script, int
     """None for a request that did not come through our adapter."""
     if _KEY not in information:
         return None
-    packed, continues_first, first_chunk = json.loads(information[_KEY][0])
+    packed, continues_first, cap, first_chunk = json.loads(information[_KEY][0])
     prompts = (
         kind(**plain, **{name: information[f"{_KEY}_{part}_{name}"].numpy() for name in arrays})
         for part, (plain, arrays) in enumerate(packed)
     )
-    return Script(tuple(prompts), continues_first), first_chunk
+    return Script(tuple(prompts), continues_first, cap), first_chunk
