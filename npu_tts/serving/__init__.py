@@ -47,9 +47,10 @@ def active_release() -> int | None:
 def register() -> None:
     """Add our pipelines. Off Ascend, or with NPU_TTS_DISABLE=1, this changes nothing."""
     if active_release() in releases.WITH_OUR_PIPELINE:
-        from npu_tts.serving import pipelines
+        from npu_tts.serving import api, pipelines
 
         pipelines.install()
+        api.install()
 
 
 # These two are listed as platform plugins because those load first: Python's `Omni(...)` reads its config before any

@@ -2,7 +2,7 @@
 
 import asyncio
 import copy
-from collections.abc import Container
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -14,9 +14,8 @@ from npu_tts.engine.parts import plan
 from npu_tts.engine.synthesizer import accepts
 from npu_tts.errors import InputError
 from npu_tts.models import Clip, Request
-from npu_tts.models.families import family_in
-from npu_tts.platform.releases import before
-from npu_tts.serving import active_release, finish, wire
+from npu_tts.models.families import family_in, frontend_of
+from npu_tts.serving import fields, finish, wire
 from npu_tts.serving.stub import checkpoint_of
 
 
@@ -26,28 +25,36 @@ class EngineAdapter(ARTTSAdapter):
     port: ClassVar[Port]
     name: ClassVar[str]  # also of its pipeline and its stage
     detect_priority = 0  # ahead of an upstream adapter that claims that architecture
+    other_names: ClassVar[Mapping[str, str]] = {}  # our option for each that the model's own package names otherwise
 
     def __init__(self, ctx: Any) -> None:
         super().__init__(ctx)
         self._config = ctx.engine_client.model_config
         self._family = family_in(self.port)
-        self._frontend = self._family.frontend(checkpoint_of(self._config))
+        at_start = {name: getattr(self._config.hf_config, name, None) for name in self._family.decoder_options}
+        self._frontend = frontend_of(checkpoint_of(self._config), at_start)
+        ctx.server._count_usage_text_tokens = self._frontend.count_tokens  # upstream's runs a checkpoint's own code
         finish.report_on(ctx.server)
         for upload in ("upload_voice", "upload_voice_embedding"):
             self._guard(upload)
-        if active_release() in before(30):
-            finish.raise_failures(ctx.engine_client)
+        self._check_bodies()
+
+    @property
+    def request_options(self) -> Collection[str]:
+        return self._family.request_options
 
     async def translate(self, request: Any, defaults: Any) -> Request:
         """`defaults` are the stage's sampling parameters."""
         raise NotImplementedError
 
     async def build(self, request: Any, sampling_params_list: list[Any], has_inline_ref_audio: bool) -> PreparedRequest:
+        fields.refuse(request, self.port.title)
         defaults = sampling_params_list[0]
         seed = defaults.seed if request.seed is None else request.seed
-        translated = replace(await self.translate(request, defaults), seed=seed, max_frames=request.max_new_tokens)
+        translated = replace(await self.translate(request, defaults), seed=seed)
         # In a thread, since a new clip takes a while to encode.
         script = await asyncio.to_thread(plan, self._frontend, translated, self._config.max_model_len)
+        script = replace(script, cap=request.max_new_tokens)
         first_chunk = (request.initial_codec_chunk_frames or 1) if request.is_streaming() else None
         parameters = self.usage_details(script.prompts[0]) | {finish.KEY: "stop"}
         return PreparedRequest(wire.pack(script, first_chunk), parameters, self.name)
@@ -57,7 +64,7 @@ class EngineAdapter(ARTTSAdapter):
         tts_params[finish.KEY] = "length" if stage0_finish_reason == "length" else "stop"
 
     async def fetch_clip(self, source: object) -> Clip:
-        """By upstream's loader, with its limits and its rules on which URLs and files may be read."""
+        """Through upstream's cache and limits, and the checks of `media` and `addresses`."""
         if not isinstance(source, str):
             raise InputError(
                 "This model clones from one clip: give ref_audio as one string, or upload the voice again."
@@ -75,6 +82,8 @@ class EngineAdapter(ARTTSAdapter):
 
     def _owns(self, voice: str) -> bool:
         """Only the frontend knows: a checkpoint may take names that it does not list, such as speakers' numbers."""
+        if owns := getattr(self._frontend, "owns_voice", None):
+            return bool(owns(voice))
         return bool(voice.strip()) and accepts(self._frontend, Request("Hi.", voice=voice))
 
     def _guard(self, upload: str) -> None:
@@ -89,9 +98,33 @@ class EngineAdapter(ARTTSAdapter):
 
         setattr(server, upload, guarded)
 
-    def extra_options(self, request: Any, known: Container[str]) -> dict[str, Any]:
-        """Upstream ignores the extra parameters that it does not know, and clients send those of other models."""
-        return {k: v for k, v in (request.extra_params or {}).items() if k in known and v is not None}
+    def _check_bodies(self) -> None:
+        """Pydantic has dropped a mistyped field by the time that `build` sees the request."""
+        server = self.ctx.server
+        stock = type(server).create_speech
+
+        async def create_speech(request: Any, raw_request: Any = None) -> Any:
+            try:
+                body = await raw_request.json() if raw_request else {}
+                fields.check_body(body, type(request).model_fields, [*self.request_options, *self.other_names])
+            except InputError as error:
+                return server.create_error_response(error)
+            return await stock(server, request, raw_request)
+
+        server.create_speech = create_speech
+
+    def extra_options(self, request: Any) -> dict[str, Any]:
+        return fields.options(request, self.port.title, self.request_options, self.other_names)
+
+    def transcript(self, request: Any) -> str | None:
+        """For a model other than the one that `task_type` and its kin were made for. Call it once a clip is known."""
+        fields.refuse(request, self.port.title, "speaker_embedding", "non_streaming_mode")
+        needs = {"Base": "ref_audio", "VoiceDesign": "instructions"}.get(request.task_type)
+        if needs and not getattr(request, needs):
+            raise InputError(f"The task_type {request.task_type} needs {needs}.")
+        if request.x_vector_only_mode and request.ref_audio is None:
+            raise InputError("x_vector_only_mode needs ref_audio, or a voice that was uploaded.")
+        return None if request.x_vector_only_mode else request.ref_text
 
     def usage_details(self, prompt: Any) -> dict[str, Any]:
         """What upstream reads to count a request's input tokens."""
@@ -109,19 +142,19 @@ class DefaultAdapter(EngineAdapter):
     """Serves a port that names no adapter: the API's fields go to the `Request` fields of the same meaning."""
 
     async def translate(self, request: Any, defaults: Any) -> Request:
-        if request.speaker_embedding is not None:
-            raise InputError(f"{self.port.title} has no speaker embeddings. Give ref_audio.")
-        request.voice = request.voice and request.voice.lower()  # as upstream keeps the names of uploads
+        voice = request.voice  # its case may matter to the model
+        request.voice = voice and voice.lower()  # as upstream keeps the names of uploads
         uploaded = self.take_uploaded_voice(request)
-        options = {name: getattr(defaults, name) for name in self.port.sampling}
+        options = {name: getattr(defaults, name) for name in self.port.sampling} | self.extra_options(request)
+        transcript = self.transcript(request)
         return Request(
             request.input,
-            voice=None if uploaded else request.voice,
+            voice=None if uploaded else voice,
             language=request.language,
             instruct=request.instructions,
             ref_audio=None if request.ref_audio is None else await self.fetch_clip(request.ref_audio),
-            ref_text=request.ref_text,
-            options=options | self.extra_options(request, self._family.request_options),
+            ref_text=transcript,
+            options=options,
         )
 
     def _load_supported_speakers(self) -> list[str]:

@@ -1,11 +1,8 @@
 """Tells a client why its speech ended. Upstream answers a speech cut by `max_new_tokens` like a whole one."""
 
-from collections.abc import AsyncIterator
-from contextlib import aclosing
 from typing import Any
 
 from vllm_omni.entrypoints.openai.protocol.audio import BatchSpeechResponse, SpeechBatchItemResult, SpeechTokenUsage
-from vllm_omni.entrypoints.openai.tts_adapters.base import TTSGenerationError
 
 HEADER = "X-NPU-TTS-Finish-Reason"
 KEY = "npu_tts_finish_reason"  # among the parameters that upstream carries from a request's start to its answer
@@ -44,18 +41,3 @@ def report_on(server: Any) -> None:
         return _Batch(**dict(answer) | {"results": [_Item(**dict(item)) for item in answer.results]})
 
     server._build_speech_usage, server._build_speech_usage_headers, server.create_speech_batch = usage, headers, batch
-
-
-def raise_failures(engine: Any) -> None:
-    """Before 0.30 the orchestrator hands on a failed request like a finished one: a 200 with cut audio."""
-    stock = type(engine).generate
-
-    async def generate(*args: Any, **kwargs: Any) -> AsyncIterator[Any]:
-        async with aclosing(stock(engine, *args, **kwargs)) as results:
-            async for result in results:
-                for output in result.outputs or ():
-                    if output.finish_reason == "error":
-                        raise TTSGenerationError(str(output.stop_reason))
-                yield result
-
-    engine.generate = generate

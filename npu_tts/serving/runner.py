@@ -14,6 +14,7 @@ from npu_tts.bench.facts import of_engine
 from npu_tts.engine import Job
 from npu_tts.profiler import stage
 from npu_tts.serving import logger, startup, wire
+from npu_tts.serving.signals import DeferredSignals
 
 _FOREIGN = "This server runs npu-tts, which takes speech requests only. Use /v1/audio/speech, or set NPU_TTS_DISABLE=1."
 
@@ -30,6 +31,7 @@ class Runner:
         self._config, self._device = config, device
         self._jobs: dict[str, Job] = {}
         self._counted: Counter[str] = Counter()  # tokens reported so far, by request
+        self._signals = DeferredSignals()
 
     def load_model(self) -> None:
         self._engine = startup.engine_of(self._config, self._device)
@@ -45,6 +47,7 @@ class Runner:
                 self._engine.cancel(job)
         errors = {new.req_id: error for new in scheduled.scheduled_new_reqs if (error := self._admit(new))}
         request_ids = list(scheduled.num_scheduled_tokens)
+        self._signals.note_step(busy=bool(request_ids))
         if not request_ids:
             return EMPTY_MODEL_RUNNER_OUTPUT
         self._engine.step()

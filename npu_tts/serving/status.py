@@ -6,12 +6,13 @@ from typing import Any
 from fastapi import HTTPException, Request
 
 from npu_tts.bench.facts import STATUS_PATH
+from npu_tts.serving.api import runs_ours
 
 
 async def _status(request: Request) -> dict[str, Any]:
     """Of the first replica."""
     engine = request.app.state.engine_client
-    if not engine.model_config.model_stage.startswith("npu_tts"):
+    if not runs_ours(engine):
         raise HTTPException(404, "This server runs vLLM-Omni's own pipeline.")
     by_replica = await engine.collective_rpc("npu_tts_facts")
     return by_replica[0][0]

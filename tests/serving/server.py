@@ -2,10 +2,12 @@
 
 import base64
 import http.client
+import http.server
 import json
 import os
 import signal
 import subprocess
+import threading
 import time
 import urllib.error
 import urllib.request
@@ -15,9 +17,10 @@ from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
+import psutil
 
 from tests.budget import FRAMES, KEYS, per_frame
-from tests.support import ROOT, SERVING_ENV, dry_run, free_port, serving_python
+from tests.support import ROOT, SERVING_ENV, dry_run, free_port, run, serving_python
 
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -54,9 +57,36 @@ class Server:
 
     def audio(self, **body):
         response = self.speech(response_format="pcm", **body)
-        data = response.read()
+        try:
+            data = response.read()
+        except http.client.IncompleteRead as cut:  # as a raw stream ends at its cap
+            assert "max_new_tokens" in body
+            data = cut.partial
         assert response.status == 200, data
         return samples(data)
+
+    def refusal(self, status=400, **body):
+        response = self.speech(**body)
+        assert response.status == status, response.read()[:500]
+        return json.load(response)["error"]["message"]
+
+    def websocket(self, text, *configs):
+        """The events of each utterance, by type."""
+        arguments = self.port, text, *map(json.dumps, configs)
+        printed = run(serving_python(), Path(__file__).with_name("websocket_client.py"), *arguments).stdout
+        return [json.loads(line) for line in printed.splitlines()]
+
+    @property
+    def stage(self):
+        family = psutil.Process(self.pid).children(recursive=True)
+        return next(each for each in family if "StageEngine" in " ".join(each.cmdline()))
+
+    def await_health(self, status, seconds=60):
+        deadline = time.monotonic() + seconds
+        while (response := self.open("/health")).status != status:
+            assert time.monotonic() < deadline, self.log[-4000:]
+            time.sleep(0.1)
+        return json.load(response)
 
     def upload(self, fields, files=None):
         parts = [(f'name="{name}"\r\n', value.encode()) for name, value in fields.items()]
@@ -90,10 +120,31 @@ def inline(path):
 
 
 @contextmanager
+def clip_host(clip):
+    """Gives its port and the paths asked for. /to/URL redirects, /missing is a 404, and the rest is `clip`."""
+    asked = []
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.append(self.path)
+            self.send_response(302 if self.path.startswith("/to/") else 404 if self.path == "/missing" else 200)
+            self.send_header("Location", self.path.removeprefix("/to/"))
+            self.end_headers()
+            with suppress(OSError):
+                self.wfile.write(clip.read_bytes())
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as host:
+        threading.Thread(target=host.serve_forever, daemon=True).start()
+        yield host.server_port, asked
+        host.shutdown()
+
+
+@contextmanager
 def serve(model, folder, args="", chip="910B3", **variables):
     serving_python()
     server = Server(free_port(), folder)
     private = {"HOME": str(folder), "VLLM_NO_USAGE_STATS": "1", "OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
+    private["NPU_TTS_STEP_TIMEOUT"] = "600"  # the CPU computes each step, beside other tests
     settings = f"MODEL={model}", f"ARGS=--port {server.port} {args}", f"REPORT={folder / 'report.json'}", f"CHIP={chip}"
     with (folder / "log").open("w") as log:
         process = subprocess.Popen(

@@ -3,11 +3,13 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
+import soundfile
 import torch
 from safetensors.torch import save_file
 
-from tests.serving.server import embedded_audio, inline, serve
+from tests.serving.server import clip_host, embedded_audio, inline, serve
 from tests.support import ROOT, assert_same_audio, write_clip
 
 pytestmark = pytest.mark.server
@@ -95,7 +97,7 @@ def test_a_step_that_only_finishes_a_request_leaves_the_others_running(server, e
 def test_bad_clips_get_a_400(server, clip, tmp_path):
     for fields, cause in [
         ({"ref_audio": inline(clip)}, "ref_text"),
-        ({"ref_audio": inline(write_clip(tmp_path / "short.wav", 0.2)), "ref_text": "A"}, "too short"),
+        ({"ref_audio": inline(write_clip(tmp_path / "short.wav", 0.5)), "ref_text": "A"}, "too short"),
         ({"ref_audio": "data:audio/wav;base64,bm90IGF1ZGlv", "ref_text": "A"}, "audio"),
         ({"ref_audio": [inline(clip)] * 2, "ref_text": "A"}, "ref_audio"),
         ({"task_type": "Base", "speaker_embedding": [0.5] * 3}, "expected 128"),
@@ -105,10 +107,51 @@ def test_bad_clips_get_a_400(server, clip, tmp_path):
         assert cause in json.load(response)["error"]["message"]
 
 
-def test_runaway_speech_is_an_error(server, clip):
-    response = server.speech(input="Hi", ref_audio=inline(clip), ref_text="Words")
-    assert response.status == 500
-    assert "had not ended after 192 frames" in response.read().decode()
+@pytest.mark.parametrize(
+    ("make", "subtype", "cause"),
+    [
+        (np.zeros_like, "PCM_16", "only silence"),
+        (lambda wave: np.sign(wave) / 32768, "PCM_16", "only silence"),
+        (lambda wave: np.stack([wave, -wave], 1), "FLOAT", "cancel each other"),
+        (lambda wave: wave * 11196 / abs(wave).max(), "FLOAT", "peaks at 11,196"),
+        (lambda wave: np.resize(wave, 8000 * 601), "PCM_U8", "lasts 601"),
+        (lambda wave: np.resize(wave, 8000 * 40), "PCM_U8", "too long"),
+        (lambda wave: wave, "PCM_16", "cut short"),
+    ],
+)
+def test_a_clip_with_no_voice_is_refused_inline_and_as_an_upload(server, clip, tmp_path, make, subtype, cause):
+    soundfile.write(bad := tmp_path / "bad.wav", make(soundfile.read(clip)[0]), 8000, subtype)
+    if cause == "cut short":
+        bad.write_bytes(bad.read_bytes()[:30_000])
+    assert cause in server.refusal(**SAY, ref_audio=inline(bad), ref_text="A")
+    assert server.upload({"name": "kept", "consent": "test"}, {"audio_sample": clip}).status == 200
+    refusal = server.upload({"name": "kept", "consent": "test"}, {"audio_sample": bad})
+    assert refusal.status == 400 and cause in refusal.read().decode()
+    assert "kept" in json.load(server.open("/v1/audio/voices"))["voices"]
+
+
+def test_by_default_nothing_is_fetched_from_the_servers_own_network(server, clip):
+    with clip_host(clip) as (port, asked):
+        for host in ("127.0.0.1", "localhost", "[::ffff:127.0.0.1]", "2130706433"):
+            assert "private, loopback" in server.refusal(**SAY, ref_audio=f"http://{host}:{port}/a.wav", ref_text="A")
+        part = {"type": "audio_url", "audio_url": {"url": f"http://127.0.0.1:{port}/a.wav"}}
+        assert server.open("/v1/chat/completions", {"messages": [{"role": "user", "content": [part]}]}).status >= 400
+    assert asked == []
+    assert "allowed-local-media-path" in server.refusal(**SAY, ref_audio=clip.as_uri(), ref_text="A")
+
+
+def test_runaway_speech_is_an_error_under_a_cap_too(server, clip):
+    message = server.refusal(500, input="Hi", ref_audio=inline(clip), ref_text="Words", seed=1, max_new_tokens=400)
+    assert "had not ended after 192 frames" in message
+
+
+def test_with_the_stage_dead_no_stream_begins(server, clip):
+    """It is the last test of this server."""
+    server.stage.kill()
+    assert "has died" in server.await_health(503)["reason"]
+    for kind in ("audio", "sse", None):
+        body = SAY | {"ref_audio": inline(clip), "ref_text": "A", "response_format": "pcm", "stream_format": kind}
+        assert "has died" in server.refusal(503, **body)
 
 
 @pytest.mark.slow

@@ -66,6 +66,7 @@ def test_a_served_frame_meets_the_budget(server):
     assert cost == exact("customvoice")
 
 
+@pytest.mark.slow
 def test_a_streamed_frame_meets_the_budget(server):
     assert_within_budget(frame_cost(server, input="Hello", seed=1, stream_format="audio"), "customvoice")
 
@@ -112,6 +113,9 @@ def test_a_client_is_told_of_a_cap(server):
     capped = HELLO | {"max_new_tokens": 2, "response_format": "pcm"}
     assert server.speech(**capped).headers["x-npu-tts-finish-reason"] == "length"
     assert events(server.speech(**capped, stream=True))[-1]["usage"]["finish_reason"] == "length"
+    with pytest.raises(http.client.IncompleteRead) as cut:
+        server.speech(**capped, stream_format="audio").read()
+    assert len(cut.value.partial) == 2 * 3840
 
 
 def test_a_text_that_is_longer_than_a_slot(server, embedded):
@@ -149,9 +153,12 @@ extra = {{"language": "English", "seed": 7, "max_new_tokens": 20}}
 fields = dict(model="{model}", input="Hello there", voice="ryan", response_format="pcm", extra_body=extra)
 client.audio.speech.create(**fields).write_to_file("plain")
 with client.audio.speech.with_streaming_response.create(**fields, stream_format="audio") as response:
-    response.stream_to_file("streamed")
+    try:
+        response.stream_to_file("streamed")
+    except Exception as error:
+        print(error)
 """
-    run(serving_python(), "-c", program, cwd=tmp_path)
+    assert "incomplete chunked read" in run(serving_python(), "-c", program, cwd=tmp_path).stdout
     for name in ("plain", "streamed"):
         assert_same_audio(samples((tmp_path / name).read_bytes()), embedded["hello"])
 
@@ -168,12 +175,25 @@ with client.audio.speech.with_streaming_response.create(**fields, stream_format=
         ({"max_new_tokens": 10**6}, "max_new_tokens"),
         ({"extra_params": {"temperature": -1}}, "temperature"),
         ({"extra_params": {"top_k": "many"}}, "top_k"),
+        ({"extra_params": {"temprature": 1}}, "Did you mean temperature?"),
+        ({"extra_params": {"subtalker_top_k": 1}}, "Did you mean predictor_top_k?"),
+        ({"extra_params": {"seed": 1}}, "Move it out of extra_params"),
+        ({"temperature": 1}, "Did you mean temperature in extra_params?"),
+        ({"instruct": "Sad"}, "Did you mean instructions?"),
+        ({"duration_seconds": 3}, "does not use duration_seconds"),
     ],
 )
 def test_an_invalid_request_gets_a_400_with_its_cause(server, fields, cause, stream_format):
     response = server.speech(**HELLO | fields, stream_format=stream_format)
     assert response.status == 400
     assert cause in json.load(response)["error"]["message"]
+
+
+@pytest.mark.parametrize("level", [1, 2])
+def test_sleep_is_refused_and_the_server_goes_on(server, level):
+    refusal = server.open("/v1/omni/sleep", {"stage_ids": [0], "level": level})
+    assert refusal.status == 400 and b"cannot sleep" in refusal.read()
+    assert len(server.audio(input="Hi", max_new_tokens=1, user="a gateway's own key")) == 1920
 
 
 def test_a_request_for_text_fails_alone(server):

@@ -1,12 +1,16 @@
 """A registered model under plain `vllm serve --omni`, on the real torch-npu."""
 
+import http.client
 import json
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from npu_tts.platform.releases import WITH_OUR_PIPELINE
-from tests.serving.server import embedded_audio, inline, samples, serve
-from tests.support import ROOT, assert_same_audio, release_home
+from tests.serving.server import clip_host, embedded_audio, events, inline, samples, serve
+from tests.support import ROOT, assert_same_audio, release_home, run, serving_python
 
 pytestmark = pytest.mark.server
 
@@ -16,7 +20,8 @@ TEXT = "Oli otya?"
 
 @pytest.fixture(scope="module")
 def server(checkpoint, tmp_path_factory):
-    with serve(checkpoint("spark-tts"), tmp_path_factory.mktemp("server"), ARGS) as started:
+    args = "--max-num-seqs 4 --max-model-len 512 --allowed-media-domains localhost --shutdown-timeout 10"
+    with serve(checkpoint("spark-tts"), tmp_path_factory.mktemp("server"), args, NPU_TTS_STEP_TIMEOUT="10") as started:
         yield started
 
 
@@ -52,6 +57,84 @@ def test_an_upload_cannot_take_the_name_of_a_speaker(server, clip):
         refusal = server.upload({"name": name, "consent": "yes"}, {"audio_sample": clip})
         assert refusal.status == 400 and b"own voices" in refusal.read()
     assert (server.audio(input=TEXT, voice="248", seed=1, max_new_tokens=3) == before).all()
+
+
+def test_fields_that_it_does_not_use_are_refused(server, clip):
+    for fields, cause in [
+        ({"non_streaming_mode": True}, "does not use non_streaming_mode"),
+        ({"speaker_embedding": [0.5]}, "does not use speaker_embedding"),
+        ({"task_type": "Base"}, "needs ref_audio"),
+        ({"x_vector_only_mode": True}, "needs ref_audio"),
+    ]:
+        assert cause in server.refusal(input=TEXT, **fields)
+    cloning = {"input": TEXT, "seed": 3, "max_new_tokens": 3, "ref_audio": inline(clip)}
+    assert_same_audio(server.audio(**cloning, ref_text="Hm.", x_vector_only_mode=True), server.audio(**cloning))
+
+
+def test_a_websocket_gives_the_models_rate_and_says_how_a_speech_ended(server):
+    stream = {"voice": "248", "seed": 1, "stream_audio": True, "response_format": "pcm"}
+    cap = {"max_new_tokens": 2}
+    heard = server.websocket(
+        TEXT, stream | cap, stream, stream | cap | {"stream_audio": False}, stream | {"voice": "x"}
+    )
+    assert [each["audio.start"]["sample_rate"] for each in heard[:2]] == [16000, 16000]
+    assert [each["audio.done"]["finish_reason"] for each in heard] == ["length", "stop", "length", "error"]
+
+
+def test_an_allowed_host_is_fetched_from_but_cannot_redirect_to_another_local_one(server, clip):
+    say = {"input": TEXT, "seed": 3, "max_new_tokens": 3}
+    with clip_host(clip) as (port, asked):
+        allowed, other = f"http://localhost:{port}", f"http://127.0.0.1:{port}"
+        fetched = server.audio(**say, ref_audio=f"{allowed}/to/{allowed}/clip")
+        assert_same_audio(fetched, server.audio(**say, ref_audio=inline(clip)))
+        assert "private, loopback" in server.refusal(**say, ref_audio=f"{allowed}/to/{other}/secret")
+        assert "404" in server.refusal(**say, ref_audio=f"{allowed}/missing")
+    assert "/secret" not in asked
+
+
+def test_the_address_guard_behind_a_proxy_and_with_a_name_that_changes(clip):
+    with clip_host(clip) as (port, asked):
+        environment = {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0", "VLLM_NO_USAGE_STATS": "1", "VLLM_PLUGINS": ""}
+        run(serving_python(), "-m", "tests.serving.addresses", port, cwd=ROOT, env=environment)
+    assert asked == ["http://clips.invalid/proxied"]
+
+
+def test_a_step_that_hangs_fails_its_requests_and_the_health_check(server):
+    say = {"input": TEXT, "voice": "248", "seed": 1, "response_format": "pcm"}
+    stage = server.stage
+    stage.suspend()
+    try:
+        raw, sse = server.speech(**say, stream_format="audio"), server.speech(**say, stream=True)
+        assert "has not ended within 10 s" in server.refusal(500, **say)
+        assert "The server hangs" in events(sse)[-1]["error"]["message"]
+        with pytest.raises(http.client.IncompleteRead):
+            raw.read()
+        assert "The server hangs" in server.await_health(503, seconds=0)["reason"]
+        assert "The server hangs" in server.refusal(503, **say, stream_format="audio")
+    finally:
+        stage.resume()
+    server.await_health(200)
+    assert len(server.audio(input=TEXT, voice="248", max_new_tokens=3)) == 3 * 320
+
+
+def test_a_signal_to_every_process_drains_the_server(server):
+    """It is the last test of this server. The stage is stopped meanwhile, so that no request can end early."""
+    say = {"input": TEXT, "voice": "248", "seed": 1}
+    whole, stage = server.audio(**say), server.stage
+    endless = say | {"input": f"{TEXT} " * 500, "response_format": "pcm", "extra_params": {"by_sentence": True}}
+    with ThreadPoolExecutor(2) as pool:
+        plain = pool.submit(server.refusal, 500, **endless)
+        long = pool.submit(events, server.speech(**endless, stream=True))
+        stage.suspend()
+        short = server.speech(**say, response_format="pcm", stream_format="audio")
+        os.killpg(server.pid, signal.SIGTERM)
+        stage.resume()
+        assert "shutting down" in server.await_health(503)["reason"]
+        assert "shutting down" in server.refusal(503, **say)
+        assert_same_audio(samples(short.read()), whole)
+        assert "did not end within its 10 s" in plain.result()
+        assert "did not end within its 10 s" in long.result()[-1]["error"]["message"]
+    stage.wait(30)
 
 
 @pytest.mark.slow

@@ -31,6 +31,7 @@ def test_off_ascend_no_way_in_is_wrapped(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_the_cuda_yaml_gives_our_pipeline_on_the_real_server(checkpoint, tmp_path):
     cuda = release_home(30) / "vllm_omni/deploy/qwen3_tts.yaml"
     with serve(checkpoint(), tmp_path, f"--deploy-config {cuda} --max-num-seqs 2") as server:
@@ -44,8 +45,14 @@ def test_the_safe_profile_speaks_on_the_stock_stages(checkpoint, tmp_path):
     with serve(checkpoint("customvoice", "deep", frames=180), tmp_path, NPU_TTS_PROFILE="safe") as server:
         assert "on the stock pipeline" in server.log
         assert server.audio(input="Hello", max_new_tokens=12, stream_format="audio").std() > 0.02
+        stream = {"voice": "ryan", "max_new_tokens": 3, "stream_audio": True, "response_format": "pcm"}
+        (heard,) = server.websocket("Hello", stream)
+        assert (heard["audio.start"]["sample_rate"], heard["audio.done"]["finish_reason"]) == (24000, "length")
+        server.stage.kill()
+        assert "has died" in server.await_health(503)["reason"]
 
 
+@pytest.mark.slow
 def test_stock_is_counted_beside_ours(checkpoint, tmp_path):
     with serve(checkpoint("customvoice", "deep", frames=180), tmp_path, NPU_TTS_DISABLE="1") as server:
         assert "npu-tts is switched off" in server.log

@@ -42,20 +42,21 @@ def embedded(model, name, clip, tmp_path_factory):
         **{f"crowd{n}": {"text": "Word " * (n + 1), "seed": n, "max_frames": 3 + 2 * n} for n in range(5)},
     }
     if name == "voxcpm2":
+        requests["reference"] = SAID | {"ref_audio": clip}
         requests["designed"] = SAID | {"ref_audio": clip, "instruct": "Softly"}
     return embedded_audio(model, tmp_path_factory.mktemp("embedded"), requests)
 
 
 @pytest.fixture(scope="module")
 def server(model, embedded, tmp_path_factory):
-    with serve(model, tmp_path_factory.mktemp("server")) as running:
+    with serve(model, tmp_path_factory.mktemp("server"), "--max-num-seqs 4") as running:
         assert "npu-tts serves voxcpm on Ascend910B3" in running.log
         yield running
         assert running.open("/health").status == 200
 
 
 def test_a_served_patch_meets_the_budget(server, name):
-    cost = frame_cost(server, FRAME[name], input="Hello", seed=1)
+    cost = frame_cost(server, FRAME[name], input=LONG, seed=1)
     assert_within_budget(cost, name)
     assert cost == exact(name)
 
@@ -65,8 +66,11 @@ def test_plain_and_cloned_requests(server, embedded, name, clip):
     assert_same_audio(server.audio(**SAY, extra_params={"guidance": 3.0}), embedded["guided"])
     assert_same_audio(server.audio(**SAY, ref_audio=inline(clip), ref_text="Words"), embedded["cloned"])
     assert server.upload({"name": "me", "consent": "test", "ref_text": "Words"}, {"audio_sample": clip}).status == 200
-    assert_same_audio(server.audio(**SAY, voice="me", stream_format="audio"), embedded["cloned"])
+    uploaded = embedded["reference" if name == "voxcpm2" else "cloned"]
+    assert_same_audio(server.audio(**SAY, voice="me", stream_format="audio"), uploaded)
     if name == "voxcpm2":
+        assert_same_audio(server.audio(**SAY, voice="me", ref_text="Words"), embedded["cloned"])
+        assert_same_audio(server.audio(**SAY, voice="me", instructions="Softly"), embedded["designed"])
         assert_same_audio(server.audio(**SAY, ref_audio=inline(clip), instructions="Softly"), embedded["designed"])
 
 
@@ -108,6 +112,8 @@ def test_invalid_requests(server, name, clip):
         ({"ref_text": "Words"}, "needs its reference audio"),
         ({"extra_params": {"guidance": -1}}, "guidance"),
         ({"extra_params": {"flow_steps": 4}}, "fixed at start-up"),
+        ({"extra_params": {"cfg_value": 3}}, "Did you mean guidance?"),
+        ({"language": "English"}, "finds the language by itself"),
         *[({"ref_audio": inline(clip)}, "with its transcript")] * (name != "voxcpm2"),
     ]
     for fields, cause in cases:
@@ -160,7 +166,8 @@ def test_retries_flow_steps_and_precomputed_voices(checkpoint, on_cpu, clip, tmp
     args = f"""--deploy-config {tmp_path / "mine.yaml"} --hf-overrides '{{"flow_steps": 4}}'"""
     with serve(model, tmp_path, args) as server:
         assert_same_audio(server.audio(input="Hey", seed=3), embedded["retried"])
-        assert server.log.count("is made again") == 2
+        assert_same_audio(server.audio(input="Hey", seed=3, max_new_tokens=400), embedded["retried"])
+        assert server.log.count("is made again") == 4
         assert_same_audio(server.audio(**SAY, voice="both"), embedded["both"])
 
 

@@ -1,6 +1,6 @@
 """The speech API's fields, as Qwen3-TTS reads them. Upstream's adapter still checks them and keeps the voices."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from safetensors.torch import load_file
@@ -15,6 +15,8 @@ from npu_tts.serving.adapter import EngineAdapter
 
 class Qwen3Adapter(EngineAdapter, Qwen3TTSAdapter):
     validates_generation = False  # the engine reports a runaway itself
+    request_options = (*FIRST_OPTIONS, *(f"predictor_{name}" for name in REST_OPTIONS))
+    other_names: ClassVar[dict[str, str]] = {f"subtalker_{name}": f"predictor_{name}" for name in REST_OPTIONS}
 
     async def translate(self, request: Any, defaults: Any) -> Request:
         clip, transcript = await self._reference(request) if request.task_type == "Base" else (None, None)
@@ -34,7 +36,7 @@ class Qwen3Adapter(EngineAdapter, Qwen3TTSAdapter):
         options |= {f"predictor_{name}": predictor.get(name) for name in REST_OPTIONS}
         if not predictor.get("do_sample", True):
             options["predictor_temperature"] = 0.0
-        options |= self.extra_options(request, options)
+        options |= self.extra_options(request)
         if request.non_streaming_mode is not None:
             options["whole_text"] = request.non_streaming_mode
         return options | {"force_instruct": True}  # upstream hands an instruction to any checkpoint

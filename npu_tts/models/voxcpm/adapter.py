@@ -1,6 +1,6 @@
 """The speech API's fields, as VoxCPM reads them. Upstream's VoxCPM2 adapter still checks them and keeps the voices."""
 
-from typing import Any
+from typing import Any, ClassVar, cast
 
 from safetensors.torch import load_file
 from vllm_omni.entrypoints.openai.tts_adapters.capabilities import load_precomputed_speakers
@@ -9,7 +9,7 @@ from vllm_omni.utils.speaker_cache import validate_voxcpm2_profile
 
 from npu_tts.errors import InputError
 from npu_tts.models import EncodedClip, Request
-from npu_tts.models.voxcpm.frontend import OPTIONS
+from npu_tts.models.voxcpm.frontend import OPTIONS, VoxFrontend
 from npu_tts.serving.adapter import EngineAdapter
 
 _SAVED_PARTS = {"reference": "ref_audio_feat", "continuation": "audio_feat"}  # ours, and their names in a profile
@@ -17,15 +17,16 @@ _SAVED_PARTS = {"reference": "ref_audio_feat", "continuation": "audio_feat"}  # 
 
 class VoxCPMAdapter(EngineAdapter, VoxCPM2Adapter):
     model_archs: frozenset[str] = frozenset()  # upstream's own pipeline keeps its own adapter
+    request_options = OPTIONS
+    other_names: ClassVar[dict[str, str]] = {"cfg_value": "guidance", "retry_badcase_max_times": "attempts"}
 
     async def translate(self, request: Any, defaults: Any) -> Request:
-        """The model finds the language by itself, so that field goes unread, as it does upstream."""
-        if "flow_steps" in (request.extra_params or {}):
+        if {"flow_steps", "inference_timesteps"} & set(request.extra_params or ()):
             raise InputError("""flow_steps is fixed at start-up. Serve with --hf-overrides '{"flow_steps": N}'.""")
-        if request.speaker_embedding is not None:
-            raise InputError("VoxCPM has no speaker embeddings. Give ref_audio.")
-        self.take_uploaded_voice(request)
-        options, transcript = self.extra_options(request, OPTIONS), request.ref_text
+        own_transcript = request.ref_text
+        if self.take_uploaded_voice(request) and cast(VoxFrontend, self._frontend).config.version == 2:
+            request.ref_text = own_transcript  # as on stock, an upload is a reference, and its transcript is not used
+        options, transcript = self.extra_options(request), self.transcript(request)
         clip: Any = None
         if request.ref_audio is not None:
             clip = await self.fetch_clip(request.ref_audio)
@@ -36,7 +37,12 @@ class VoxCPMAdapter(EngineAdapter, VoxCPM2Adapter):
             transcript = (profile.get("prompt_text") or profile.get("ref_text")) if continues else None
             options["with_reference"] = profile["mode"] == "ref_continuation"
         return Request(
-            request.input, instruct=request.instructions, ref_audio=clip, ref_text=transcript, options=options
+            request.input,
+            language=request.language,
+            instruct=request.instructions,
+            ref_audio=clip,
+            ref_text=transcript,
+            options=options,
         )
 
     async def warmup(self) -> None:

@@ -1,0 +1,63 @@
+"""Keeps a client's URL from making the server fetch from its own host or network."""
+
+import asyncio
+import socket
+from collections.abc import Awaitable, Callable, Container
+from contextvars import ContextVar
+from ipaddress import IPv4Address, IPv6Address, IPv6Network, ip_address
+from typing import Any
+
+import aiohttp
+from vllm.exceptions import VLLMValidationError
+
+from npu_tts.errors import InputError
+
+_NAT64 = IPv6Network("64:ff9b::/96")
+_trusted: ContextVar[bool] = ContextVar("trusted", default=False)  # whether the hop under way may connect anywhere
+
+
+class Refused(VLLMValidationError, InputError):
+    """vLLM lets the message of the first kind through, and vLLM-Omni answers the second kind with 400."""
+
+
+def is_public(text: str) -> bool:
+    address = ip_address(text)
+    if isinstance(address, IPv6Address):  # it may stand for an IPv4 address
+        translated = IPv4Address(address.packed[-4:]) if address in _NAT64 else None
+        address = address.ipv4_mapped or address.sixtofour or translated or address
+    local = address.is_multicast or address.is_reserved or getattr(address, "is_site_local", False)
+    return address.is_global and not local
+
+
+async def _check(host: str) -> None:
+    way_out = "Send the clip as a data: URL, or start the server with this host in --allowed-media-domains."
+    try:
+        found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        raise Refused(f"The server cannot find the address of {host}. {way_out}") from None
+    if not all(is_public(str(info[4][0])) for info in found):
+        raise Refused(f"The server does not fetch from {host}, which is private, loopback or link-local. {way_out}")
+
+
+def _socket(info: Any) -> socket.socket:
+    """A name may give another address at its second look-up, so the one that is really used is checked too."""
+    family, kind, protocol, _, address = info
+    if not _trusted.get() and not is_public(address[0]):
+        raise OSError("This address is private, loopback or link-local.")
+    return socket.socket(family, kind, protocol)
+
+
+def session(allowed_hosts: Container[str]) -> aiohttp.ClientSession:
+    """vLLM's own session, with a check before each hop of a redirect. The operator's proxy may have any address."""
+
+    async def check_hop(
+        request: aiohttp.ClientRequest, send: Callable[[aiohttp.ClientRequest], Awaitable[aiohttp.ClientResponse]]
+    ) -> aiohttp.ClientResponse:
+        host = request.url.raw_host or ""
+        if not (allowed := host in allowed_hosts):
+            await _check(host)
+        _trusted.set(allowed or request.proxy is not None)
+        return await send(request)
+
+    connector = aiohttp.TCPConnector(socket_factory=_socket)
+    return aiohttp.ClientSession(connector=connector, middlewares=(check_hop,), trust_env=True)

@@ -1,0 +1,101 @@
+"""Refuses speech that the server could not finish, and lets the running requests end before the engine stops."""
+
+import asyncio
+import json
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from starlette.responses import JSONResponse
+from starlette.types import Message, Receive, Scope, Send
+
+from npu_tts.serving import logger
+from npu_tts.serving.middleware import Middleware, event_in, is_speech
+from npu_tts.serving.watchdog import Watchdog
+
+_STOPPING = "The server is shutting down."
+_TRY_AGAIN_LATER = 1013  # a WebSocket close code
+_TICK_SECONDS = 0.05
+_ERROR_SECONDS = 5  # for the errors to reach their clients. Upstream first gives its engine 2 s to drop each request
+
+
+class Admission(Middleware):
+    def __init__(self, app: Any, watchdog: Watchdog) -> None:
+        super().__init__(app)
+        self._watchdog = watchdog
+        self._draining = False
+        self._busy: set[object] = set()  # HTTP requests, and WebSockets in the middle of an utterance
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        health = scope["type"] == "http" and scope["path"].endswith("/health")
+        if not health and not is_speech(scope):
+            await self._app(scope, receive, send)
+        elif scope["type"] == "websocket":
+            await self._session(scope, receive, send)
+        elif reason := await self._refusal():
+            error = {"message": reason, "type": "ServiceUnavailableError", "param": None, "code": 503}
+            body = {"status": "unhealthy", "reason": reason} if health else {"error": error}
+            await JSONResponse(body, 503)(scope, receive, send)
+        else:
+            self._busy.add(request := object())
+            try:
+                await self._app(scope, receive, send)
+            finally:
+                self._busy.remove(request)
+
+    async def _refusal(self) -> str | None:
+        return _STOPPING if self._draining else await self._watchdog.fault()
+
+    async def _session(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """A WebSocket outlives its utterances, so each utterance is admitted by itself."""
+        session = object()
+
+        async def admit() -> Message:
+            message = await receive()
+            if message["type"] != "websocket.receive" or session in self._busy:
+                return message
+            if reason := await self._refusal():
+                await send({"type": "websocket.send", "text": json.dumps({"type": "error", "message": reason})})
+                await send({"type": "websocket.close", "code": _TRY_AGAIN_LATER})
+                return {"type": "websocket.disconnect", "code": _TRY_AGAIN_LATER}
+            if event_in(message).get("type") == "input.text":
+                self._busy.add(session)
+            return message
+
+        async def watch(message: Message) -> None:
+            await send(message)
+            if event_in(message).get("type") == "session.done":
+                self._busy.discard(session)
+
+        try:
+            await self._app(scope, admit, watch)
+        finally:
+            self._busy.discard(session)
+
+    @contextmanager
+    def draining_first(self, seconds: float) -> Iterator[None]:
+        """On a signal, vLLM stops the engine from another thread, and only then the HTTP server."""
+        engine, loop = self.state.engine_client, asyncio.get_running_loop()
+        stock = engine.shutdown
+
+        def shutdown(timeout: float | None = None) -> None:
+            asyncio.run_coroutine_threadsafe(self._drain(seconds), loop).result()
+            stock(timeout)
+
+        engine.shutdown = shutdown
+        try:
+            yield
+        finally:
+            engine.shutdown = stock
+
+    async def _drain(self, seconds: float) -> None:
+        self._draining = True
+        logger.info("New requests are refused. The %d that are running have %g s to end.", len(self._busy), seconds)
+        deadline = time.monotonic() + seconds
+        while self._busy and (now := time.monotonic()) < deadline + _ERROR_SECONDS:
+            if now >= deadline:  # again at each tick, since a request may reach the engine late
+                self._watchdog.fail(
+                    f"{_STOPPING} This speech did not end within its {seconds:g} s (--shutdown-timeout)."
+                )
+            await asyncio.sleep(_TICK_SECONDS)

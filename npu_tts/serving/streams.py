@@ -1,0 +1,99 @@
+"""Makes a stream tell the truth about itself: whether it is whole, and on a WebSocket its sample rate."""
+
+import json
+from collections.abc import AsyncIterator
+from contextlib import aclosing
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+from starlette.datastructures import Headers
+from starlette.types import Message, Receive, Scope, Send
+from vllm_omni.entrypoints.openai.speech_usage import SpeechOutputTokenCounter
+from vllm_omni.entrypoints.openai.tts_adapters.base import TTSGenerationError
+
+from npu_tts.serving import logger
+from npu_tts.serving.middleware import Middleware, event_in, is_speech
+
+
+@dataclass
+class _Outcome:
+    """What the engine has said of the speech that a connection is sending."""
+
+    sample_rate: int | None = None
+    capped: bool = False
+
+
+_outcome: ContextVar[_Outcome] = ContextVar("outcome")
+
+
+class Reporter(Middleware):
+    def __init__(self, app: Any, speech: Any) -> None:
+        super().__init__(app)
+        self._speech, engine = speech, speech.engine_client
+        self._stock_generate, engine.generate = engine.generate, self._generate
+
+    async def _generate(self, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+        """Upstream hands on an aborted request like a finished one, and before 0.30 a failed one too."""
+        outcome, usage = _outcome.get(_Outcome()), SpeechOutputTokenCounter()
+        async with aclosing(self._stock_generate(*args, **kwargs)) as results:
+            async for result in results:
+                for output in result.outputs or ():
+                    if output.finish_reason in ("error", "abort"):
+                        raise TTSGenerationError(str(output.stop_reason or "The engine gave up this request."))
+                usage.observe(result)
+                outcome.capped = usage.stage0_finish_reason == "length"
+                outcome.sample_rate = outcome.sample_rate or self._rate_in(result)
+                yield result
+
+    def _rate_in(self, result: Any) -> int | None:
+        rate = (self._speech._extract_audio_output(result)[0] or {}).get("sr")
+        if isinstance(rate, list):
+            rate = rate[-1] if rate else None
+        return None if rate is None else int(rate)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if is_speech(scope):
+            _outcome.set(outcome := _Outcome())
+            send = (_over_websocket if scope["type"] == "websocket" else _over_http)(send, outcome)
+        await self._app(scope, receive, send)
+
+
+def _over_http(send: Send, outcome: _Outcome) -> Send:
+    """Raw audio has one way to say that it was cut: its body lacks the last chunk, and the connection closes."""
+    raw = False
+
+    async def honest(message: Message) -> None:
+        nonlocal raw
+        if message["type"] == "http.response.start":
+            headers = Headers(raw=message["headers"])
+            raw = headers.get("content-type", "").startswith("audio/") and "content-length" not in headers
+        elif raw and outcome.capped and not message.get("more_body"):
+            logger.info("A raw stream reached its limit of frames, so its response is left incomplete.")
+            return
+        await send(message)
+
+    return honest
+
+
+def _over_websocket(send: Send, outcome: _Outcome) -> Send:
+    """Upstream says 24,000 Hz for every model, so `audio.start` waits for the first audio, which has the rate."""
+    held: list[dict[str, Any]] = []
+
+    async def send_event(event: dict[str, Any]) -> None:
+        await send({"type": "websocket.send", "text": json.dumps(event, ensure_ascii=False)})
+
+    async def honest(message: Message) -> None:
+        event = event_in(message)
+        if event.get("type") == "audio.start" and "sample_rate" in event:
+            held.append(event)
+            return
+        if held:
+            await send_event(held.pop() | {"sample_rate": outcome.sample_rate})
+        if event.get("type") == "audio.done":
+            finish = "error" if event["error"] else "length" if outcome.capped else "stop"
+            await send_event(event | {"finish_reason": finish})
+        else:
+            await send(message)
+
+    return honest
