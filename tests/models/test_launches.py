@@ -11,7 +11,7 @@ from tests.support import NPU_TTS, dry_run
 
 pytestmark = pytest.mark.dryrun
 
-SLOW = {("customvoice-1b7", 1), ("customvoice-1b7", 8), ("voxcpm-1.5", 8), ("voxcpm2", 8)}
+QUICK = {("customvoice", 1), ("voxcpm-0.5b", 8), ("voxcpm2", 1)}
 FIRST_AUDIO = """
 import json, sys, npu_tts
 from npu_tts.dryrun import counting
@@ -44,7 +44,7 @@ def frame_cost(checkpoint, tmp_path, name, batch, *options):
 
 @pytest.mark.parametrize(
     ("name", "batch"),
-    [pytest.param(name, n, marks=[pytest.mark.slow] * ((name, n) in SLOW)) for name in KERNELS for n in (1, 8)],
+    [pytest.param(name, n, marks=[pytest.mark.slow] * ((name, n) not in QUICK)) for name in KERNELS for n in (1, 8)],
 )
 def test_a_frame_of_speak(checkpoint, tmp_path, name, batch):
     cost = frame_cost(checkpoint, tmp_path, name, batch)

@@ -34,6 +34,7 @@ def test_310p(tmp_path):
 
 
 @pytest.mark.server
+@pytest.mark.slow
 def test_a3_on_transformers_5(tmp_path):
     others = "tests/porting/test_transformers.py", "tests/porting/test_lifecycle.py"
     checks(tmp_path, "A3", serving_python(), *others, "-k", "not greedy")

@@ -10,7 +10,7 @@ import pytest
 from tests.serving.server import inline, samples, serve
 from tests.support import assert_same_audio, write_clip
 
-pytestmark = pytest.mark.server
+pytestmark = [pytest.mark.server, pytest.mark.slow]
 
 SLOTS = 4
 INVALID = [
@@ -47,15 +47,9 @@ def megabytes(server):
     return sum(each.memory_info().rss for each in psutil.Process(server.pid).children(recursive=True)) / 2**20
 
 
-@pytest.mark.parametrize(
-    ("name", "count"),
-    [
-        ("base", 60),
-        pytest.param("base", 500, marks=pytest.mark.slow),
-        pytest.param("voxcpm2", 500, marks=pytest.mark.slow),
-    ],
-)
-def test_nothing_is_lost_and_nothing_leaks(checkpoint, tmp_path, name, count):
+@pytest.mark.parametrize("name", ["base", "voxcpm2"])
+def test_nothing_is_lost_and_nothing_leaks(checkpoint, tmp_path, name):
+    count = 500
     clips = [inline(write_clip(tmp_path / f"{n}.wav", 1.1 + 0.3 * n, seed=n)) for n in range(2)]
     bodies = [
         {
