@@ -16,6 +16,7 @@ from npu_tts.dryrun.budget import Budget
 from npu_tts.dryrun.kinds import CANNOT_SEE, KINDS
 from npu_tts.errors import NpuTtsError
 from npu_tts.platform.host import DRY_RUN_VARIABLE, in_dry_run
+from npu_tts.platform.outputs import write_text
 
 FORMAT_VERSION = 1
 TOTALS = ("host_launches", "replays", "device_kernels", "syncs", "cpu_fallbacks", "graphs")
@@ -47,16 +48,11 @@ class Report:
         return {"version": FORMAT_VERSION, "chip": self.chip, **self.totals, **parts, "cannot_see": CANNOT_SEE}
 
     def write(self, path: Path) -> None:
-        text = json.dumps(self._content(), indent=2) + "\n"
-        if path.exists() and not path.is_file():  # a pipe or a terminal
-            path.write_text(text)
-            return
-        partial = path.with_name(f".{path.name}.partial")
-        partial.write_text(text)
-        partial.replace(path)
+        write_text(path, json.dumps(self._content(), indent=2) + "\n")
 
-    def summary(self) -> str:
-        return "\n".join(summary.lines(self._content(), self.totals))
+    def summary(self, status: int = 0) -> str:
+        """`status` is the command's."""
+        return "\n".join(summary.lines(self._content(), self.totals, status))
 
 
 def _steps(entries: Entries) -> list[dict[str, Any]]:

@@ -53,14 +53,17 @@ def _verdict(budget: Json, steps: list[Json]) -> str:
     return f"Budget not tested: the step {step!r} never ran. Mark it with npu_tts.stage, or with --step.{ran}"
 
 
-def lines(report: Json, totals: dict[str, int]) -> Iterator[str]:
+def lines(report: Json, totals: dict[str, int], status: int = 0) -> Iterator[str]:
     counts = ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in totals.items())
     yield f"Dry run for {report['chip']}: {counts}."
     errors, costs, notes = ([f for f in report["findings"] if f["severity"] == s] for s in ("error", "warning", "note"))
-    if not totals["host_launches"]:
+    failed = f"failed with exit status {status}"
+    if not totals["host_launches"] and status:
+        yield f"The command {failed} before it launched anything on the NPU. Its own message is above."
+    elif not totals["host_launches"]:
         yield "Nothing ran on the NPU. If the program chose the CPU, name its device, or try --cuda."
     elif not errors and not costs:
-        yield "No findings to fix."
+        yield f"No findings to fix, up to where the command {failed}." if status else "No findings to fix."
     yield from _findings("Mend these before you use a card:", errors)
     yield from _findings("Costs, the highest first (a launch counts 1 and a wait 10; these are not times):", costs)
     if notes:

@@ -44,7 +44,7 @@ def test_on_torch_npu_2_10_from_a_launcher_that_has_2_13(tmp_path):
 
 @pytest.mark.slow
 def test_on_310p(tmp_path):
-    cases = [case for case in CASES["values"] if case != "autocast"]  # it has no bfloat16
+    cases = [case for case in CASES["values"] if case not in ("autocast", "complex_magnitude")]  # it refuses these
     assert not failures(tmp_path, "values", cases, chip="310P")
 
 

@@ -146,7 +146,7 @@ def spectra(d):
     for size, hop in ((16, 4), (400, 160), (1024, 256)):
         window = torch.hann_window(size, device=d)
         spectrum = torch.stft(wave, size, hop, window=window, return_complex=True)
-        rebuilt = torch.polar(spectrum.abs(), spectrum.angle())
+        rebuilt = torch.polar(torch.view_as_real(spectrum).norm(dim=-1), spectrum.angle())
         results += [torch.view_as_real(spectrum), torch.istft(rebuilt, size, hop, window=window)]
     return results
 
@@ -155,6 +155,10 @@ def complex_numbers(d):
     z = torch.complex(noise(d, 3, 8), noise(d, 3, 8))
     pairs = torch.view_as_complex(noise(d, 3, 8, 2))
     return z * pairs.conj(), z.conj().imag + 1, torch.exp(1j * z.real), torch.fft.irfft(z), torch.fft.ifft(z.real)
+
+
+def complex_magnitude(d):
+    return torch.view_as_complex(noise(d, 3, 8, 2)).abs()
 
 
 def weight_norm(d):
