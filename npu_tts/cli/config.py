@@ -12,7 +12,7 @@ from npu_tts.config import document, hosts, models, omni, sglang
 from npu_tts.config.findings import SEVERITIES, Finding
 from npu_tts.config.resolution import FORMAT_VERSION, PROFILES, Resolution
 from npu_tts.errors import InputError
-from npu_tts.platform import releases
+from npu_tts.platform import outputs, releases
 from npu_tts.platform.hardware import parse_devices
 
 _FILE = click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
@@ -21,7 +21,7 @@ _SGLANG = click.option(
     "--sglang-omni-version", help=f"For sglang-omni. [default: the one installed, or {sglang.RELEASE}]"
 )
 _OUTPUT = click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="[default: stdout]")
-_FORCE = click.option("--force", is_flag=True, help="Replace an existing output file.")
+_FORCE = click.option("--force", is_flag=True, help=outputs.FORCE_HELP)
 
 
 def _about_the_host(command: Callable[..., None]) -> Callable[..., None]:
@@ -57,11 +57,12 @@ def _print_json(content: dict[str, Any]) -> None:
     click.echo(json.dumps(content, indent=2, ensure_ascii=False, default=str))
 
 
-def _deliver(resolution: Resolution, output: Path | None, force: bool, as_json: dict[str, Any] | None) -> None:
-    if output and output.is_file() and output.stat().st_size and not force:
-        raise InputError(f"{output} exists. Name a new file, or give --force.")
+def _deliver(
+    resolution: Resolution, output: Path | None, force: bool, as_json: dict[str, Any] | None, *inputs: str | Path | None
+) -> None:
     if output:
-        output.write_text(resolution.yaml, encoding="utf-8")
+        outputs.guard(output, lambda old: old.read_bytes() == resolution.yaml.encode(), force, inputs)
+        outputs.write_text(output, resolution.yaml)
     if as_json is not None:
         _print_json(resolution.as_json() | as_json)
     else:
@@ -106,7 +107,7 @@ def resolve(
             "For sglang-omni's models, give --sglang-omni-version."
         )
     _tell([*assumed, *resolution.notes])
-    _deliver(resolution, output, force, {"assumed": assumed} if as_json else None)
+    _deliver(resolution, output, force, {"assumed": assumed} if as_json else None, model)
 
 
 def _report(findings: list[Finding], err: bool = False) -> None:
@@ -163,14 +164,12 @@ def migrate(
 ) -> None:
     """Turn a stage_args FILE into the schema of --deploy-config, and list what has no equivalent."""
     content = document.read(file)
-    if output and output.exists() and output.samefile(file):
-        raise InputError(f"{output} is the input, which is never overwritten. Name a new file.")
     assumed: list[str] = []
     hardware, release = hosts.find_hardware(chip, free_memory, assumed), hosts.find_release(omni_version, assumed)
     known = models.find(model) if model else None
     resolution, dropped, findings = omni.migrate(content, known, hardware, release, str(output or "the result"))
     extra = {"dropped": [item.as_json() for item in dropped], "findings": [each.as_json() for each in findings]}
-    _deliver(resolution, output, force, {"assumed": assumed} | extra if as_json else None)
+    _deliver(resolution, output, force, {"assumed": assumed} | extra if as_json else None, file, model)
     _tell(assumed)
     if not as_json:
         click.echo("\n".join(map(str, dropped)), err=True)

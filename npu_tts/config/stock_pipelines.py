@@ -14,13 +14,25 @@ class Kind:
     family: str  # the port's name
     stock_releases: range = range(0)
     architectures: tuple[str, ...] = ()  # of its stages
+    stage_keys: tuple[str, ...] = ()  # settings that only some models read, on stock's pipeline and on ours
+    lora_releases: range = range(0)  # whose stock stage merges the adapter at STARTUP_LORA
 
     @property
     def ours(self) -> str:
         return pipeline_of(self.family)
 
 
-QWEN3_TTS = Kind("qwen3_tts", "qwen3_tts", since(16), ("Qwen3TTSTalkerForConditionalGeneration", "Qwen3TTSCode2Wav"))
-VOXCPM = Kind("voxcpm", "voxcpm", range(20, 22), ("VoxCPMForConditionalGeneration",) * 2)
-VOXCPM2 = Kind("voxcpm2", "voxcpm", since(20), ("VoxCPM2TalkerForConditionalGeneration",))
+# Under `hf_overrides`, and one of its keys. From vllm_omni/model_executor/models/voxcpm2/runtime_config.py.
+RUNTIME_CONFIG, STARTUP_LORA = "voxcpm2_runtime_config", "startup_lora_path"
+_VOICES = ("custom_voice_dir",)
+
+QWEN3_TTS = Kind(
+    "qwen3_tts",
+    "qwen3_tts",
+    since(16),
+    ("Qwen3TTSTalkerForConditionalGeneration", "Qwen3TTSCode2Wav"),
+    (*_VOICES, "subtalker_sampling_params", "task_type"),
+)
+VOXCPM = Kind("voxcpm", "voxcpm", range(20, 22), ("VoxCPMForConditionalGeneration",) * 2, _VOICES)
+VOXCPM2 = Kind("voxcpm2", "voxcpm", since(20), ("VoxCPM2TalkerForConditionalGeneration",), _VOICES, since(30))
 BY_NAME = {kind.stock: kind for kind in (QWEN3_TTS, VOXCPM, VOXCPM2)}

@@ -4,6 +4,7 @@ import atexit
 import os
 import shutil
 import tempfile
+from contextlib import suppress
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
@@ -16,9 +17,10 @@ from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 from npu_tts.config import models
 from npu_tts.config.omni import Flags, Wishes, schema
 from npu_tts.config.omni.complete import Completed
-from npu_tts.config.omni.flags import FILE_KEYS
+from npu_tts.config.omni.flags import DRAIN_SECONDS, FILE_KEYS, without_written
 from npu_tts.config.omni.startup import Startup, files_in
-from npu_tts.errors import NpuTtsError
+from npu_tts.errors import InputError, NpuTtsError
+from npu_tts.models.families import family_in
 from npu_tts.platform import hardware
 from npu_tts.platform.hardware import Hardware
 from npu_tts.platform.releases import WITH_OUR_PIPELINE
@@ -27,6 +29,7 @@ from npu_tts.serving import active_release, logger, register, stub
 _WRITTEN = "NPU_TTS_SERVED_CONFIG"  # tells the engine, and further API servers, that this file has been through here
 # A first start compiles kernels and loads the model twice, for the self-check. Upstream allows 300 and 600 seconds.
 _PATIENCE = {"stage_init_timeout": 1800, "init_timeout": 1800}
+_NOT_FOR_A_STAGE = {"model", "omni", "stage_id", "output_modalities"}
 
 
 def without_defaults(settings: dict[str, Any]) -> dict[str, Any]:
@@ -40,14 +43,15 @@ def choose(model_name: str, settings: dict[str, Any], speech_api: bool) -> dict[
     release, given = active_release(), files_in(settings)
     assert release is not None
     register()
-    bare = stub.needed_for(model_name, settings.get("revision"))
-    model = models.found(bare) if bare else _model(model_name, settings.get("revision"))
+    bare = stub.needed_for(model_name, revision := settings.get("revision"))
+    model = models.found(bare) if bare else _model(model_name, revision)
     if model is None or len(given) > 1 or given == [os.environ.get(_WRITTEN)]:  # upstream refuses two files
         return {}
-    startup = Startup.of(model, settings, replace(Wishes.of_environment(), stock=not speech_api))
+    startup = Startup.of(_with_options(model), settings, replace(Wishes.of_environment(), stock=not speech_api))
     cards = _hardware(shared=settings.get("stage_id") is not None)
-    flags = Flags.among(settings if release in schema.DEPLOY else without_defaults(settings))
-    result, theirs = startup.config(cards, release, flags), startup.replaced
+    typed = settings if release in schema.DEPLOY else without_defaults(settings)
+    flags = Flags.among(typed, _engine_flags() if release in WITH_OUR_PIPELINE else frozenset())
+    result, theirs = startup.config(cards, release, flags, _folder(model_name, revision)), startup.replaced
     path = _write(result.config)
     if result.ours:  # upstream's default, for a pipeline that it does not know, polls for every chunk
         os.environ.setdefault("VLLM_OMNI_EVENT_DRIVEN_ORCH", "1")
@@ -65,7 +69,37 @@ def choose(model_name: str, settings: dict[str, Any], speech_api: bool) -> dict[
         name: seconds for name, seconds in _PATIENCE.items() if result.ours and speech_api and name not in settings
     }
     changes = {other: None for other in FILE_KEYS if settings.get(other)} | {key: path} | longer
-    return changes | (_through_stub(model, bare, model_name, settings) if bare else {})
+    if key == "deploy_config":
+        changes |= without_written(settings)
+    if speech_api and release in WITH_OUR_PIPELINE:
+        changes["shutdown_timeout"] = settings.get("shutdown_timeout", DRAIN_SECONDS)
+    if bare:
+        return changes | _through_stub(model, bare, model_name, settings)
+    return changes | ({"tokenizer": stub.write_tokenizer(_temporary_folder())} if result.ours else {})
+
+
+def _with_options(model: models.Model) -> models.Model:
+    """A port that does not list its options for `lint` still names them in its family."""
+    if model.port.options is not None:
+        return model
+    return replace(
+        model, port=replace(model.port, options=dict.fromkeys(family_in(model.port).decoder_options, object))
+    )
+
+
+def _engine_flags() -> frozenset[str]:
+    """The arguments that this release hands to a stage, and not to its API server or its orchestrator."""
+    from vllm_omni.config.stage_config import StageDeployConfig
+    from vllm_omni.engine.arg_utils import OmniEngineArgs
+
+    names = {field.name for kind in (OmniEngineArgs, StageDeployConfig) for field in fields(kind)}
+    return frozenset(name for name in names - _NOT_FOR_A_STAGE if not name.startswith("omni_"))
+
+
+def _folder(name: str, revision: str | None) -> Path | None:
+    with suppress(InputError):  # the name may mean something to vLLM
+        return models.path_of(name, revision)
+    return None
 
 
 def _through_stub(model: models.Model, checkpoint: Path, name: str, settings: dict[str, Any]) -> dict[str, Any]:
@@ -84,7 +118,9 @@ def _model(name: str, revision: str | None) -> models.Model | None:
             return None
         return content if isinstance(content, dict) else None
 
-    return models.described(read)
+    with suppress(InputError):
+        return models.described(read) or models.find(name, revision)
+    return None
 
 
 def _hardware(shared: bool) -> Hardware:

@@ -17,6 +17,8 @@ _ENGINES = (  # from 0.30, from 0.18, and in 0.16
     ("vllm_omni.engine.async_omni_engine", "AsyncOmniEngine", "__init__"),
     ("vllm_omni.entrypoints.omni", "OmniBase", "__init__"),
 )
+# The explicit arguments go on to the stages, and from 0.30 one that no stage's config owns stops the start.
+_FOR_THE_API_SERVER = ("shutdown_timeout",)
 
 
 @functools.cache
@@ -61,7 +63,8 @@ def _command(stock: Any) -> Any:
         for key, value in changes.items():
             setattr(args, key, value)
             if tracked:
-                args.explicit_keys = args.explicit_keys - {key} if value is None else args.explicit_keys | {key}
+                hidden = value is None or key in _FOR_THE_API_SERVER
+                args.explicit_keys = args.explicit_keys - {key} if hidden else args.explicit_keys | {key}
         return stock(args)
 
     return staticmethod(command)

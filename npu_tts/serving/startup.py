@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+from npu_tts.config.omni import options
+from npu_tts.config.stock_pipelines import RUNTIME_CONFIG
 from npu_tts.engine import Engine, open_engine
 from npu_tts.engine.device import TARGET_OPTIONS, open_target
 from npu_tts.errors import InputError
@@ -12,29 +14,27 @@ from npu_tts.serving.stub import checkpoint_of
 
 
 def check(config: Any) -> None:
-    """Settings that this runner would otherwise ignore, or break on."""
-    parallel, scheduler = config.parallel_config, config.scheduler_config
+    """What this runner would ignore, or break on. The lint rules refuse these earlier, unless they come another way."""
+    parallel = config.parallel_config
     refused = {
-        "tensor or pipeline parallelism (use num_replicas for more cards)": parallel.world_size > 1,
+        "tensor parallelism (set NPU_TTS_DEVICES for a copy on each card)": parallel.tensor_parallel_size > 1,
+        "pipeline or context parallelism": parallel.world_size > parallel.tensor_parallel_size,
         "quantization": config.model_config.quantization,
-        "async_scheduling": scheduler.async_scheduling,
+        "async_scheduling": config.scheduler_config.async_scheduling,
         "enable_prefix_caching": config.cache_config.enable_prefix_caching,
+        "enable_lora (give an adapter as lora, under hf_overrides)": config.lora_config,
+        "load_format": config.load_config.load_format != "auto",
     }
     if named := [name for name, is_set in refused.items() if is_set]:
         raise InputError(f"npu-tts does not support {', '.join(named)}. Switch that off, or set NPU_TTS_DISABLE=1.")
 
 
 def engine_of(config: Any, device: torch.device) -> Engine:
+    """vLLM has put `hf_overrides` on top of the checkpoint's config.json, which may hold stock's key for a LoRA."""
     model = config.model_config
     folder = checkpoint_of(model)
-
-    def overrides(*names: str) -> dict[str, Any]:
-        return {name: getattr(model.hf_config, name) for name in names if hasattr(model.hf_config, name)}
-
-    return open_engine(
-        folder,
-        open_target(device, model.dtype, **overrides(*TARGET_OPTIONS)),
-        slots=config.scheduler_config.max_num_seqs,
-        max_length=model.max_model_len,
-        **overrides("chunk_frames", "graphs", "stage_graphs", *family_of(folder).decoder_options),
-    )
+    names = *options.ENGINE, *family_of(folder).decoder_options, options.LORA, RUNTIME_CONFIG
+    given = options.for_ours({name: getattr(model.hf_config, name, None) for name in names})
+    target = open_target(device, model.dtype, **{name: given.pop(name) for name in TARGET_OPTIONS if name in given})
+    slots = config.scheduler_config.max_num_seqs
+    return open_engine(folder, target, slots=slots, max_length=model.max_model_len, **given)

@@ -131,6 +131,9 @@ PLANTED = [
     ("our-settings", "error", "async_scheduling", lambda: ours(talker={"async_scheduling": None})),
     ("our-settings", "error", "quantization", lambda: ours(top={"quantization": "ascend"})),
     ("our-limits", "error", "chunk_frames", lambda: ours(talker={"hf_overrides": {"chunk_frames": 33}})),
+    ("our-options", "error", "int_8", lambda: ours(talker={"hf_overrides": {"int_8": True}})),
+    ("lora", "error", "lora", lambda: stock(talker={"hf_overrides": {"lora": "adapter"}})),
+    ("stock-unread", "warning", "int8", lambda: stock(talker={"hf_overrides": {"int8": True}})),
     ("our-unread", "warning", "max_tokens", lambda: ours(sampling={"max_tokens": 100})),
 ]
 NOTED = [

@@ -5,7 +5,7 @@ import pytest
 import yaml
 
 from npu_tts.config import document, models, omni, stock_pipelines
-from npu_tts.config.omni import Wishes, chunks, memory
+from npu_tts.config.omni import Wishes, chunks, memory, options
 from npu_tts.config.omni.rules.our_pipeline import LIMITS
 from npu_tts.config.resolution import PROFILES
 from npu_tts.engine import sizes
@@ -137,4 +137,5 @@ def test_the_table_holds_the_models_real_sizes(model):
 
 
 def test_the_limits_are_the_engines():
-    assert list(LIMITS.values()) == [sizes.MAX_SLOTS, sizes.MAX_LENGTH, sizes.MAX_CHUNK_FRAMES]
+    limits = [allowed[-1] for allowed in (*LIMITS.values(), options.ENGINE["chunk_frames"])]
+    assert limits == [sizes.MAX_SLOTS, sizes.MAX_LENGTH, sizes.MAX_CHUNK_FRAMES]

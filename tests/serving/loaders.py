@@ -65,6 +65,21 @@ def stop_after_resolving():
     module.load_and_resolve_stage_configs = resolve
 
 
+served = {}  # what the API server would read of its arguments
+
+
+def note_the_servers_arguments():
+    from vllm_omni.entrypoints.cli import serve
+
+    real = serve.omni_run_server
+
+    def run(args, **more):
+        served["shutdown_timeout"] = getattr(args, "shutdown_timeout", None)
+        return real(args, **more)
+
+    serve.omni_run_server = run
+
+
 def start(case):
     if "argv" not in case:
         Omni(model=case["model"], **case["python"])
@@ -85,7 +100,7 @@ def outcome(case):
     try:
         start(case)
     except Resolved as resolved:
-        return resolved.args[0] | {"log": records}
+        return resolved.args[0] | {"log": records} | served
     except (Exception, SystemExit) as error:
         return {"error": repr(error), "log": records}
     finally:
@@ -107,6 +122,7 @@ if __name__ == "__main__":
     question, reply = map(Path, sys.argv[1:])
     asked = json.loads(question.read_text())
     stop_after_resolving()
+    note_the_servers_arguments()
     if not asked["watched"]:
         from npu_tts.serving import configs, register
 

@@ -26,6 +26,14 @@ OVERLAYS = {
 }
 THIN = "stages:\n  - stage_id: 0\n    max_num_seqs: 3\n  - stage_id: 1\n    gpu_memory_utilization: 0.27\n"
 
+DROPPED = {
+    "int_8": ("--hf-overrides", '{"int_8": true}'),
+    "enable_lora": ("--enable-lora",),
+    "load_format": ("--load-format", "dummy"),
+    "cpu_offload_gb": ("--cpu-offload-gb", "4"),  # in no table of ours
+    "tensor_parallel_size": ("-tp", "2"),
+}
+
 
 class Release:
     def __init__(self, minor, folder, checkpoint):
@@ -105,8 +113,28 @@ def with_plugin(release):
     broken = release.write(
         "broken", legacy_text(talker={"enforce_eager": False}) if older else f"quantization: fp8\n{THIN}"
     )
+    lora = {"voxcpm2_runtime_config": {"startup_lora_path": str(release.folder)}}
+    newer = {
+        "drain": release.served(None, "--shutdown-timeout", "7"),
+        "lora": release.served(
+            release.write("int8", "stages: [{stage_id: 0, hf_overrides: {int8: true}}]"),
+            *("--hf-overrides", json.dumps(lora)),
+            *(
+                "--stage-overrides",
+                '{"0": {"hf_overrides": {"flow_steps": 4}, "default_sampling_params": {"seed": 5}}}',
+            ),
+            model=release.voxcpm2,
+        ),
+        "lora on stock": release.served(
+            release.write("stock", "pipeline: voxcpm2"),
+            *("--hf-overrides.lora", str(release.folder), "--no-trust-remote-code", "--shutdown-timeout", "0"),
+            model=release.voxcpm2,
+        ),
+        **{key: release.served(None, *flags) for key, flags in DROPPED.items()},
+    }
     return release.run(
-        {
+        (newer if release.minor in WITH_OUR_PIPELINE else {})
+        | {
             "default": release.served(None, "--max-num-seqs", "2"),
             "cuda": release.served(release.cuda),
             "copy": release.served(shutil.copy(release.cuda, release.folder / "copy.yaml")),
@@ -225,6 +253,31 @@ def test_an_error_is_refused_with_its_key_and_fix(release, with_plugin):
     assert f"error: {key}" in with_plugin["broken"]["log"][-1]
     assert f"error: {key}" in with_plugin["broken in python"]["error"]
     assert "the command line: error: dtype" in with_plugin["flag in python"]["error"]
+
+
+def test_a_flag_that_our_runner_would_drop_is_refused(release, with_plugin):
+    for key in DROPPED if release.minor in WITH_OUR_PIPELINE else ():
+        assert with_plugin[key].get("error") == "SystemExit(2)", with_plugin[key]
+        assert f"the command line: error: {key} " in with_plugin[key]["log"][-1]
+
+
+def test_the_shutdown_timeout_reaches_the_api_server(release, with_plugin):
+    if release.minor in WITH_OUR_PIPELINE:
+        assert [with_plugin[name].get("shutdown_timeout") for name in ("drain", "default")] == [7, 30]
+
+
+def test_a_lora_and_the_overrides_beside_it_reach_the_stage(release, with_plugin):
+    if release.minor not in WITH_OUR_PIPELINE:
+        return
+    (stage,), stock = with_plugin["lora"]["stages"], with_plugin["lora on stock"]
+    assert stage["hf_overrides"] == {"chunk_frames": 8, "int8": True, "flow_steps": 4, "lora": str(release.folder)}
+    assert stage["default_sampling_params"]["seed"] == 5
+    if release.minor < 30:
+        assert "cannot merge" in stock["log"][-1]
+    else:
+        (stage,) = stock["stages"]
+        assert stage["hf_overrides"] == {"voxcpm2_runtime_config": {"startup_lora_path": str(release.folder)}}
+        assert (stage["trust_remote_code"], stock["shutdown_timeout"]) == (False, 0)
 
 
 def test_a_graph_mode_on_the_command_line_is_judged(release, with_plugin):

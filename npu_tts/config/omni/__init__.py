@@ -1,5 +1,7 @@
 """vLLM-Omni's configs: resolved, linted, migrated, and completed for the server."""
 
+from dataclasses import replace
+
 from npu_tts.config.document import Section
 from npu_tts.config.findings import Finding
 from npu_tts.config.models import Model
@@ -10,6 +12,7 @@ from npu_tts.config.omni.plan import Wishes
 from npu_tts.config.omni.resolver import resolve
 from npu_tts.config.omni.rules import RULES, judge
 from npu_tts.platform.hardware import Hardware
+from npu_tts.platform.releases import WITH_OUR_PIPELINE
 
 __all__ = ["RULES", "Flags", "Wishes", "lint", "migrate", "resolve"]
 
@@ -18,4 +21,6 @@ def lint(
     file: Section, model: Model | None, hardware: Hardware, release: int, flags: Flags | None = None
 ) -> list[Finding]:
     """With no `model`, its kind is taken from the file where that tells it."""
-    return judge(case.build(file, model, hardware, release, flags))
+    given = case.build(file, model, hardware, release, flags)
+    thin = given.kind and release in WITH_OUR_PIPELINE and "pipeline" not in given.top and not given.written_for_stock
+    return judge(replace(given, thin=bool(thin)))

@@ -1,13 +1,14 @@
 """A deployment together with what it is judged for: the questions that rules ask of it."""
 
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from npu_tts.config import models, stock_pipelines
+from npu_tts.config import models, ports, stock_pipelines
 from npu_tts.config.document import Section
 from npu_tts.config.models import Model
-from npu_tts.config.omni import deployment, schema
+from npu_tts.config.omni import deployment, options, schema
 from npu_tts.config.omni.deployment import Deployment
 from npu_tts.config.omni.flags import Flags
 from npu_tts.config.stock_pipelines import Kind
@@ -15,6 +16,11 @@ from npu_tts.platform.hardware import Hardware
 
 _GRAPH_MODES = {0: "NONE", 1: "PIECEWISE", 2: "FULL"}
 _DTYPES = {"half": "float16", "float": "float32"}
+PARALLEL_SIZES = "tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"
+_ON_FOR_STOCK_ONLY = (
+    *("async_scheduling", "enable_prefix_caching", "output_connectors", "quantization", "compilation_config"),
+    *("kv_cache_memory_bytes", "kv_cache_dtype", "silence_ban_frames"),
+)
 
 
 @dataclass(frozen=True)
@@ -32,10 +38,37 @@ class Case:
     extra: Section  # of the connector that carries codes to the vocoder
     mistyped: list[tuple[Section, str]]
     interpolated: list[tuple[Section, str]]  # OmegaConf resolves these when the server starts
+    thin: bool = False  # it names no pipeline, and the server would complete it for ours
 
     @property
     def ours(self) -> bool:
         return is_ours(self.top)
+
+    @property
+    def served_by_ours(self) -> bool:
+        return self.ours or self.thin
+
+    @property
+    def port(self) -> ports.Port | None:
+        if self.model:
+            return self.model.port
+        return next((port for port in ports.registered() if self.kind and port.name == self.kind.family), None)
+
+    @property
+    def written_for_stock(self) -> bool:
+        """Whether a file with no `pipeline` says anything that only upstream's stages would understand."""
+        loaded, first = self.deployment, self.stages.get(0, Section(self.top.place))
+        return bool(
+            loaded.legacy
+            or loaded.connectors
+            or deployment.entries(loaded.merged).keys() - {0}
+            or self.top.get("async_chunk")
+            or "model_runner" in self.top
+            or first.get("enforce_eager") is False
+            or options.runtime_config(first.section("hf_overrides")).keys() - {stock_pipelines.STARTUP_LORA}
+            or any(first.get(key) for key in _ON_FOR_STOCK_ONLY)
+            or ranks(first) > 1
+        )
 
     def stock(self, kind: Kind) -> bool:
         """Whether upstream's own stages serve a model of this kind."""
@@ -100,8 +133,7 @@ def devices_of(stage: Section) -> list[int] | None:
 
 
 def ranks(stage: Section) -> int:
-    tensor, pipeline, data = (stage.get(f"{axis}_parallel_size", 1) for axis in ("tensor", "pipeline", "data"))
-    return tensor * pipeline * data
+    return math.prod(stage.get(key, 1) for key in PARALLEL_SIZES)
 
 
 def _kind_in(loaded: Deployment) -> Kind | None:
@@ -110,7 +142,7 @@ def _kind_in(loaded: Deployment) -> Kind | None:
     for kind in reversed(models.every_kind()):
         if loaded.top.get("pipeline") in (kind.stock, kind.ours) or first.get("model_arch") in kind.architectures:
             return kind
-    if "voxcpm2_runtime_config" in str(first.get("hf_overrides")):
+    if stock_pipelines.RUNTIME_CONFIG in str(first.get("hf_overrides")):
         return stock_pipelines.VOXCPM2
     return stock_pipelines.QWEN3_TTS if "subtalker_sampling_params" in first else None
 

@@ -7,18 +7,17 @@ from npu_tts.config.document import Place, Section, plain
 from npu_tts.config.findings import Finding
 from npu_tts.config.models import Model
 from npu_tts.config.omni import case as cases
-from npu_tts.config.omni import legacy, schema, stock
+from npu_tts.config.omni import legacy, options, schema, stock
 from npu_tts.config.omni.case import Case
 from npu_tts.config.omni.deployment import Deployment, entries
-from npu_tts.config.omni.flags import Flags
+from npu_tts.config.omni.flags import WRITTEN, Flags
 from npu_tts.config.omni.plan import Wishes
 from npu_tts.config.omni.resolver import resolve
-from npu_tts.config.omni.rules import ignored, judge, our_pipeline
+from npu_tts.config.omni.rules import ignored, judge, on_ours
 from npu_tts.platform.hardware import Hardware
 from npu_tts.platform.releases import WITH_OUR_PIPELINE
 
 OURS = Place("npu-tts's own settings")
-_ON_FOR_STOCK_ONLY = "async_scheduling", "enable_prefix_caching", "output_connectors", *our_pipeline.UNREAD
 # After one of these, there is nothing to complete.
 _UNLOADABLE = "old-schema", "new-schema", "wrong-type", "our-release", "other-model", "unknown-pipeline"
 
@@ -44,19 +43,21 @@ def complete(
         return Completed({}, False, fatal)
 
     resolution = resolve(model, hardware, release, wishes)
+    ours = resolution.pipeline == "ours"
     defaults = cases.build(_placed(resolution.config), model, hardware, release).deployment
     own = defaults if file is None else cases.build(file, model, hardware, release).deployment
-    if own.legacy:
-        merged = _fill_legacy(own, defaults, flags, release)
-    else:
-        merged = _fill(own, defaults, resolution.pipeline == "ours")
+    merged = _fill_legacy(own, defaults, flags, release) if own.legacy else _fill(own, defaults, flags, ours)
     final = cases.build(merged, model, hardware, release, flags)
     findings, devices = judge(final), cases.devices_of(final.stages.get(0, Section(OURS))) or wishes.devices
     # What the loader would drop from their file is not in the merged one.
-    findings += [finding for finding in as_given if finding.rule in ignored.NAMES and finding not in findings]
-    return Completed(
-        plain(merged), resolution.pipeline == "ours", findings, resolution.notes, tuple(dict.fromkeys(devices))
-    )
+    seen = {(finding.place, finding.key) for finding in findings}
+    findings += [f for f in as_given if f.rule in ignored.NAMES and (f.place, f.key) not in seen]
+    config = plain(merged)
+    for stage in config.get("stages", ()):
+        if isinstance(overrides := stage.get("hf_overrides"), dict):
+            stage["hf_overrides"] = options.for_ours(overrides) if ours else options.for_stock(overrides)
+    findings = on_ours(findings) if ours else findings
+    return Completed(config, ours, findings, resolution.notes, tuple(dict.fromkeys(devices)))
 
 
 def _placed(value: Any) -> Any:
@@ -65,28 +66,11 @@ def _placed(value: Any) -> Any:
     return [_placed(item) for item in value] if isinstance(value, list) else value
 
 
-def _for_stock(given: Case) -> bool:
-    """Whether a file with no `pipeline` says anything that only upstream's stages would understand."""
-    loaded, first = given.deployment, given.stages.get(0, Section(OURS))
-    return bool(
-        loaded.legacy
-        or loaded.connectors
-        or entries(loaded.merged).keys() - {0}
-        or given.top.get("async_chunk")
-        or "model_runner" in given.top
-        or first.get("enforce_eager") is False
-        or "voxcpm2_runtime_config" in first.section("hf_overrides")
-        or any(first.get(key) for key in _ON_FOR_STOCK_ONLY)
-        or any(first.get(key, off) != off for key, off in our_pipeline.REFUSED.items())
-    )
-
-
 def _wishes(given: Case, wishes: Wishes, own_file: bool) -> Wishes:
     first = given.stages.get(0, Section(OURS))
     if given.ours:  # named outright, so no profile takes it away
-        profile = "latency" if wishes.profile == "safe" else wishes.profile
-        wishes = replace(wishes, stock=given.release not in WITH_OUR_PIPELINE, profile=profile)
-    elif "pipeline" in given.top or (own_file and _for_stock(given)) or given.flags.by_stage.keys() - {0}:
+        wishes = replace(wishes, stock=given.release not in WITH_OUR_PIPELINE, ours=True)
+    elif "pipeline" in given.top or (own_file and given.written_for_stock) or given.flags.by_stage.keys() - {0}:
         wishes = replace(wishes, stock=True)
     if first.pick(("devices", "num_replicas")):  # if that device is not there, a rule will say so
         device, present = (cases.devices_of(first) or [0])[0], len(given.hardware.free_gib)
@@ -115,17 +99,21 @@ def _fill_chunks(connector: Section, defaults: Deployment) -> None:
     connector.put("extra", ours.under(own), connector.at("extra"))
 
 
-def _fill(own: Deployment, defaults: Deployment, on_ours: bool) -> Section:
+def _fill(own: Deployment, defaults: Deployment, flags: Flags, our_pipeline: bool) -> Section:
     """Written flat, with the bases and the platform block applied."""
     merged = defaults.top.without(*schema.PIPELINE_WIDE).under(own.top)
     connectors, name = own.connectors, stock.CONNECTOR
     if defaults.connectors:
         connectors = own.connectors or defaults.connectors
         name = next(iter(connectors))
+    if defaults.connectors or (connectors and our_pipeline):  # there a rule refuses them
         merged.put("connectors", connectors, own.merged.at("connectors"))
     stages = []
     for stage_id, ours in defaults.stages.items():
         theirs = own.stages.get(stage_id, Section(OURS))
+        if stage_id not in entries(own.merged):
+            theirs = theirs.under(own.stages.get(0, theirs).pick(schema.SOURCE_KEYS))
+        theirs = theirs.under(flags.of(stage_id).pick(WRITTEN), deep=True)
         ours = _offered(theirs, ours.without(*legacy.TOPOLOGY_KEYS))
         for key in ours.pick(("output_connectors", "input_connectors")):
             ours.put(key, Section.of(dict.fromkeys(ours[key], name), OURS), OURS)
@@ -133,7 +121,7 @@ def _fill(own: Deployment, defaults: Deployment, on_ours: bool) -> Section:
         stage = Section.of({"stage_id": stage_id}, theirs.place).under(ours).under(theirs, deep=True)
         stages.append(stage.without(*(key for key in inherited if stage.get(key) == own.top[key])))
     merged.put("stages", stages, own.merged.at("stages"))
-    if not on_ours and defaults.connectors:
+    if not our_pipeline and defaults.connectors:
         wired = Deployment([], merged, False, merged, {0: stages[0]}, connectors)
         _fill_chunks(cases.codes_connector(wired), defaults)
     return merged

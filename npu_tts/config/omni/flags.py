@@ -2,9 +2,9 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from contextlib import suppress
-from dataclasses import dataclass, field, is_dataclass
+from dataclasses import dataclass, field, is_dataclass, replace
 from typing import Any
 
 from npu_tts.config.document import Place, Section
@@ -12,17 +12,23 @@ from npu_tts.config.omni import schema
 
 COMMAND_LINE = Place("the command line")
 FILE_KEYS = "deploy_config", "stage_configs_path"  # the arguments that name a config file
-_JUDGED = (schema.STAGE_KEYS & schema.TYPES.keys()) - {"trust_remote_code", "model_arch"}
+DRAIN_SECONDS = 30  # for the requests in flight at a signal, unless --shutdown-timeout is given
+# These flags are written into the served file. Upstream would drop them, or replace the file's whole mapping by them.
+WRITTEN = "hf_overrides", "default_sampling_params", "trust_remote_code"
+_JUDGED = (schema.STAGE_KEYS & schema.TYPES.keys()) - {"model_arch"}
 _JUDGED |= {"async_chunk", "quantization_config", "worker_cls"}
+# The flags that are known to be meant for the engine. In the server, the installed release adds its own.
+_ENGINE_FLAGS = schema.STAGE_KEYS - {"model"} | {"enable_lora", "lora_modules", "lora_path", "default_sampling_params"}
 
 
 @dataclass(frozen=True)
 class Flags:
     every_stage: dict[str, Any] = field(default_factory=dict)
     by_stage: dict[int, dict[str, Any]] = field(default_factory=dict)
+    others: dict[str, Any] = field(default_factory=dict)  # the engine's other flags, which only our pipeline judges
 
     @classmethod
-    def among(cls, settings: Mapping[str, Any]) -> "Flags":
+    def among(cls, settings: Mapping[str, Any], engine_flags: Set[str] = frozenset()) -> "Flags":
         """Those of a server's arguments that a rule may judge."""
         by_stage: dict[int, dict[str, Any]] = {}
         overrides = settings.get("stage_overrides") or {}
@@ -33,10 +39,29 @@ class Flags:
             if value is not None and (match := re.fullmatch(r"stage_(\d+)_(.+)", key)):
                 by_stage.setdefault(int(match[1]), {}).setdefault(match[2], value)
         judged = {key: _plain(value) for key, value in settings.items() if key in _JUDGED and not callable(value)}
-        return cls({key: value for key, value in judged.items() if value is not None and value != {}}, by_stage)
+        judged = {key: value for key, value in judged.items() if value is not None and value != {}}
+        others = (_ENGINE_FLAGS | engine_flags) - judged.keys() - {"hf_overrides"}
+        return cls(judged, by_stage, {key: v for key, v in settings.items() if key in others and v is not None})
+
+    def with_overrides(self, more: dict[str, Any]) -> "Flags":
+        overrides = self.every_stage.get("hf_overrides", {}) | more
+        return replace(self, every_stage=self.every_stage | {"hf_overrides": overrides})
 
     def of(self, stage_id: int) -> Section:
-        return Section.of(self.every_stage | self.by_stage.get(stage_id, {}), COMMAND_LINE)
+        every, own = (Section.of(each, COMMAND_LINE) for each in (self.every_stage, self.by_stage.get(stage_id, {})))
+        return every.under(own, deep=WRITTEN)
+
+
+def without_written(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments to change once the served file holds the mappings of WRITTEN. None takes an argument out."""
+    mappings = (key for key, value in settings.items() if isinstance(value, dict))
+    changes: dict[str, Any] = {key: None for key in mappings if re.fullmatch(r"(stage_\d+_)?hf_overrides", key)}
+    if given := settings.get("stage_overrides"):
+        with suppress(ValueError, TypeError, AttributeError):  # upstream says what is wrong with them
+            stages = json.loads(given) if isinstance(given, str) else given
+            left = {n: {key: value for key, value in own.items() if key not in WRITTEN} for n, own in stages.items()}
+            changes["stage_overrides"] = json.dumps(left) if isinstance(given, str) else left
+    return changes
 
 
 def _plain(value: Any) -> Any:

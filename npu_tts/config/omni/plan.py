@@ -26,6 +26,7 @@ class Wishes:
     dtype: str | None = None
     stock: bool = False  # upstream's stages in any profile
     explicit_profile: bool = False  # so even the default one beats what a file of upstream's would select
+    ours: bool = False  # our pipeline in any profile: in the safe one, its plain path
 
     @property
     def names_profile(self) -> bool:

@@ -43,7 +43,7 @@ def stock_runs(model: Model, hardware: Hardware, release: int) -> bool:
 def _on_ours(plan: Plan) -> bool:
     model, release, wishes = plan.model, plan.release, plan.wishes
     if release in WITH_OUR_PIPELINE and not wishes.stock:
-        return wishes.profile != "safe" or not stock_runs(model, plan.hardware, release)
+        return wishes.ours or wishes.profile != "safe" or not stock_runs(model, plan.hardware, release)
     if release not in model.kind.stock_releases:
         others = f": {spell(model.kind.stock_releases)} have it" if model.kind.stock_releases else ""
         raise InputError(
@@ -63,7 +63,8 @@ def _notes(plan: Plan, on_ours: bool) -> Iterator[str]:
             "It gets float16 on the plain path."
         )
     if on_ours and plan.wishes.profile == "safe":
-        yield f"Upstream cannot serve {model.name} here, so the safe profile is our pipeline, eager and unfused."
+        why = "The config names it" if plan.wishes.ours else f"Upstream cannot serve {model.name} here"
+        yield f"{why}, so the safe profile is our pipeline, eager and unfused."
     if not on_ours and release not in WITH_OUR_PIPELINE:
         yield f"This is the stock pipeline: ours supports vLLM-Omni {spell(WITH_OUR_PIPELINE)}, not 0.{release}."
     if not on_ours and chip.family is chips.P310 and not stock_runs(model, plan.hardware, release):

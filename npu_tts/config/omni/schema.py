@@ -72,6 +72,23 @@ STAGE_KEYS = frozenset(
     use_v2_model_runner watermark worker_cls worker_extension_cls
     """.split()  # noqa: SIM905
 )
+# The settings of a stage, and the engine's flags, that have their effect on our pipeline: in our runner, or in the
+# API server, scheduler and worker around it. Any other is refused, so one that a later release adds is never dropped.
+READ_BY_OURS = frozenset(
+    """
+    additional_config aggregate_engine_logging allowed_local_media_path allowed_media_domains async_chunk
+    async_scheduling code_revision data_parallel_size devices distributed_executor_backend dtype
+    enable_chunked_prefill enable_logging_iteration_details enable_prefix_caching enforce_eager env
+    fail_on_environ_validation gpu_memory_utilization hf_overrides log_level log_stats max_model_len
+    max_num_batched_tokens max_num_queued_reqs max_num_queued_tokens max_num_scheduled_tokens max_num_seqs
+    media_io_kwargs num_replicas numa_bind numa_bind_cpus numa_bind_nodes otlp_traces_endpoint
+    pipeline_parallel_size profiler_config quantization renderer_num_workers revision scheduling_policy
+    served_model_name show_hidden_metrics_for_version shutdown_timeout tensor_parallel_size trust_remote_code
+    worker_cls worker_extension_cls
+    """.split()  # noqa: SIM905
+)
+# Where a checkpoint comes from, which is the same for all its stages.
+SOURCE_KEYS = "trust_remote_code", "revision", "code_revision", "tokenizer_revision", "download_dir", "hf_token"
 SAMPLING_KEYS = "max_tokens", "min_tokens", "temperature", "top_k", "top_p", "repetition_penalty"
 
 # Under a connector's `extra`, for Qwen3-TTS.

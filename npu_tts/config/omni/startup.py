@@ -10,11 +10,13 @@ from typing import Any
 from npu_tts.config import bundled, document
 from npu_tts.config.document import Section
 from npu_tts.config.models import Model
+from npu_tts.config.omni import options
 from npu_tts.config.omni.complete import Completed, complete
 from npu_tts.config.omni.flags import FILE_KEYS, Flags
 from npu_tts.config.omni.plan import Wishes
 from npu_tts.errors import InputError
 from npu_tts.platform.hardware import Hardware
+from npu_tts.platform.model_files import adapter_in
 
 _FOR_THROUGHPUT = re.compile("high_concurrency|batch")  # in the names of upstream's files
 
@@ -43,13 +45,29 @@ class Startup:
             wishes = replace(wishes, profile="throughput")
         return cls(model, wishes, replaced=theirs)
 
-    def config(self, hardware: Hardware, release: int, flags: Flags) -> Completed:
-        """Raises InputError with every finding that is an error."""
+    def config(self, hardware: Hardware, release: int, flags: Flags, folder: Path | None = None) -> Completed:
+        """Raises InputError with every finding that is an error. `folder` is the checkpoint, if it is at hand."""
         try:
             result = complete(self.own, self.model, hardware, release, flags, self.wishes)
+            named = _lora_of(result)
+            if folder and result.config and not result.ours and (adapter := adapter_in(folder)):
+                if (
+                    release not in self.model.kind.lora_releases
+                    or Path(str(named or folder)).resolve() != folder.resolve()
+                ):
+                    raise InputError(f"the stock stages would drop the adapter {adapter}. Serve our pipeline.")
+                flags = flags.with_overrides({options.LORA: named or str(folder.absolute())})  # ours finds it by itself
+                result = complete(self.own, self.model, hardware, release, flags, self.wishes)
         except InputError as error:
             raise InputError(f"npu-tts refuses to start: {error}") from None
         if errors := [str(finding) for finding in result.findings if finding.severity == "error"]:
             way_out = "NPU_TTS_DISABLE=1 starts vLLM-Omni without this check."
             raise InputError("\n".join(["npu-tts refuses to start with this config:", *errors, way_out]))
+        if named and "${" not in named and not Path(named).expanduser().exists():
+            raise InputError(f"npu-tts refuses to start: the LoRA adapter {named} does not exist.")
         return result
+
+
+def _lora_of(result: Completed) -> Any:
+    overrides = next(iter(result.config.get("stages", ())), {}).get("hf_overrides")
+    return isinstance(overrides, dict) and options.lora_in(overrides)

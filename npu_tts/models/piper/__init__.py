@@ -51,4 +51,5 @@ PORT = Port(
     releases=_RELEASES,
     finds=_finds,
     check=_check,
+    options={},
 )

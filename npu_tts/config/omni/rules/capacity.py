@@ -5,7 +5,7 @@ from collections import defaultdict
 from npu_tts.config.document import Section
 from npu_tts.config.findings import LARGEST_SHARE, error, warning
 from npu_tts.config.omni import memory, ours, schema
-from npu_tts.config.omni.case import Case, devices_of, dtype_of, ranks
+from npu_tts.config.omni.case import PARALLEL_SIZES, Case, devices_of, dtype_of, ranks
 from npu_tts.config.omni.plan import LENGTH
 from npu_tts.config.omni.rules.base import Faults, rule, thread
 
@@ -41,13 +41,20 @@ def devices(case: Case) -> Faults:
 def replicas(case: Case) -> Faults:
     for stage in case.stages.values() if case.kind else ():
         count, numbers = stage.get("num_replicas", 1), devices_of(stage)
+        if case.ours and ranks(stage) > 1:  # that is refused, whatever the devices
+            continue
         if count > 1 and case.release not in schema.REPLICAS:
             yield warning(stage, "num_replicas", "num_replicas is ignored before 0.20.", "Start several servers.")
         elif count and numbers and "devices" in stage and len(numbers) != (needed := count * ranks(stage)):
             report = warning if count == 1 and len(numbers) > needed else error
             outcome = "the others stay idle" if report is warning else "the start fails"
             message = f"devices lists {len(numbers)}, and the replicas of this stage take {needed}, so {outcome}."
-            yield report(stage, "devices", message, "Make num_replicas match the devices.")
+            fix = "Make num_replicas match the devices."
+            if ranks(stage) > 1:
+                axes = [key for key in stage if key in PARALLEL_SIZES and stage[key] > 1]
+                message = f"devices lists {len(numbers)}, and {' with '.join(axes)} takes {needed}, so {outcome}."
+                fix = f"List {needed} devices for this stage, or remove {axes[0]}: the model fits on one card."
+            yield report(stage, "devices", message, fix)
 
 
 @rule(thread(5362))

@@ -1,15 +1,15 @@
 """Keys that the loader drops without a word, or that do nothing on an NPU."""
 
-from collections.abc import Iterable, Iterator
-from difflib import get_close_matches
+from collections.abc import Iterator
 from typing import Any
 
 from npu_tts.config.document import Section, shown
 from npu_tts.config.findings import error, warning
-from npu_tts.config.omni import legacy, schema
+from npu_tts.config.omni import legacy, options, schema
 from npu_tts.config.omni.case import Case, stage_count
 from npu_tts.config.omni.deployment import entries, npu_block, platform_values
-from npu_tts.config.omni.rules.base import LOADER, Faults, rule, thread
+from npu_tts.config.omni.rules.base import LOADER, Faults, meant, rule, thread
+from npu_tts.config.stock_pipelines import RUNTIME_CONFIG
 from npu_tts.platform.releases import before, since
 
 # Each is read only behind a test for CUDA, in qwen3_code_predictor.py, qwen3_tts_code2wav.py or voxcpm2_talker.py.
@@ -28,11 +28,6 @@ _CUDA_ONLY = (
 _NEED_INDUCTOR = "enable_loc_dit_fused_qkv", "enable_loc_dit_fused_mlp", "enable_loc_dit_zero_dt_cache"
 
 
-def _meant(key: Any, known: Iterable[str], otherwise: str = "Remove it.") -> str:
-    close = get_close_matches(str(key), sorted(known), 1, 0.75)
-    return f"Did you mean {close[0]}?" if close else otherwise
-
-
 def _stage_lists(case: Case) -> Iterator[dict[Any, Section]]:
     merged = case.deployment.merged
     yield from [entries(merged, "stage_args")] if case.deployment.legacy else map(entries, (merged, npu_block(merged)))
@@ -41,7 +36,7 @@ def _stage_lists(case: Case) -> Iterator[dict[Any, Section]]:
 def _switches(case: Case) -> Iterator[Section]:
     yield from (case.top, case.extra)
     for stage in case.stages.values():
-        runtime = stage.section("hf_overrides").get("voxcpm2_runtime_config")
+        runtime = stage.section("hf_overrides").get(RUNTIME_CONFIG)
         yield from (stage, stage.section("additional_config"), *([runtime] if isinstance(runtime, Section) else []))
 
 
@@ -56,7 +51,9 @@ def ignored_top_level(case: Case) -> Faults:
             yield warning(file, key, f"{key} is ignored before 0.{read[key][0]}.", "Remove it, or upgrade.")
         elif key not in read:
             per_stage = key in schema.STAGE_KEYS or key in schema.WIRING
-            fix = f"Move it into each stage{' under engine_args' * older}." if per_stage else _meant(key, read)
+            fix = f"Move it into each stage{' under engine_args' * older}." if per_stage else meant(key, read)
+            if key in options.of(case.port) or key == RUNTIME_CONFIG:
+                fix = "Move it under hf_overrides, in stage 0."
             yield warning(file, key, f"{key} is ignored at the top level.", fix)
 
 
@@ -163,7 +160,9 @@ def unknown_key(case: Case) -> Faults:
     refused = case.release == 30 and not case.deployment.legacy
     for stage in case.stages.values() if case.kind else ():
         for key in stage.without(*known):
-            fix = "Move it under default_sampling_params." if key in schema.SAMPLING_KEYS else _meant(key, known)
+            fix = "Move it under default_sampling_params." if key in schema.SAMPLING_KEYS else meant(key, known)
+            if key in options.of(case.port) or key == RUNTIME_CONFIG:
+                fix = "Move it under hf_overrides."
             if refused:
                 yield error(stage, key, f"{key} is no setting of a stage, so the server refuses to start.", fix)
             else:
