@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import click
 
@@ -18,6 +19,7 @@ _SECONDS = click.FloatRange(0, min_open=True)
 @click.argument("args", metavar="[VLLM ARGS]...", nargs=-1, type=click.UNPROCESSED)
 @click.option("--profile", type=click.Choice(PROFILES), help="[default: NPU_TTS_PROFILE, or latency]")
 @click.option("--devices", help="The devices to spread over, such as 0-7. [default: NPU_TTS_DEVICES, or 0]")
+@click.option("--lora", type=click.Path(exists=True, path_type=Path), help="A LoRA adapter, to merge at load.")
 @click.option("--start-timeout", type=_SECONDS, default=Deadlines.start, show_default=True, help="Seconds to start.")
 @click.option("--canary-timeout", type=_SECONDS, default=Deadlines.canary, show_default=True, help="For each request.")
 @click.option("--no-preflight", is_flag=True, help="Skip doctor and lint. The plugin still checks the config.")
@@ -27,12 +29,16 @@ def serve(
     args: tuple[str, ...],
     profile: str | None,
     devices: str | None,
+    lora: Path | None,
     start_timeout: float,
     canary_timeout: float,
     no_preflight: bool,
     no_fallback: bool,
 ) -> None:
-    """Run `vllm serve MODEL --omni` after a preflight, and print "ready" once it has returned real audio."""
+    """Run `vllm serve MODEL --omni` after a preflight, and print "ready" once it has returned real audio.
+
+    It listens on 127.0.0.1 unless --host is given.
+    """
     if model.startswith("-"):
         raise click.UsageError("Give MODEL before vLLM's arguments.")
     wishes = Wishes.of_environment()
@@ -48,5 +54,6 @@ def serve(
         lambda where: click.echo(f"ready: {where}"),
         checks=not no_preflight,
         fallback=not no_fallback,
+        lora=lora,
     )
     sys.exit(status)

@@ -4,17 +4,18 @@ import logging
 import os
 import shutil
 import sys
+import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from npu_tts.config import models
 from npu_tts.config.omni import Wishes
-from npu_tts.config.omni.startup import Startup
+from npu_tts.config.omni.startup import Startup, files_in
 from npu_tts.errors import InputError, NpuTtsError
 from npu_tts.supervisor import arguments, preflight
 from npu_tts.supervisor.attempt import Attempt, Deadlines, Failure
+from npu_tts.supervisor.fallback import Fallback
 
 __all__ = ["Deadlines", "supervise"]
 
@@ -32,9 +33,10 @@ def _vllm() -> str:
 
 def _profile(model_name: str, args: Sequence[str], wishes: Wishes) -> str:
     """That of a server which is up, and so has downloaded its model."""
-    if model := models.find(model_name):
+    settings = arguments.settings_of(args)
+    if model := preflight.known(model_name, settings):
         with suppress(InputError):  # with the plugin off, the file was vLLM-Omni's to judge
-            return Startup.of(model, arguments.settings_of(args), wishes).wishes.profile
+            return Startup.of(model, settings, wishes).wishes.profile
     return wishes.profile
 
 
@@ -46,39 +48,52 @@ def supervise(
     on_ready: Callable[[str], None],
     checks: bool = True,
     fallback: bool = True,
+    lora: Path | None = None,
 ) -> int:
     """Serve until a signal comes, and return the server's exit status. `on_ready` gets its address and profile."""
+    args = arguments.completed(args, lora)
     settings = arguments.settings_of(args)
+    deadlines = replace(deadlines, drain=arguments.drain_seconds(settings))
     endpoint, command = arguments.endpoint_of(settings), [_vllm(), "serve", model, "--omni"]
     preflight.check_free(endpoint)
     if checks:
         preflight.examine(model)
     devices = preflight.lint(model, settings, wishes) if checks else wishes.devices
+    if endpoint.local_host != endpoint.host and not endpoint.socket_path and not endpoint.api_key:
+        logger.warning("The server will listen on every interface, and has no --api-key.")
 
     def attempt(args: Sequence[str], wishes: Wishes) -> int:
         ours = {"NPU_TTS_DEVICES": ",".join(map(str, wishes.devices))}
         if wishes.names_profile:
             ours["NPU_TTS_PROFILE"] = wishes.profile
         try:
-            return Attempt(model, endpoint, deadlines).run(
+            return Attempt(lambda: preflight.known(model, settings), endpoint, deadlines).run(
                 [*command, *args],
                 os.environ | ours,
-                lambda: on_ready(f"{endpoint}, profile {_profile(model, args, wishes)}"),
+                lambda proved: on_ready(
+                    f"{endpoint}, profile {_profile(model, args, wishes)}{', unproved' * (not proved)}"
+                ),
             )
         except Failure as failure:
             if failure.status == _BAD_USAGE:
                 raise InputError("The server refused its arguments or its config. Its reason is above.") from None
             raise
 
-    plain = arguments.without_file(args)
+    second = Fallback.of(model, args)
     try:
         return attempt(args, wishes)
-    except Failure:
-        if not fallback or (wishes.profile == "safe" and plain == list(args)):
-            raise
-    aside = " Your config file is set aside, but for its devices." * (plain != list(args))
-    logger.warning("Trying once more, on the safe profile, which is slower.%s", aside)
-    try:
-        return attempt(plain, replace(wishes, profile="safe", devices=devices))
     except Failure as failure:
-        raise NpuTtsError(f"The safe profile failed too. {failure}") from None
+        if not fallback or (wishes.profile == "safe" and not files_in(settings)):
+            raise
+        first = failure
+    with tempfile.TemporaryDirectory(prefix="npu-tts-") as folder:
+        try:
+            args, wishes = second.plan(replace(wishes, devices=devices), Path(folder))
+        except NpuTtsError as error:
+            raise NpuTtsError(f"{first} There is no second try. {error}") from None
+        kept = " It replaces your config file's tuning, and keeps its other settings." * bool(files_in(settings))
+        logger.warning("Trying once more, on the safe profile, which is slower.%s", kept)
+        try:
+            return attempt(args, wishes)
+        except NpuTtsError as failure:
+            raise NpuTtsError(f"The safe profile failed too. {failure}") from None

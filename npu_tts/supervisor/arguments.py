@@ -1,22 +1,27 @@
-"""The few of `vllm serve`'s arguments that its supervisor must understand. All are passed on as they were typed."""
+"""The few of `vllm serve`'s arguments that its supervisor must understand. The others are passed on as typed."""
 
 import json
 import os
+import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from npu_tts.config import document
-from npu_tts.config.omni.flags import FILE_KEYS
+from npu_tts.config.document import Section
+from npu_tts.config.omni.flags import COMMAND_LINE, DRAIN_SECONDS, FILE_KEYS
+from npu_tts.config.omni.options import LORA
 from npu_tts.errors import InputError
 
-_EVERYWHERE = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}
+LOOPBACK = "127.0.0.1"
+_EVERYWHERE = {"0.0.0.0": LOOPBACK, "::": "::1"}
+_SIZES = "max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes"
 
 
 @dataclass(frozen=True)
 class Endpoint:
-    """Where the server will listen, as a client on this host reaches it."""
+    """Where the server will listen."""
 
     host: str
     port: int
@@ -25,13 +30,19 @@ class Endpoint:
     api_key: str | None
 
     @property
+    def local_host(self) -> str:
+        """As a client on this host reaches it."""
+        return _EVERYWHERE.get(self.host, self.host)
+
+    @property
     def url(self) -> str:
-        return (
-            f"{'https' if self.secure else 'http'}://{f'[{self.host}]' if ':' in self.host else self.host}:{self.port}"
-        )
+        return str(replace(self, host=self.local_host, socket_path=None))
 
     def __str__(self) -> str:
-        return f"unix:{self.socket_path}" if self.socket_path else self.url
+        if self.socket_path:
+            return f"unix:{self.socket_path}"
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return f"{'https' if self.secure else 'http'}://{host}:{self.port}"
 
 
 def _options(args: Sequence[str]) -> Iterator[tuple[str, Any, slice]]:
@@ -41,48 +52,84 @@ def _options(args: Sequence[str]) -> Iterator[tuple[str, Any, slice]]:
             name, equals, value = arg[2:].partition("=")
             follows = not equals and index + 1 < len(args) and not args[index + 1].startswith("--")
             given = value if equals else args[index + 1] if follows else True
-            yield name.replace("-", "_"), given, slice(index, index + 1 + follows)
+            name, dot, inner = name.partition(".")
+            yield name.replace("-", "_") + dot + inner, given, slice(index, index + 1 + follows)
+
+
+def _parsed(value: Any) -> Any:
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except ValueError:
+        return value
 
 
 def settings_of(args: Sequence[str]) -> dict[str, Any]:
+    """As vLLM reads them: the command line beats its --config file, and `--a.b c` beats `--a JSON`."""
     settings: dict[str, Any] = {}
+    dotted = Section(COMMAND_LINE)
     for name, value, _ in _options(args):
-        if value is True and name.startswith("no_"):
-            name, value = name.removeprefix("no_"), False
-        settings[name] = value
-    if isinstance(settings.get("config"), str):  # vLLM's own file of arguments
+        if "." in name:
+            value = _parsed(value)
+            for key in reversed(name.split(".")):
+                value = {key: value}
+            dotted = dotted.under(Section.of(value, COMMAND_LINE), deep=True)
+        elif value is True and name.startswith("no_"):
+            settings[name.removeprefix("no_")] = False
+        else:
+            settings[name] = value
+    if isinstance(settings.get("config"), str):
         saved = document.plain(document.read(Path(settings["config"])))
         settings = {str(name).replace("-", "_"): value for name, value in saved.items()} | settings
-    return settings
+    return settings | document.plain(dotted)
 
 
 def typed(settings: dict[str, Any]) -> dict[str, Any]:
-    """With numbers and JSON parsed. A length such as `8k` is vLLM's to read, and is left out."""
-    parsed = {}
-    for name, value in settings.items():
-        try:
-            parsed[name] = json.loads(value) if isinstance(value, str) else value
-        except ValueError:
-            if name in ("dtype", "quantization", "kv_cache_dtype"):
-                parsed[name] = value
-    return parsed
+    """With numbers and JSON parsed. A size such as `8k` or `auto` is vLLM's to read, and is left out."""
+    sizes = (name for name, value in settings.items() if name in _SIZES and isinstance(_parsed(value), str))
+    return {name: _parsed(settings[name]) for name in settings.keys() - set(sizes)}
+
+
+def _without(args: Sequence[str], *names: str) -> list[str]:
+    kept = list(args)
+    for name, _, place in reversed(list(_options(args))):
+        if name.partition(".")[0] in names:
+            del kept[place]
+    return kept
 
 
 def without_file(args: Sequence[str]) -> list[str]:
-    kept = list(args)
-    for name, _, place in reversed(list(_options(args))):
-        if name in FILE_KEYS:
-            del kept[place]
-    return kept
+    return _without(args, *FILE_KEYS)
+
+
+def completed(args: Sequence[str], lora: Path | None) -> list[str]:
+    """With the host to bind, since vLLM's default is every interface, and with our own --lora."""
+    # vLLM reads its file only if the name is a word of its own, and would drop `--config=FILE` in silence.
+    args = [word for arg in args for word in (arg.split("=", 1) if arg.startswith("--config=") else [arg])]
+    settings = settings_of(args)
+    if not settings.get("host") and not settings.get("uds"):
+        args = [*_without(args, "host"), "--host", LOOPBACK]
+    if lora:
+        overrides = _parsed(settings.get("hf_overrides") or {})
+        if not isinstance(overrides, dict) or LORA in overrides:
+            raise InputError(f"With --lora, --hf-overrides must be a JSON object that has no {LORA} of its own.")
+        args = [*_without(args, "hf_overrides"), "--hf-overrides", json.dumps(overrides | {LORA: str(lora.absolute())})]
+    return args
+
+
+def drain_seconds(settings: dict[str, Any]) -> int:
+    seconds = str(settings.get("shutdown_timeout", DRAIN_SECONDS))
+    if not re.fullmatch(r"[0-9]{1,9}", seconds):
+        raise InputError(f"--shutdown-timeout takes a whole number of seconds, not {seconds}.")
+    return int(seconds)
 
 
 def endpoint_of(settings: dict[str, Any]) -> Endpoint:
     if settings.get("headless"):
         raise InputError("A --headless stage has no API to send a canary to. Start it with `vllm serve`.")
-    port, host = str(settings.get("port", 8000)), str(settings.get("host") or "")
+    port, host = str(settings.get("port", 8000)), str(settings.get("host") or LOOPBACK)
     if not port.isdecimal() or not 0 < int(port) < 65536:
         raise InputError(f"--port takes a number from 1 to 65535, not {port}.")
     key = settings.get("api_key") or os.environ.get("VLLM_API_KEY")
     key = key[0] if isinstance(key, list) else key
     secure = bool(settings.get("ssl_certfile"))
-    return Endpoint(_EVERYWHERE.get(host, host), int(port), settings.get("uds"), secure, key and str(key))
+    return Endpoint(host, int(port), settings.get("uds"), secure, key and str(key))

@@ -6,11 +6,12 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
-from npu_tts.config import models
+from npu_tts.config.models import Model
+from npu_tts.config.omni.flags import DRAIN_SECONDS
 from npu_tts.errors import NpuTtsError, SynthesisError
 from npu_tts.supervisor import canary
 from npu_tts.supervisor.arguments import Endpoint
@@ -20,12 +21,18 @@ logger = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.2
 _HEALTH_SECONDS = 5
+_SILENCE_SECONDS = 60  # of /health, or the canary's deadline if that is shorter
+_DRAINING = "shutting down"  # in the 503 of a server that has had a signal
+_TRIES = 2  # a sound model that samples runs on now and then
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Deadlines:
     start: float = 1800  # the download, the self-check and the captures included
     canary: float = 120  # the warm-up gets three times this
+    drain: float = DRAIN_SECONDS  # the server's own, for the requests in flight at a signal
 
 
 class Failure(NpuTtsError):
@@ -39,20 +46,24 @@ class _Stopped(Exception):
 
 
 class Attempt:
-    def __init__(self, model_name: str, endpoint: Endpoint, deadlines: Deadlines) -> None:
-        self._model_name, self._deadlines = model_name, deadlines
+    def __init__(self, find_model: Callable[[], Model | None], endpoint: Endpoint, deadlines: Deadlines) -> None:
+        """`find_model` is called once the server is up, and so has downloaded it."""
+        self._find_model, self._deadlines = find_model, deadlines
         self._client = canary.Client(endpoint)
         self._signals: list[int] = []
 
-    def run(self, command: Sequence[str], environment: Mapping[str, str], on_ready: Callable[[], None]) -> int:
-        """The exit status after a signal. Anything else is a Failure. Either way, no process is left."""
+    def run(self, command: Sequence[str], environment: Mapping[str, str], on_ready: Callable[[bool], None]) -> int:
+        """The exit status after a signal. Anything else is a Failure. Either way, no process is left.
+
+        `on_ready` is told whether the canaries could prove the server.
+        """
         with self._noting_signals():
             self._tree = Tree(command, environment)
             try:
-                self._await("start", self._deadlines.start, lambda: self._client.health() == 200)
-                self._prove()
-                on_ready()
+                self._await("start", self._deadlines.start, self._client.is_up)
+                on_ready(self._prove())
                 self._watch()
+                return self._end_of_drain()
             except _Stopped:
                 return self._shut_down()
             except Failure as failure:
@@ -63,9 +74,9 @@ class Attempt:
                     return 128 + self._signals[0]
                 raise
             finally:
+                self._client.close()
                 if left := self._tree.stop(grace=0):
                     raise NpuTtsError(f"The processes {left} cannot be killed. They may be stuck in the driver.")
-        return 1
 
     @contextmanager
     def _noting_signals(self) -> Iterator[None]:
@@ -93,36 +104,77 @@ class Attempt:
                 raise Failure(f"The server hangs: its {what} did not end within {seconds:g} s.", hung=True)
             time.sleep(_TICK_SECONDS)
 
-    def _prove(self) -> None:
-        for name, body in canary.requests(models.find(self._model_name)):  # by now it has been downloaded
-            reply, started = _in_background(self._client.speak, body), time.monotonic()
-            self._await(f"{name} request", self._deadlines.canary * (3 if name == "warm-up" else 1), reply.done)
+    def _prove(self) -> bool:
+        """False if the model is unknown to us, and takes no form of request that we know."""
+        model = self._find_model()
+        for first, *others in [list(canary.requests(model))] if model else canary.guesses():
             try:
-                logger.info("Canary %s: %d samples in %.1f s.", name, reply.result(), time.monotonic() - started)
+                self._send(first, 3 * self._deadlines.canary, may_be_refused=model is None)
+            except canary.Refused as error:
+                logger.info("This model needs another form of request: %s.", error)
+                continue
+            for each in others:
+                with suppress(canary.Refused):  # an unknown model may not stream
+                    self._send(each, self._deadlines.canary, may_be_refused=model is None)
+            return True
+        logger.warning("npu-tts does not know this model, and it refused each canary. Send it a request of your own.")
+        return False
+
+    def _send(self, request: canary.Canary, seconds: float, may_be_refused: bool) -> None:
+        for tries_left in reversed(range(_TRIES)):
+            reply, started = _in_background(self._client.speak, request), time.monotonic()
+            self._await(f"{request.name} request", seconds, reply.done)
+            try:
+                logger.info(
+                    "Canary %s: %d samples in %.1f s.", request.name, reply.result(), time.monotonic() - started
+                )
+                return
             except SynthesisError as error:
-                raise Failure(f"The {name} request failed: {error}. The server's log is above.") from None
+                if isinstance(error, canary.Refused) and may_be_refused:
+                    raise
+                if not isinstance(error, canary.Endless) or (request.must_end and not tries_left):
+                    raise Failure(f"The {request.name} request failed: {error}. The server's log is above.") from None
+                logger.info("Canary %s: %s.", request.name, error)
+            if not request.must_end:
+                return
+            request = replace(request, body=request.body | {"seed": tries_left})  # the config may fix one
 
     def _watch(self) -> None:
-        """vLLM-Omni's API outlives a dead stage, and says so on /health."""
+        """Returns if someone else has told the server to stop. Its API outlives a stage that is dead or hung."""
         while True:
             due = time.monotonic() + _HEALTH_SECONDS
             self._await("service", 2 * _HEALTH_SECONDS, lambda due=due: time.monotonic() > due)  # type: ignore[misc]
-            if self._client.health() == 503 and not self._signals:
-                raise Failure("A stage of the server has died. Its log is above.")
+            reply = _in_background(self._client.health)
+            self._await("answer to /health", min(_SILENCE_SECONDS, self._deadlines.canary), reply.done)
+            if (health := reply.result()).status_code < 500:
+                continue
+            if self._signals:
+                raise _Stopped
+            if _DRAINING in health.text:
+                return
+            said = f"/health says {health.status_code} {health.text[:300]}".strip()
+            raise Failure(f"A stage of the server has died or hangs: {said}. Its log is above.", hung=True)
 
     def _shut_down(self) -> int:
-        """A second signal ends the wait."""
         self._tree.signal(self._signals[0])
-        deadline = time.monotonic() + GRACE_SECONDS
-        while self._tree.status is None and len(self._signals) == 1 and time.monotonic() < deadline:
+        return self._end_of_drain()
+
+    def _end_of_drain(self) -> int:
+        """A second signal to us ends the wait."""
+        deadline = time.monotonic() + self._deadlines.drain + GRACE_SECONDS
+        while self._tree.status is None and len(self._signals) < 2 and time.monotonic() < deadline:
             time.sleep(_TICK_SECONDS)
-        status = self._tree.status
-        return 128 + self._signals[0] if status is None else status
+        if (status := self._tree.status) is not None:
+            return status
+        if len(self._signals) < 2:
+            logger.error("The server has not ended %g s after its drain, so it is killed.", GRACE_SECONDS)
+            self._tree.abort_with_stacks()
+        return 128 + self._signals[0] if self._signals else 1
 
 
-def _in_background(function: Callable[..., int], *args: Any) -> "Future[int]":
+def _in_background(function: Callable[..., T], *args: Any) -> "Future[T]":
     """In a daemon thread, which cannot hold up our exit."""
-    future: Future[int] = Future()
+    future: Future[T] = Future()
 
     def call() -> None:
         try:

@@ -4,6 +4,8 @@ import logging
 import os
 import socket
 from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from npu_tts import doctor
@@ -25,7 +27,7 @@ def check_free(endpoint: Endpoint) -> None:
             with socket.socket(socket.AF_UNIX) as probe:
                 probe.connect(endpoint.socket_path)
         else:
-            socket.create_connection((endpoint.host, endpoint.port), timeout=2).close()
+            socket.create_connection((endpoint.local_host, endpoint.port), timeout=2).close()
     except OSError:
         return
     raise InputError(f"Something is already listening on {endpoint}. Stop it, or choose another --port.")
@@ -42,19 +44,42 @@ def examine(model_name: str) -> None:
         )
 
 
+def release() -> int | None:
+    """Of the installed vLLM-Omni, if we know it."""
+    minor = releases.minor_of(releases.installed("vllm-omni") or "")
+    return minor if minor in releases.KNOWN else None
+
+
+def plugin_is_on() -> bool:
+    listed = os.environ.get("VLLM_PLUGINS", "npu_tts").split(",")
+    return "npu_tts" in listed and not is_on(os.environ.get("NPU_TTS_DISABLE", ""))
+
+
+def known(model_name: str, settings: Mapping[str, Any]) -> models.Model | None:
+    with suppress(InputError):  # the name may mean something to vLLM
+        return models.find(model_name, _revision(settings))
+    return None
+
+
+def folder_of(model_name: str, settings: Mapping[str, Any]) -> Path | None:
+    with suppress(InputError):
+        return models.path_of(model_name, _revision(settings))
+    return None
+
+
+def _revision(settings: Mapping[str, Any]) -> str | None:
+    return str(settings["revision"]) if settings.get("revision") else None
+
+
 def lint(model_name: str, settings: Mapping[str, Any], wishes: Wishes) -> tuple[int, ...]:
     """Judge the config as the plugin will, which also logs the warnings. Returns the devices of its first stage."""
-    release, model = releases.minor_of(releases.installed("vllm-omni") or ""), models.find(model_name)
-    cards = hardware.detect()
-    if (
-        not (model and cards and release)
-        or release not in releases.KNOWN
-        or is_on(os.environ.get("NPU_TTS_DISABLE", ""))
-    ):
+    minor, model, cards = release(), known(model_name, settings), hardware.detect()
+    if not (model and cards and minor and plugin_is_on()):
         logger.info(
             "The config is not linted: that needs a card, a known model and a known release, with the plugin on."
         )
         return wishes.devices
-    result = Startup.of(model, settings, wishes).config(cards, release, Flags.among(typed(dict(settings))))
+    flags = Flags.among(typed(dict(settings)))
+    result = Startup.of(model, settings, wishes).config(cards, minor, flags, folder_of(model_name, settings))
     logger.info("The config has no error.")
     return result.devices

@@ -7,22 +7,38 @@ import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
+import yaml
 
 from npu_tts.config import models
-from npu_tts.supervisor import arguments, canary
+from npu_tts.config.omni import Wishes
+from npu_tts.errors import InputError
+from npu_tts.supervisor import arguments, canary, preflight
 from tests.support import NPU_TTS, ROOT, free_port
 
 BASE = "Qwen/Qwen3-TTS-12Hz-0.6B-Base"
-A_CARD = (
-    "| 0 910B3 | OK | 1 |\n| 0 | bus | 0 0 / 0 3000 / 65536 |\n| 1 910B3 | OK | 1 |\n| 0 | bus | 0 0 / 0 3000 / 65536 |"
+A_CARD = """
+| NPU   Name  | Health |
+| Chip        | Memory-Usage(MB) |
+| 0     910B3 | OK |
+| 0           | 3000 / 65536 |
+| 1     910B3 | OK |
+| 0           | 3000 / 65536 |
+"""
+
+# With a grace of 1 s for the 30, and 0.5 s between two looks at /health for the 5.
+IMPATIENT = (
+    *(sys.executable, "-c"),
+    "import runpy; from npu_tts.supervisor import attempt; attempt.GRACE_SECONDS, attempt._HEALTH_SECONDS = 1, 0.5; "
+    "runpy.run_module('npu_tts', run_name='__main__')",
 )
 
 
 class Served:
-    def __init__(self, folder, *args, fault="", model=BASE, preflight=False, **variables):
+    def __init__(self, folder, *args, fault="", model=BASE, preflight=False, impatient=False, **variables):
         self.folder, self.port = folder, free_port()
         (folder / "vllm").write_text(
             f'#!/bin/sh\nexec "{sys.executable}" "{ROOT}/tests/supervisor/fake_vllm.py" "$@"\n'
@@ -30,11 +46,9 @@ class Served:
         (folder / "vllm").chmod(0o755)
         variables |= {"PATH": f"{folder}:{os.environ['PATH']}", "FOLDER": str(folder), "FAULT": fault}
         command = [
-            *NPU_TTS,
+            *(IMPATIENT if impatient else NPU_TTS),
             "serve",
             model,
-            "--host",
-            "127.0.0.1",
             "--port",
             self.port,
             *["--no-preflight"] * (not preflight),
@@ -88,7 +102,8 @@ def test_ready_comes_after_the_canaries_and_a_signal_ends_all(serve, number):
     assert len({request["ref_audio"] for request in requests if "ref_text" in request}) == 2
     assert {event["key"] for event in served.events("key")} == {"Bearer secret"}
     (start,) = served.events("argv")
-    assert start["argv"][:3] + start["argv"][-3:] == ["serve", BASE, "--omni", "-O", "3", "--hf-overrides={}"]
+    assert start["argv"][:3] == ["serve", BASE, "--omni"]
+    assert start["argv"][-5:] == ["-O", "3", "--hf-overrides={}", "--host", "127.0.0.1"]
     assert start["devices"] == "2,3"
     assert served.end(number) == (0, "")
     assert served.events("signal") == [{"signal": number}]
@@ -144,6 +159,9 @@ def test_a_failure_is_shown_and_the_safe_profile_takes_over(serve, fault, said):
     ("fault", "args", "starts", "status", "said"),
     [
         ("crash:latency,safe", [], 2, 1, "The safe profile failed too"),
+        ("endless:latency,safe", [], 2, 1, "the model does not stop"),
+        ("needs more:latency", ["--no-fallback"], 1, 1, "answered with 400"),
+        ("", ["--shutdown-timeout", "soon"], 0, 2, "a whole number of seconds"),
         ("silent:safe", ["--profile", "safe"], 1, 1, "silent"),
         ("silent:latency", ["--no-fallback"], 1, 1, "silent"),
         ("usage:latency", [], 1, 2, "refused its arguments"),
@@ -157,11 +175,46 @@ def test_it_gives_up_without_saying_ready(serve, fault, args, starts, status, sa
 
 
 def test_a_stage_that_dies_later_brings_the_safe_profile(serve):
-    served = serve()
+    served = serve(impatient=True)
     served.process.stdout.readline()
     os.kill(served.events("pids")[0]["pids"][1], signal.SIGKILL)
     assert served.process.stdout.readline().endswith("profile safe\n")
     assert "A stage of the server has died" in served.log
+
+
+@pytest.mark.parametrize(("state", "said"), [("stuck", "/health says 503"), ("mute", "/health did not end within 2 s")])
+def test_a_hang_after_ready_shows_its_stacks_and_the_users_settings_go_on(serve, tmp_path, state, said):
+    (tmp_path / "my.yaml").write_text("stages: [{stage_id: 0, max_num_seqs: 99, allowed_media_domains: [a.example]}]")
+    served = serve("--canary-timeout", 2, "--deploy-config", tmp_path / "my.yaml", impatient=True)
+    served.process.stdout.readline()
+    (tmp_path / "my.yaml").unlink()
+    (tmp_path / state).touch()
+    assert served.process.stdout.readline().endswith("profile safe\n")
+    assert said in served.log and "in wait_for_the_card" in served.log
+    kept = yaml.safe_load(served.events("config")[1]["config"])
+    assert kept == {"stages": [{"stage_id": 0, "allowed_media_domains": ["a.example"]}]}
+    assert served.events("argv")[1]["argv"][-1] == "--no-trust-remote-code"
+
+
+@pytest.mark.parametrize(
+    ("told", "timeout", "status"), [("supervisor", 20, 0), ("server", 20, 0), ("supervisor", 0, 143)]
+)
+def test_a_drain_is_waited_for_as_long_as_it_was_given(serve, told, timeout, status):
+    """It lasts longer than the grace, and /health says 503 all the while."""
+    served = serve("--shutdown-timeout", timeout, fault="drains:latency", impatient=True, DRAIN="3")
+    served.process.stdout.readline()
+    os.kill(served.process.pid if told == "supervisor" else served.events("pids")[0]["pids"][0], signal.SIGTERM)
+    assert served.end() == (status, "")
+    (start,) = served.events("argv")
+    assert start["argv"][start["argv"].index("--shutdown-timeout") + 1] == str(timeout)
+    assert ("The stacks of" in served.log) == bool(status)
+
+
+@pytest.mark.parametrize(("fault", "suffix"), [("needs a clip", ""), ("needs more", ", unproved")])
+def test_a_healthy_server_of_an_unknown_model_is_not_killed(serve, tmp_path, fault, suffix):
+    served = serve(model="someone/base-finetune", fault=f"{fault}:latency", HF_HUB_CACHE=str(tmp_path))
+    assert served.process.stdout.readline().endswith(f"profile latency{suffix}\n")
+    assert ("Canary streamed" in served.log) == (not suffix)
 
 
 def test_a_second_signal_ends_a_server_that_ignores_the_first(serve):
@@ -195,10 +248,6 @@ def test_doctor_stops_the_start(serve):
 
 
 def test_lint_judges_file_and_flags_and_finds_the_devices(npu_smi, monkeypatch, tmp_path):
-    from npu_tts.config.omni import Wishes
-    from npu_tts.errors import InputError
-    from npu_tts.supervisor import preflight
-
     npu_smi(A_CARD)
     monkeypatch.setattr(preflight.releases, "installed", lambda name: "0.30.0")
     (tmp_path / "my.yaml").write_text("stages: [{stage_id: 0, devices: '1', max_num_seqs: 250}]")
@@ -217,7 +266,49 @@ def test_lint_judges_file_and_flags_and_finds_the_devices(npu_smi, monkeypatch, 
 def test_where_the_server_listens(tmp_path):
     (tmp_path / "args.yaml").write_text("port: 9000\nhost: '::'\napi-key: [k]\nssl-certfile: c.pem")
     endpoint = arguments.endpoint_of(arguments.settings_of(["--config", str(tmp_path / "args.yaml"), "--port=9001"]))
-    assert (endpoint.url, endpoint.api_key) == ("https://[::1]:9001", "k")
+    assert (endpoint.url, str(endpoint), endpoint.api_key) == ("https://[::1]:9001", "https://[::]:9001", "k")
+
+
+@pytest.mark.parametrize(
+    ("args", "file", "host"),
+    [
+        ([], "port: 8000", "127.0.0.1"),
+        (["--host", ""], "port: 8000", "127.0.0.1"),
+        ([], "host:", "127.0.0.1"),
+        ([], "host: 0.0.0.0", "0.0.0.0"),
+        (["--host=localhost"], "host: 0.0.0.0", "localhost"),
+    ],
+)
+def test_it_binds_loopback_unless_a_host_is_given(tmp_path, args, file, host):
+    (tmp_path / "args.yaml").write_text(file)
+    passed = arguments.completed([f"--config={tmp_path}/args.yaml", *args], None)
+    assert passed[:2] == ["--config", f"{tmp_path}/args.yaml"]  # vLLM drops the other spelling
+    settings = arguments.settings_of(passed)
+    assert (settings["host"], str(arguments.endpoint_of(settings))) == (host, f"http://{host}:8000")
+
+
+@pytest.mark.parametrize("given", [["--hf-overrides", '{"int8": true}'], ["--hf_overrides.int8", "true"]])
+def test_lora_joins_the_other_overrides(tmp_path, monkeypatch, given):
+    monkeypatch.chdir(tmp_path)
+    passed = arguments.completed([*given, "--uds", "s"], Path("adapter"))
+    assert passed[:3] == ["--uds", "s", "--hf-overrides"]
+    assert json.loads(passed[3]) == {"int8": True, "lora": f"{tmp_path}/adapter"}
+
+
+def test_a_half_downloaded_hub_id_may_resume(tmp_path, monkeypatch):
+    home = tmp_path / f"models--{BASE.replace('/', '--')}"
+    (home / "snapshots" / "abc").mkdir(parents=True)
+    (home / "refs").mkdir()
+    (home / "refs" / "main").write_text("abc")
+    config = {"model_type": "qwen3_tts", "tokenizer_type": "qwen3_tts_tokenizer_12hz", "tts_model_type": "base"}
+    (home / "snapshots" / "abc" / "config.json").write_text(json.dumps(config))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    for others in ("cards", "packages", "environment", "imports"):
+        monkeypatch.setattr(f"npu_tts.doctor.{others}.checks", lambda *args: ())
+    assert models.path_of(BASE) == home / "snapshots" / "abc"
+    preflight.examine(BASE)
+    with pytest.raises(InputError, match="Doctor found an error"):  # nothing would complete a folder
+        preflight.examine(str(models.path_of(BASE)))
 
 
 @pytest.mark.parametrize(("name", "count"), [("0.6B-CustomVoice", 3), ("1.7B-VoiceDesign", 3), ("VoxCPM1.5", 5)])
