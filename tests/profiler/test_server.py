@@ -1,6 +1,8 @@
 """`profile record --url` against the real vLLM-Omni, on torch_npu's profiler. The dry run has no device events."""
 
+import base64
 import json
+import struct
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -42,7 +44,7 @@ def test_record_a_running_server(checkpoint, tmp_path, monkeypatch):
 
 
 @contextmanager
-def mock_server(statuses):
+def mock_server(statuses, body=""):
     """Answers each route with its status, or 404. Yields a client and the routes called."""
     called = []
 
@@ -52,6 +54,7 @@ def mock_server(statuses):
             called.append(self.path)
             self.send_response(statuses.get(self.path, 404))
             self.end_headers()
+            self.wfile.write(body.encode())
 
     with HTTPServer(("127.0.0.1", 0), Handler) as httpd:
         threading.Thread(target=httpd.serve_forever, args=(0.01,)).start()
@@ -64,6 +67,19 @@ def mock_server(statuses):
 def test_a_server_without_the_routes_is_told_how_to_get_them():
     with mock_server({}) as (server, _), pytest.raises(InputError, match="profiler_config"), server.profiling(0):
         pass
+
+
+@pytest.mark.parametrize(("last", "error"), [("done", None), ("error", "failed during"), ("delta", "broke off")])
+def test_a_speech_is_whole_only_with_its_last_event(last, error):
+    wav = b"RIFF".ljust(28) + struct.pack("<I", 48000) + bytes(12 + 24000)
+    events = [{"type": "speech.audio.delta", "audio": base64.b64encode(wav).decode()}, {"type": f"speech.audio.{last}"}]
+    body = "".join(f"data: {json.dumps(event)}\n\n" for event in events)
+    with mock_server({"/v1/audio/speech": 200}, body) as (server, _):
+        if error:
+            with pytest.raises(NpuTtsError, match=error):
+                list(server.speak({}))
+        else:
+            assert sum(server.speak({})) == 0.5
 
 
 def test_a_failed_request_still_stops_the_profiler():

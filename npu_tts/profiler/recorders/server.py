@@ -1,5 +1,7 @@
 """Records one stage of a running vLLM-Omni server, ours or stock, through its profiler routes."""
 
+import base64
+import json
 import shutil
 import struct
 import time
@@ -20,6 +22,21 @@ from npu_tts.profiler.recorders import parse, timed, warmed_up
 PATIENCE = 30  # seconds for a capture to appear once the server says that it has stopped
 _WAV_HEADER = 44
 _CONFIG = "profiler_config: {profiler: torch, torch_profiler_dir: DIR, torch_profiler_with_stack: false}"
+
+
+def _audio_events(response: httpx.Response) -> Iterator[bytes]:
+    for line in (line for line in response.iter_lines() if line.startswith("data:")):
+        try:
+            event = json.loads(line[5:])
+            kind, audio = event["type"], base64.b64decode(event.get("audio", ""))
+        except (ValueError, LookupError, TypeError):
+            raise NpuTtsError(f"The server sent an event that is not of the speech API: {line[:500]!r}") from None
+        if kind == "speech.audio.done":
+            return
+        if kind == "speech.audio.error":
+            raise NpuTtsError(f"The server failed during the speech: {line[5:500]!r}")
+        yield audio
+    raise NpuTtsError("The server's stream broke off before its last event.")
 
 
 class Server:
@@ -51,11 +68,11 @@ class Server:
             raise NpuTtsError(f"{route} on {self._client.base_url} failed: {error!r}") from None
 
     def speak(self, request: dict[str, Any]) -> Iterator[float]:
-        """Streamed as WAV, whose header gives the rate."""
-        body = request | {"stream": True, "stream_format": "audio", "response_format": "wav"}
+        """As WAV, whose header gives the rate. It comes in events, since a raw stream that is cut short breaks off."""
+        body = request | {"stream": True, "stream_format": "sse", "response_format": "wav"}
         with self._post("/v1/audio/speech", body) as response:
             header = b""
-            for data in response.iter_bytes():
+            for data in _audio_events(response):
                 missing = _WAV_HEADER - len(header)
                 header += data[:missing]
                 if len(header) == _WAV_HEADER:
