@@ -7,15 +7,17 @@ from dataclasses import dataclass
 from npu_tts.errors import InputError
 
 VARIABLE = "NPU_TTS_DRY_RUN_FAULTS"
-CAPTURE, REPLAY = "capture", "replay"
-KINDS = ("wrong", "exception", "hang", "crash", "kill", "memory", "refuse", "streams")
+CAPTURE, REPLAY, ATTENTION = "capture", "replay", "attention"
+_OF_KEYS = ("drop", "leak")  # the kinds that strike in ATTENTION, which is every vendor's kernel for it
+_ATTENTION_PLACES = (ATTENTION, *(f"{ATTENTION}.{part}" for part in ("mask", "decode", "prefill")))
+KINDS = ("wrong", "exception", "hang", "crash", "kill", "memory", "refuse", "streams", *_OF_KEYS)
 
 
 @dataclass(frozen=True)
 class Fault:
     kind: str
-    place: str  # an operator, `triton`, `triton.OPERATOR`, CAPTURE or REPLAY
-    size: int  # from which it strikes: an operator's rows, a replay's steps, or the graphs held at a capture
+    place: str  # an operator, `triton`, `triton.OPERATOR`, CAPTURE, REPLAY, or ATTENTION or a part of it
+    size: int  # from which it strikes: an operator's rows, a replay's steps, the graphs held at a capture, or a key
 
     def hits(self, place: str, size: int) -> bool:
         return self.place in (place, place.partition(".")[0]) and size >= self.size
@@ -29,6 +31,8 @@ def parse(text: str) -> Fault:
     kind, place = match[1], match[2] or CAPTURE
     if (kind, place) in (("wrong", CAPTURE), ("refuse", REPLAY)) or (kind == "streams" and place != CAPTURE):
         raise InputError(f"The fault {kind} cannot happen in {place}. Examples: wrong:npu_swiglu, refuse, streams@4.")
+    if (kind in _OF_KEYS) != (place in _ATTENTION_PLACES):
+        raise InputError(f"The faults drop and leak, and no other, happen in one of: {', '.join(_ATTENTION_PLACES)}.")
     return Fault(kind, place, int(match[3] or 0))
 
 

@@ -40,6 +40,16 @@ def strike(place: str, size: int, capturing: bool = False) -> bool:
     return "wrong" in kinds
 
 
+def misread(hidden: Tensor | None, queries: int, keys: int) -> Tensor | None:
+    """The mask that a faulty attention goes by. From some key on it hides them all, or none."""
+    parts = ["decode" if queries == 1 else "prefill", *["mask"] * (hidden is not None)]
+    for fault in _faults:
+        if any(fault.hits(f"{faults.ATTENTION}.{part}", keys - 1) for part in parts):
+            hidden = torch.zeros(queries, keys, dtype=torch.bool) if hidden is None else hidden.clone()
+            hidden[..., max(1, fault.size) :] = fault.kind == "drop"
+    return hidden
+
+
 def rows(args: tuple[object, ...]) -> int:
     return len(args[0]) if args and isinstance(args[0], Tensor) and args[0].dim() else 0
 

@@ -1,5 +1,10 @@
 """KV caches that a graph can use: fixed memory, with all that varies held in device tensors."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
@@ -9,12 +14,39 @@ from npu_tts.ops import PAGE, CacheView, Target
 from npu_tts.ops.short_attention import scratch_view
 
 
+class Placement(NamedTuple):
+    """The positions at which a step uses a cache. The self-check writes later ones into that tensor."""
+
+    cache: "_Cache"
+    positions: Tensor  # (batch, tokens)
+    end: int  # the same step takes any position below this
+    view: Callable[[], CacheView]  # at the positions that the tensor holds by then
+
+
+_PLACEMENTS: ContextVar[list[Placement] | None] = ContextVar("placements", default=None)
+
+
+@contextmanager
+def placements() -> Iterator[list[Placement]]:
+    """Yields those of the views that are made in this block."""
+    found: list[Placement] = []
+    token = _PLACEMENTS.set(found)
+    try:
+        yield found
+    finally:
+        _PLACEMENTS.reset(token)
+
+
 class _Cache:
     """`layers` holds each layer's keys and values, (pages, page size, heads, dim)."""
 
     def __init__(self, target: Target, shape: StackShape, pages: int, page: int) -> None:
         self._data = target.zeros(shape.layers, 2, pages, page, shape.kv_heads, shape.head_dim)
         self.layers = [(keys, values) for keys, values in self._data]
+
+    def _placed(self, positions: Tensor, end: int, view: Callable[[], CacheView]) -> None:
+        if (found := _PLACEMENTS.get()) is not None:
+            found.append(Placement(self, positions, end, view))
 
 
 class PagedCache(_Cache):
@@ -32,6 +64,7 @@ class PagedCache(_Cache):
 
     def view(self, slots: Tensor, positions: Tensor, length: int) -> CacheView:
         """slots (batch,), positions (batch, tokens), all below `length`."""
+        self._placed(positions, length, lambda: self.view(slots, positions, length))
         cells, spans = torch.add(positions, slots[:, None], alpha=self._capacity).flatten(), None
         if cells.is_cpu and positions.shape[1] == 1:
             spans = [slice(cell - cell % self._capacity, cell + 1) for cell in cells.tolist()]
@@ -41,6 +74,7 @@ class PagedCache(_Cache):
             hidden=self._columns[:length] > positions[:, None, :, None],
             pages=self._pages[:, : length // PAGE].index_select(0, slots),
             spans=spans,
+            shifts={},
         )
 
     def wipe(self, slot: int) -> None:
@@ -65,12 +99,14 @@ class WindowCache(_Cache):
 
     def view(self, slots: Tensor, positions: Tensor) -> CacheView:
         """slots (batch,), positions (batch, tokens)."""
+        self._placed(positions, len(self._cell), lambda: self.view(slots, positions))
         cells = self._cell.index_select(0, positions.flatten()).view_as(positions)
         return CacheView(
             cells=torch.add(cells, slots[:, None], alpha=self._ring).flatten(),
             length=self._ring,
             hidden=self._hidden.index_select(0, positions.flatten()).view(len(slots), 1, -1, self._ring),
             pages=self._pages.index_select(0, slots),
+            shifts={},
         )
 
     def by_slot(self) -> list[Tensor]:
@@ -87,4 +123,5 @@ class ScratchCache(_Cache):
 
     def view(self, rows: int, start: int, tokens: int) -> CacheView:
         """A constant, to build before capture. Its length is exact, so leftovers of earlier steps are never read."""
-        return tree_map_only(Tensor, self._target.put, scratch_view(rows, self._capacity, start, tokens))
+        view = scratch_view(rows, self._capacity, start, tokens)._replace(shifts={})
+        return tree_map_only(Tensor, self._target.put, view)

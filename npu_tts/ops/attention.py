@@ -28,6 +28,7 @@ class CacheView(NamedTuple):
     hidden: Tensor | None  # (batch, 1, tokens, whole pages); True hides a position, the reverse of SDPA
     pages: Tensor | None  # (batch, length / page size) int32; None if row i is page i
     spans: list[slice] | None = None  # on the CPU, which captures nothing: the cells that each row's one query sees
+    shifts: dict[int, Tensor] | None = None  # `hidden` as a bias, by the number of heads, so that layers share it
 
 
 def _rows(cache: Tensor, view: CacheView, batch: int) -> Tensor:
@@ -76,17 +77,34 @@ def _ascend_cache(keys: Tensor, values: Tensor, view: CacheView, batch: int) -> 
     return {"key": keys.flatten(2), "value": values.flatten(2), "atten_mask": view.hidden, **paging}
 
 
-def fused_infer(q: Tensor, keys: Tensor, values: Tensor, view: CacheView) -> Tensor:
+def fused_infer(q: Tensor, keys: Tensor, values: Tensor, view: CacheView, shift: Tensor | None = None) -> Tensor:
     batch, _, heads, dim = q.shape
     return torch.ops.npu.npu_fused_infer_attention_score(
         q.flatten(2),
         **_ascend_cache(keys, values, view, batch),
+        pse_shift=shift,
         actual_seq_lengths_kv=[view.length] * batch,
         num_heads=heads,
         num_key_value_heads=keys.shape[2],
         scale=dim**-0.5,
         input_layout="BSH",
     )[0]
+
+
+def shifted(q: Tensor, keys: Tensor, values: Tensor, view: CacheView) -> Tensor:
+    """The same kernel with a bias in place of the mask, which some cards get wrong past 512 keys.
+
+    The kernel does not broadcast a bias over heads (vllm-ascend issue 15503), and minus infinity in one gives NaN
+    (llama.cpp-omni pull request 89).
+    """
+    if view.hidden is None:
+        return fused_infer(q, keys, values, view)
+    batch, tokens, heads, _ = q.shape
+    shifts = {} if view.shifts is None else view.shifts
+    if heads not in shifts:
+        zeros = q.new_zeros(batch, heads, tokens, view.hidden.shape[-1])
+        shifts[heads] = zeros.masked_fill_(view.hidden, torch.finfo(q.dtype).min / 2)
+    return fused_infer(q, keys, values, view._replace(hidden=None), shifts[heads])
 
 
 def incremental(q: Tensor, keys: Tensor, values: Tensor, view: CacheView) -> Tensor:
@@ -127,6 +145,7 @@ def examples(c: Call, draw: Draw) -> Iterator[tuple[Any, ...]]:
 
 
 COMMON_HEADS = {"heads of 64 or 128": lambda c: c.head_dim in (64, 128)}
+_FUSED_INFER = {"910B": HALF, "A3": HALF, "950": HALF}
 _ONE_QUERY = {"one query per row": lambda c: c.tokens == 1}
 _HEAD_LIMITS = {
     "heads of at most 512, in steps of 16": lambda c: c.head_dim <= 512 and c.head_dim % 16 == 0,
@@ -136,7 +155,8 @@ ATTENTION = Operator(
     "attention",
     reference,
     (
-        Form("npu_fused_infer_attention_score", fused_infer, {"910B": HALF, "A3": HALF, "950": HALF}, _HEAD_LIMITS),
+        Form("npu_fused_infer_attention_score", fused_infer, _FUSED_INFER, _HEAD_LIMITS),
+        Form("pse_shift", shifted, _FUSED_INFER, _HEAD_LIMITS),
         Form("npu_incre_flash_attention", incremental, {"310P": (torch.float16,)}, _ONE_QUERY | _HEAD_LIMITS),
         Form("triton", plan, CUDA, {**_ONE_QUERY, **COMMON_HEADS, "a paged cache": lambda c: c.paged}),
         Form("torch", native, NOT_ASCEND),

@@ -11,6 +11,7 @@ from npu_tts import ops
 from npu_tts.dryrun import counting
 from npu_tts.ops.contract import Call
 from npu_tts.ops.int8_linear import quantise
+from npu_tts.ops.referee import Referee
 from npu_tts.ops.triton.runners import deviation
 from npu_tts.platform.host import in_dry_run
 
@@ -108,8 +109,9 @@ class TestOnThisDevice:
         new, cells = [draw(batch * tokens, 2, 128) for _ in "kv"], torch.arange(batch * tokens) * 29 + 7
         compare(target, ops.KV_WRITE, *new, draw(2, 128, 2, 128), draw(2, 128, 2, 128), cells, written=(2, 3))
 
+    @pytest.mark.parametrize("masks", [True, False])
     @pytest.mark.parametrize("paged", [True, False])
-    def test_attention(self, target, draw, batch, tokens, paged):
+    def test_attention(self, target, draw, batch, tokens, paged, masks):
         if paged:
             pages, page, length = torch.arange(2 * batch, dtype=torch.int32).flip(0).view(batch, 2), 128, 256
             last = 200 - 50 * torch.arange(batch)[:, None] + torch.arange(tokens)
@@ -118,6 +120,9 @@ class TestOnThisDevice:
         hidden = torch.arange(max(page, length)) > last[:, None, :, None]
         view = ops.CacheView(torch.zeros(0), length, hidden if paged or tokens > 1 else None, pages)
         expected = ("reference", "aclnnSoftmax") if target.hardware == "310P" and tokens > 1 else None
+        if not masks:
+            target = replace(target, referee=Referee({"npu_fused_infer_attention_score": "is switched off"}))
+            expected = expected if target.hardware == "310P" else ("pse_shift", "aclnnFusedInferAttentionScore")
         cache = [draw(8, page, 2, 128) for _ in "kv"]
         sizes = {"tokens": tokens, "paged": paged, **HEADS}
         compare(target, ops.ATTENTION, draw(batch, tokens, 4, 128), *cache, view, expected=expected, **sizes)

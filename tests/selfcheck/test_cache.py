@@ -11,9 +11,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+import torch
 
+import npu_tts
 from npu_tts import InputError, NpuTtsError
-from npu_tts.engine.selfcheck import judge, store
+from npu_tts.engine.selfcheck import judge, key, store
 from npu_tts.engine.selfcheck.journal import Entry
 from npu_tts.engine.selfcheck.order import Order
 from npu_tts.engine.selfcheck.switches import Switches
@@ -107,6 +109,24 @@ def test_another_version_of_the_format_is_not_read(card, monkeypatch):
     card.start()
     monkeypatch.setattr(store, "FORMAT_VERSION", 2)
     assert "cache" not in card.start().summary
+
+
+def test_verdicts_of_version_1_still_open(card):
+    content = {"version": 1, "key": card.key, "complete": True, "failed": {SWIGLU: "was off"}, "kernels": {}}
+    (folder := store.Store(card.key).folder).mkdir(parents=True)
+    (folder / "verdicts.json").write_text(json.dumps(content | {"digest": store.digest(content)}))
+    assert (card.start().barred, card.children) == ({SWIGLU: "was off"}, 0)
+
+
+def test_a_verdict_vouches_only_for_the_trials_that_gave_it(tmp_path, monkeypatch):
+    trials = shutil.copytree(Path(judge.__file__).parent, tmp_path / "engine" / "selfcheck")
+    monkeypatch.setattr(npu_tts, "__file__", str(tmp_path / "__init__.py"))
+    monkeypatch.setattr(torch.cpu, "get_device_name", str, raising=False)
+    order = Order(object, tmp_path, "cpu", "bfloat16", {}, {})
+    strong = store.Store(key.key_of(order, frozenset())).folder
+    assert store.Store(key.key_of(order, frozenset())).folder == strong
+    (trials / "attention.py").unlink()
+    assert store.Store(key.key_of(order, frozenset())).folder != strong
 
 
 def test_a_damaged_kernel_is_compiled_again(card):

@@ -143,6 +143,18 @@ def test_a_wrong_replay_is_caught(starts, assert_right, name):
 
 
 @slow
+@pytest.mark.parametrize(
+    ("fault", "form", "children"), [("drop:attention.mask@512", "pse_shift", 2), ("drop:attention@512", "reference", 3)]
+)
+def test_attention_that_drops_keys_past_512_gives_way(starts, fault, form, children):
+    short, long = starts([fault], {"dtype": None, "max_length": 512}, {"dtype": None, "max_length": 768})
+    assert row(short, "self-check").startswith("passed in")
+    assert re.match(rf"{form}: npu_fused_infer_attention_score failed .* over 768 keys", row(long, "attention"))
+    assert (long["children"], row(long, "frame")) == (children, "3 graphs")
+    assert form != "pse_shift" or long["audio"] == short["audio"]
+
+
+@slow
 @pytest.mark.parametrize("kind", ["wrong", "exception"])
 def test_a_form_that_fails_only_in_a_larger_batch(starts, assert_right, kind):
     (outcome,) = starts([f"{kind}:npu_swiglu@3"], {"batch_size": 3})
@@ -233,7 +245,7 @@ def test_the_stand_in_survives_a_damaged_and_an_unusable_cache(tmp_path):
     works(library / "not a folder")
 
 
-@pytest.mark.parametrize("fault", ["smoke", "wrong", "streams:replay", "hang@many"])
+@pytest.mark.parametrize("fault", ["smoke", "wrong", "streams:replay", "hang@many", "drop:npu_swiglu"])
 def test_a_fault_that_cannot_be_is_refused(fault):
     done = run(*NPU_TTS, "dry-run", "--fault", fault, "true", check=False)
     assert done.returncode == 2 and "fault" in done.stderr

@@ -1,6 +1,6 @@
 """The trial of a graph: from the same state, a replay must leave what the eager step leaves."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from npu_tts.engine.selfcheck.journal import Disagreement
 from npu_tts.graph import Graphed, GraphPool
+from npu_tts.layers.kv_cache import Placement
 from npu_tts.ops.compare import distance
 
 _ALLOWED = 2  # tolerances
@@ -23,8 +24,8 @@ def _address(tensor: Tensor) -> int:
 class State(TorchDispatchMode):
     """The tensors that a step writes and did not make. It finds them while it is entered.
 
-    A slice of a larger tensor is left out. That is a layer of a KV cache: too large to copy, written the same way by
-    a repeated step, and read by the attention that follows.
+    A slice of a larger tensor is left out. That is a layer of a KV cache, which is too large to copy. Of a cache, only
+    the new keys and values of the last layer count: they depend on all the layers before.
     """
 
     def __init__(self) -> None:
@@ -32,6 +33,7 @@ class State(TorchDispatchMode):
         self._made: set[int] = set()
         self._written: dict[int, Tensor] = {}
         self._values: list[Tensor] = []
+        self._cells: list[tuple[Tensor, Tensor | None]] = []
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
         given = {_address(leaf) for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)}
@@ -51,11 +53,22 @@ class State(TorchDispatchMode):
             for t in self._written.values()
         ]
 
+    def move_late(self, placements: Iterable[Placement]) -> None:
+        """Give the step's first row the last positions of its bucket, and spread the other rows over the rest."""
+        for cache, positions, end, view in placements:
+            batch, tokens = positions.shape
+            starts = (end - tokens) * torch.arange(batch, 0, -1) // batch
+            if all(stride or size == 1 for stride, size in zip(positions.stride(), positions.shape, strict=True)):
+                positions.copy_(starts[:, None] + torch.arange(tokens))
+            self._cells += [(half.flatten(0, 1), view().cells) for half in cache.layers[-1]]
+
     def after(self, step: Callable[[], Any]) -> Any:
         """The step's outputs and the state that it leaves, on the host."""
         for tensor, value in zip(self._written.values(), self._values, strict=True):
             tensor.copy_(value)
-        return tree_map_only(Tensor, Tensor.cpu, (step(), [*self._written.values()]))
+        outputs = step()
+        new = [half.index_select(0, cells) for half, cells in self._cells if cells is not None]
+        return tree_map_only(Tensor, Tensor.cpu, (outputs, [*self._written.values()], new))
 
 
 def require_agreement(replays: list[Any], eager: Any, eager_again: Callable[[], Any]) -> None:

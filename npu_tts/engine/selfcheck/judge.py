@@ -3,7 +3,9 @@
 import logging
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,6 +24,7 @@ logger = logging.getLogger(__name__)
 _KERNEL_VARIABLE = "TRITON_CACHE_DIR"
 _DEADLINES_TO_WAIT = 6  # for another start that is checking the same
 _our_kernel_folders: set[str] = set()
+_REFEREE: ContextVar[type[Referee]] = ContextVar("referee", default=Referee)
 
 
 @dataclass(frozen=True)
@@ -31,11 +34,21 @@ class Ruling:
     forget: Callable[[], None] = lambda: None  # for when the device does not bear it out
 
 
+@contextmanager
+def refereed_by(kind: type[Referee]) -> Iterator[None]:
+    """An engine that is built in this block gets its verdicts from a referee of this class."""
+    token = _REFEREE.set(kind)
+    try:
+        yield
+    finally:
+        _REFEREE.reset(token)
+
+
 def rule(order: Order, switches: Switches) -> Ruling:
     """Call it before any weights are on the device: the child loads the model, and has gone when this returns."""
     off = dict.fromkeys(switches.off - set(WHOLE_PATHS), "is switched off")
     if skipped := "not needed on cpu" if order.device == "cpu" else switches.skipped:
-        return Ruling(Referee(off, summary=skipped))
+        return Ruling(_REFEREE.get()(off, summary=skipped))
     started, store = time.perf_counter(), Store(key_of(order, switches.off))
     with store.held(_DEADLINES_TO_WAIT * switches.deadline):
         _keep_kernels_in(store.kernels)
@@ -49,7 +62,8 @@ def rule(order: Order, switches: Switches) -> Ruling:
         summary += f", and not kept: {store.unkept}"
     for finding in findings:
         logger.warning("Fault: %s.", finding)
-    return Ruling(Referee(verdicts.barred | off, verdicts.graph_limit, True, summary, findings), seconds, store.forget)
+    referee = _REFEREE.get()(verdicts.barred | off, verdicts.graph_limit, True, summary, findings)
+    return Ruling(referee, seconds, store.forget)
 
 
 def _examine(order: Order, off: dict[str, str], verdicts: Verdicts, store: Store, deadline: float) -> None:

@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 
-from npu_tts.engine.selfcheck import forms, graphs
+from npu_tts.engine.selfcheck import attention, forms, graphs
 from npu_tts.engine.selfcheck.journal import UNKNOWN, Disagreement, Journal
 from npu_tts.engine.selfcheck.order import Order
 from npu_tts.errors import NpuTtsError
 from npu_tts.graph import GraphPool
+from npu_tts.layers.kv_cache import Placement, placements
 from npu_tts.ops.contract import Call, Form, Kernel, Operator
 from npu_tts.ops.referee import GRAPHS, Referee, form_path, graph_path
 
@@ -24,7 +25,8 @@ class Examiner(Referee):
         super().__init__(known.barred, known.graph_limit, checked=True)
         self._journal = journal
         self._tried: set[Hashable] = set()
-        self._buckets: list[tuple[str, Any, graphs.State]] = []
+        self._buckets: list[tuple[str, Any, graphs.State, list[Placement]]] = []
+        self._paged_calls: list[tuple[str, Kernel, tuple[Any, ...]]] = []  # of the warm-up under way
         self._stirred = False  # a warm-up is on zeros, where every form agrees and every draw is a tie
 
     @torch.inference_mode()
@@ -33,15 +35,19 @@ class Examiner(Referee):
         self._device = device = target.device
         self._journal.wait = torch.get_device_module(device).synchronize
         self._journal.write(path=UNKNOWN, doing="loading the model")
-        self._graphs = bool(order.settings["graphs"] and GraphPool(device, referee=self).limit)
-        if self._graphs:
+        self._most_graphs = GraphPool(device, referee=self).limit if order.settings["graphs"] else 0
+        if self._most_graphs:
             with self._journal.trial(GRAPHS, "capturing a sum"):
                 graphs.try_any_graph(device)
         engine = order.engine(target)
         # Only now, since a later capture could spoil an earlier graph's memory.
         self._stirred, generator = True, torch.Generator().manual_seed(0)
-        for function, bucket, state in self._buckets:
+        with self._journal.trial(UNKNOWN, "filling the KV caches"):
+            for cache in dict.fromkeys(place.cache for *_, places in self._buckets for place in places):
+                attention.fill([half for layer in cache.layers for half in layer], generator)
+        for function, bucket, state, places in self._buckets:
             state.stir(generator)
+            state.move_late(places)
             self._try_bucket(function, bucket, state)
         del engine
 
@@ -49,21 +55,33 @@ class Examiner(Referee):
         path = form_path(operator, form)
         if self._is_new(path, repr(call)):
             with self._journal.trial(path, "running its examples"):
-                forms.try_examples(operator, form, call, kernel, self._device, self._graphs)
+                replayed = self._most_graphs > 0 and form.in_graphs
+                forms.require(forms.on_examples(operator, call, kernel, self._device, replayed))
 
         def watched(*args: Any) -> Any:
             """A capture follows a warm-up of the same shapes, so nothing here waits within one."""
             if not self._is_new(path, self._stirred, forms.shapes_of(args)):
                 return kernel(*args)
+            if (shape := attention.paged_shape(operator, args)) and self._is_new(path, shape):
+                self._paged_calls.append((path, kernel, args))
             with self._journal.trial(path, f"running at the shape {tuple(args[0].shape)}"):
-                return forms.try_in_place(operator, kernel, args) if self._stirred else kernel(*args)
+                if not self._stirred:
+                    return kernel(*args)
+                result, error = forms.in_place(operator, kernel, args)
+                forms.require([error])
+                return result
 
         return watched
 
     def warm_up(self, function: str, build: Callable[[], Any]) -> Any:
-        with self._journal.trial(UNKNOWN, f"warming up {function}"), graphs.State() as state:
+        with self._journal.trial(UNKNOWN, f"warming up {function}"), graphs.State() as state, placements() as places:
             bucket = build()
-        self._buckets.append((function, bucket, state))
+        self._buckets.append((function, bucket, state, places))
+        while self._paged_calls:  # before this function's captures, so that a graph is still to be had
+            path, kernel, (q, keys, values, view) = self._paged_calls.pop()
+            replayed = self._journal.entry.graphs < self._most_graphs
+            with self._journal.trial(path, f"attending to {view.length} keys"):
+                forms.require(attention.over_all_keys(kernel, q, keys, values, view, replayed))
         return bucket
 
     def capture(self, function: str, record: Callable[[], None], graphs: int) -> None:

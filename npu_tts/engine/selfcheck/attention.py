@@ -1,0 +1,88 @@
+"""The trial of attention over a paged cache: it must read every visible key of a bucket, and no hidden one.
+
+Among thousands of random keys, one more or less is lost in rounding. So each query's last visible key and first hidden
+key are made to resemble it, until either weighs about as much as all the others.
+"""
+
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from npu_tts.engine.selfcheck.forms import Error
+from npu_tts.graph import Graphed, GraphPool
+from npu_tts.ops import ATTENTION, CacheView
+from npu_tts.ops.compare import TOLERANCE
+from npu_tts.ops.contract import Kernel, Operator
+
+_ALLOWED = 4  # tolerances, in the worst head of the worst query
+_NOISE_PAGES = 37  # a prime, so that neighbouring slots and layers differ
+
+
+def paged_shape(operator: Operator, args: Sequence[Any]) -> Hashable:
+    """What tells one call of paged attention from another. None for any other call."""
+    if operator is ATTENTION and args[3].pages is not None:
+        return args[0].shape, args[1].shape, args[3].length
+    return None
+
+
+def fill(halves: Sequence[Tensor], generator: torch.Generator) -> None:
+    """Put noise in the keys and values of a cache. On zeros, it makes no difference which keys are read."""
+    noise = torch.randn(_NOISE_PAGES, *halves[0].shape[1:], generator=generator).to(halves[0].dtype)
+    noise = noise.to(halves[0].device).repeat(2, 1, 1, 1)
+    for index, half in enumerate(halves):
+        for pages in half.split(_NOISE_PAGES):
+            pages.copy_(noise[index % _NOISE_PAGES :][: len(pages)])
+
+
+def _plant(keys: Tensor, q: Tensor, positions: Tensor, view: CacheView, generator: torch.Generator) -> None:
+    """For one head of every other group. The rest attend evenly, and so notice a fault between the planted keys."""
+    assert view.pages is not None
+    (batch, tokens, heads, dim), (_, page, groups, _) = q.shape, keys.shape
+    planted = torch.randn(batch, tokens + 1, groups, dim, generator=generator)
+    likeness = q[:, :, :: 2 * heads // groups] * math.log(view.length) / math.sqrt(dim)
+    planted[:, :-1, ::2] += likeness
+    planted[:, 1:, ::2] += likeness
+    places = torch.cat([positions, positions[:, -1:] + 1], 1)
+    pages = view.pages.cpu().long().gather(1, places.clamp(max=view.length - 1) // page)
+    cells, planted = (pages * page + places % page)[places < view.length], planted[places < view.length]
+    keys.flatten(0, 1).index_copy_(0, cells.to(keys.device), planted.to(keys.dtype).to(keys.device))
+
+
+def _worst_head(got: Tensor, want: Tensor, dim: int) -> float:
+    ours, theirs = (x.cpu().float().reshape(-1, dim) for x in (got, want))
+    return float(((ours - theirs).norm(dim=1) / theirs.norm(dim=1)).max()) / TOLERANCE[got.dtype]
+
+
+def over_all_keys(
+    kernel: Kernel, like: Tensor, keys: Tensor, values: Tensor, view: CacheView, graph: bool
+) -> Iterator[Error]:
+    """At the shape of one of the model's calls, whose layer of the cache it overwrites.
+
+    Each row in turn sees all keys, all but the last, just over half, and the fewest. With `graph`, the call is also
+    captured at its own positions and replayed at those.
+    """
+
+    def attend(q: Tensor, hidden: Tensor, kernel: Kernel = kernel) -> Tensor:
+        return kernel(q, keys, values, CacheView(None, length, hidden, view.pages))
+
+    (batch, tokens, _, dim), length, generator = like.shape, view.length, torch.Generator().manual_seed(0)
+    fill([keys, values], generator)
+    replay = Graphed(attend, [(like, view.hidden)], pool=GraphPool(like.device)) if graph else None
+    ends = torch.tensor([length, length - 1, length // 2 + 1, 1]).clamp(min=tokens).unique().flip(0)
+    for turn in range(len(ends)):
+        positions = ends[(turn + torch.arange(batch)) % len(ends), None] + torch.arange(-tokens, 0)
+        q = torch.randn(like.shape, generator=generator)
+        _plant(keys, q, positions, view, generator)
+        q, hidden = (
+            q.to(like.dtype).to(like.device),
+            (torch.arange(length) > positions[:, None, :, None]).to(like.device),
+        )
+        want = attend(q.float(), hidden, ATTENTION.reference)
+        limit = max(_ALLOWED, 2 * _worst_head(attend(q, hidden, ATTENTION.reference), want, dim))
+        where = f"over {length} keys, at the shape {tuple(like.shape)}"
+        yield Error(_worst_head(attend(q, hidden), want, dim), limit, where)
+        if replay:
+            yield Error(_worst_head(replay(q, hidden), want, dim), limit, f"in a replay {where}")
