@@ -41,6 +41,7 @@ def _share(ctx: click.Context, param: click.Parameter, value: float | None) -> f
 @click.option("--max-length", default=4096, help="Positions of a slot. Every KV bucket up to it is checked.")
 @click.option("--chunk-frames", default=8, help="Frames between two waits for the device.")
 @click.option("--flow-steps", type=int, help="As in speak, on both paths.")
+@click.option("--lora", metavar="PATH", help="As in speak, on both paths.")
 @click.option("--dtype", help="Of both paths. [default: the device's usual one]")
 @click.option("--device", help="[default: the first of npu, cuda and cpu]")
 @click.option("--graphs/--eager", default=True, help="This and the rest shape the fast path, to narrow a fault down.")

@@ -11,7 +11,8 @@ import torch
 from npu_tts.models import Request
 from npu_tts.models.probe import Choice
 from npu_tts.models.stages import PromptStage
-from npu_tts.verify.measures import Measures, Outcome, of_audio, of_latents, of_steps
+from npu_tts.verify.measures import Measures, Outcome, is_precise, of_audio, of_latents, of_steps
+from npu_tts.verify.operators import Recorder
 from npu_tts.verify.paths import Recorded, Run
 from npu_tts.verify.work import Work
 
@@ -40,7 +41,11 @@ class Checks:
 
     def cases(self) -> Iterator[Case]:
         engine = self.fast.engine
-        buckets = engine.buckets
+        buckets, target = engine.buckets, engine.target
+        if not is_precise(target):
+            assert isinstance(target.referee, Recorder)
+            for path in sorted(target.referee.uses):
+                yield Case("form", path, partial(target.referee.judge, path, target.device))
         # One past a bucket is the most padding that the next can have. One past the last waits, and reuses a slot.
         for size in sorted({size + past for size in buckets.batches for past in (0, 1)}):
             yield Case("steps", f"batch of {size}", partial(self.batch, size))

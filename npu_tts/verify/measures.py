@@ -59,6 +59,11 @@ def _badness(measure: Measure) -> float:
     return math.inf if math.isnan(measure.value) else measure.value - measure.limit
 
 
+def is_precise(target: Target) -> bool:
+    """Whether whole steps round so little that they show a small error in one operator."""
+    return tolerance_of(target) == _FLOAT32_ON_CPU
+
+
 def tolerance_of(target: Target) -> float:
     """The relative RMS error that the steps of a request may have."""
     if target.int8:

@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 
 from npu_tts.engine import load
+from npu_tts.engine.selfcheck.judge import refereed_by
 from npu_tts.engine.synthesizer import prepare
 from npu_tts.errors import SynthesisError
 from npu_tts.models import Request
 from npu_tts.models.probe import Probe, Tape
+from npu_tts.verify.operators import Recorder
 
 _PLAIN = {"batch_size": 1, "graphs": False, "fused": False, "triton": False, "int8": False, "nz": False}
 
@@ -29,7 +31,7 @@ class Recorded:
 
     def __init__(self, folder: Path, **options: Any) -> None:
         self._probe = Probe()
-        with self._probe.attaching():
+        with self._probe.attaching(), refereed_by(Recorder):
             self.synthesizer = load(folder, **options)
         self.engine = self.synthesizer.engine
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 # Other values are searched only if they hold a slash: a user who is called "npu" must not change "device".
-_FREE_TEXT = {"error", "note", "reason", "triton", "system", "processor", "environment"}
+_FREE_TEXT = {"error", "note", "reason", "fallbacks", "triton", "system", "processor", "environment"}
 OPENAI_WHISPER = re.compile(r"openai/whisper-(tiny|base|small|medium|large(-v\d)?(-turbo)?)")  # no path, so it stays
 _BREAKS = r"""\s'"`<>()\[\],;"""
 _REST = f"[^{_BREAKS}]*"

@@ -10,8 +10,8 @@ from typing import Any
 from npu_tts.bench import result
 from npu_tts.bench.traces import Json
 from npu_tts.errors import InputError
-from npu_tts.models import family_of
 from npu_tts.models.checkpoint import locate
+from npu_tts.models.families import frontend_of
 from npu_tts.verify import report
 from npu_tts.verify.checks import Case, Checks
 from npu_tts.verify.measures import Outcome, tolerance_of
@@ -76,7 +76,7 @@ def verify(model: str, output: Path, plan: Plan, show: Callable[[Json, int, int]
     """
     _check_output(output)
     folder = locate(model)
-    work = Work(family_of(folder).frontend(folder), plan.settings, plan.seed)
+    work = Work(frontend_of(folder, plan.options), plan.settings, plan.seed)
     listener = Listener(plan.whisper) if plan.whisper else None
     fast = Recorded(folder, **plan.options)
     room = fast.engine.buckets.capacity - work.longest_prompt()
@@ -89,8 +89,11 @@ def verify(model: str, output: Path, plan: Plan, show: Callable[[Json, int, int]
     speeches = Speeches({"fast": fast.synthesizer, "plain": plain.synthesizer}, requests, output, listener)
 
     output.mkdir(parents=True, exist_ok=True)
-    scrub = Scrubber(filter(None, (folder, output, plan.settings.get("ref_audio"), plan.whisper)))
+    named = folder, output, plan.settings.get("ref_audio"), plan.whisper, plan.options.get("lora")
+    scrub = Scrubber(filter(None, named))
     made = report.begin(fast.engine, folder, _stated(plan, work, tolerance))
+    if made["config"]["options"].get("lora"):  # a bare name does not look like a path
+        made["config"]["options"] = made["config"]["options"] | {"lora": "<path>"}
     cases = [*checks.cases(), *speeches.cases()]
     for number, case in enumerate(cases, 1):
         running = {"running": {"check": case.check, "case": case.name}}

@@ -4,7 +4,7 @@ from collections import Counter
 
 from npu_tts.bench.traces import Json
 
-_SHOWN = ("steps", "latents", "audio", "length_ratio", "added_errors")  # others, only where they fail
+_SHOWN = ("tolerances", "steps", "latents", "audio", "length_ratio", "added_errors")  # others, only where they fail
 
 
 def _measure(name: str, measure: Json) -> str:
@@ -18,7 +18,7 @@ def line(entry: Json) -> str:
     shown = [_measure(name, m) for name, m in entry["measures"].items() if name in _SHOWN or not m["holds"]]
     said = "; ".join(filter(None, (*shown, entry["error"], entry["note"])))
     status = entry["status"].upper() if entry["status"] == "failed" else entry["status"]
-    return f"{status:<8}{entry['check']:<8}{entry['case']:<27}{said}"
+    return f"{status:<8}{entry['check']:<8}{entry['case']:<26} {said}"
 
 
 def _timing(timing: Json) -> list[str]:
@@ -37,6 +37,7 @@ def summary(report: Json) -> str:
     lines = [
         f"{report['model']} on {report['chip']}, {report['config']['dtype']}, {graphs} graphs. "
         f"Evidence: {report['evidence']}. Tolerance: {report['plan']['tolerance']:.3g}.",
+        *(f"Not in use, and so not checked: {cause}." for cause in report["config"].get("fallbacks", ())),
         "",
         *map(line, report["checks"]),
         "",

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 
 from npu_tts.bench.traces import Json
 from npu_tts.errors import InputError
+from npu_tts.models.checkpoint import PICKLES_ARE_SAFE, refuse_pickled
 from npu_tts.models.clips import resample
 
 UNITS = {"English": "word", "Chinese": "character"}
@@ -54,8 +56,12 @@ class Listener:
         try:
             if (kind := AutoConfig.from_pretrained(model).model_type) != "whisper":
                 raise ValueError(f"it is a {kind} model")
+            if Path(model).is_dir():
+                refuse_pickled(Path(model))
             self._processor = WhisperProcessor.from_pretrained(model)
-            self._model = WhisperForConditionalGeneration.from_pretrained(model, dtype=torch.float32)
+            self._model = WhisperForConditionalGeneration.from_pretrained(
+                model, dtype=torch.float32, use_safetensors=None if PICKLES_ARE_SAFE else True
+            )
         except Exception as error:  # the hub, the HTTP client and each file format have their own families of errors
             cause = str(error).strip().partition("\n")[0]
             raise InputError(f"{model} cannot be loaded as a Whisper model: {cause}") from error

@@ -1,0 +1,75 @@
+"""Each fast form by itself, against its reference. In half precision, a whole step's rounding hides a small error."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from npu_tts.engine.selfcheck import attention, forms
+from npu_tts.ops.contract import Call, Form, Kernel, Operator
+from npu_tts.ops.referee import Referee, form_path
+from npu_tts.verify.measures import Measure, Outcome
+
+
+@dataclass
+class Use:
+    """One form at one set of sizes, and the arguments of its first call at each shape."""
+
+    operator: Operator
+    call: Call
+    kernel: Kernel
+    calls: dict[Hashable, tuple[Any, ...]] = field(default_factory=dict)
+
+    def note(self, args: tuple[Any, ...]) -> None:
+        first, *rest = args
+        shapes = attention.paged_shape(self.operator, args) or forms.shapes_of(args)
+        self.calls.setdefault(shapes, (first.to("meta") if first.is_floating_point() else first, *rest))
+
+    def errors(self, device: torch.device) -> Iterator[forms.Error]:
+        """A warm-up is on zeros, so noise takes the place of each call's first argument."""
+        yield from forms.on_examples(self.operator, self.call, self.kernel, device, graph=False)
+        generator = torch.Generator().manual_seed(0)
+        for first, *rest in self.calls.values():
+            if first.is_meta:
+                first = torch.randn(first.shape, generator=generator).to(first.dtype).to(device)
+            if attention.paged_shape(self.operator, (first, *rest)):
+                keys, values, view = rest
+                yield from attention.over_all_keys(self.kernel, first, keys, values, view, graph=False)
+            yield forms.in_place(self.operator, self.kernel, (first, *rest))[1]
+
+
+class Recorder(Referee):
+    """Notes the forms that an engine takes, and how its warm-ups call them."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.uses: dict[str, dict[str, Use]] = defaultdict(dict)  # by path, then by sizes
+        self._warming = False
+
+    def admit(self, operator: Operator, form: Form, call: Call, kernel: Kernel) -> Kernel:
+        use = self.uses[form_path(operator, form)].setdefault(repr(call), Use(operator, call, kernel))
+
+        def noted(*args: Any) -> Any:
+            if self._warming:
+                use.note(args)
+            return kernel(*args)
+
+        return noted
+
+    def warm_up(self, function: str, build: Callable[[], Any]) -> Any:
+        self._warming = True
+        try:
+            return build()
+        finally:
+            self._warming = False
+
+    @torch.inference_mode()
+    def judge(self, path: str, device: torch.device) -> Outcome:
+        """It writes to the engine's caches, so no request may be running."""
+        outcome = Outcome()
+        for use in self.uses[path].values():
+            for error in use.errors(device):
+                outcome.add({"tolerances": Measure(*error)})
+        return outcome
