@@ -1,13 +1,24 @@
 """Which port and release a model's name or files belong to, with no torch and no network."""
 
 import functools
+import re
+import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from npu_tts.config import ports, stock_pipelines
 from npu_tts.config.stock_pipelines import Kind
 from npu_tts.errors import InputError
+from npu_tts.platform.host import run_briefly
 from npu_tts.platform.model_files import MissingFile, adapter_in, member_in, member_patterns, read_json, uses_modelscope
+
+_ASK_MODELSCOPE = """
+import os, sys
+_, repository, revision, *sys.path = sys.argv
+os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
+import modelscope
+print("\\nfolder:", modelscope.snapshot_download(repository, revision=revision or None, local_files_only=True))
+"""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,13 +116,15 @@ def _cached(repository: str, member: str, revision: str | None) -> Path | None:
 
 
 def _modelscope_cached(repository: str, revision: str | None) -> Path | None:
-    """Its cache has had several layouts, and only its own client knows them all."""
-    try:
-        import modelscope
-
-        return Path(modelscope.snapshot_download(repository, revision=revision, local_files_only=True))
-    except Exception:  # it is not installed, or has not got the model. Each of its releases raises another kind
-        return None
+    """Only its own client knows every layout that its cache has had. That imports torch, so a child asks it."""
+    if client := sys.modules.get("modelscope"):
+        try:
+            return Path(client.snapshot_download(repository, revision=revision, local_files_only=True))
+        except Exception:  # it has not got the model. Each of its releases raises another kind
+            return None
+    command = sys.executable, "-c", _ASK_MODELSCOPE, repository, revision or "", *filter(None, sys.path)
+    answer = re.search(r"^folder: (.+)$", run_briefly(command, 60)[1], re.MULTILINE)
+    return Path(answer[1]) if answer else None
 
 
 def find(name: str, revision: str | None = None) -> Model | None:

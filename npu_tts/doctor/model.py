@@ -10,7 +10,7 @@ from npu_tts.errors import InputError
 from npu_tts.platform.host import run_briefly
 from npu_tts.platform.model_files import MissingFile, adapter_in, check_whole, first_of, shards_of, uses_modelscope
 
-_REFUSED = "refused: "
+_IMPORTED, _REFUSED = "torch is imported", "refused: "
 # The working folder must not shadow a package.
 _PROGRAM = f"""
 import pathlib, pkgutil, sys
@@ -18,6 +18,8 @@ sys.path.remove("")
 from npu_tts.errors import InputError
 from npu_tts.platform.host import hide_unusable_torch_npu
 hide_unusable_torch_npu()
+import torch
+print("{_IMPORTED}", flush=True)
 try:
     pkgutil.resolve_name(sys.argv[1])(pathlib.Path(sys.argv[2]))
 except InputError as error:
@@ -58,8 +60,9 @@ def checks(name: str, deadline: float | None = None, revision: str | None = None
             yield Check("model", "error", str(fault), facts={"file": str(at)} if at else {})
     if model and not faults:
         whole = f"{len(files)} files" if files else "files"
-        fine = Check("model", "ok", f"{folder} has the layout of {model.name}, and its {whole} are whole.")
-        yield (deadline and _ask_loader(model, folder, deadline)) or fine
+        fine = f"{folder} has the layout of {model.name}, and its {whole} are whole."
+        hook = model.port.check_tensors
+        yield _ask_loader(hook, folder, deadline, fine) if hook and deadline else Check("model", "ok", fine)
 
 
 def _files(model: models.Model | None, folder: Path) -> list[Path]:
@@ -75,13 +78,13 @@ def _awaited(path: Path | None, fault: Exception, folder: Path) -> bool:
     return isinstance(fault, MissingFile) and (path is None or path.is_relative_to(folder))
 
 
-def _ask_loader(model: models.Model, folder: Path, deadline: float) -> Check | None:
-    if not model.port.check_tensors:
-        return None
-    status, output = run_briefly([sys.executable, "-c", _PROGRAM, model.port.check_tensors, str(folder)], deadline)
+def _ask_loader(hook: str, folder: Path, deadline: float, fine: str) -> Check:
+    status, output = run_briefly([sys.executable, "-c", _PROGRAM, hook, str(folder)], deadline)
     if status == 1 and _REFUSED in output:
         return Check("model", "error", output.partition(_REFUSED)[2].strip())
     if status == 0:
-        return None
+        return Check("model", "ok", f"{fine} Its tensors fit its config.")
+    if _IMPORTED not in output:  # the check of imports reports that, and it is no fault of the model's
+        return Check("model", "ok", f"{fine} Its tensors were not checked, since torch cannot be imported.")
     cause = f"no end after {deadline:g} s" if status is None else output.strip().rpartition("\n")[2][:300]
-    return Check("model", "warning", f"The files of {folder} are whole, but its tensors were not checked: {cause}")
+    return Check("model", "warning", f"{fine} Its tensors could not be checked: {cause}")

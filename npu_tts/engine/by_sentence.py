@@ -6,6 +6,7 @@ from npu_tts.engine.sentences import Cutter, sentences
 from npu_tts.models import Frontend, Prompt, Request
 
 _MARGIN = 2  # a pass has room for this many times slow speech
+_FEWEST_TOKENS = 24  # a shorter sentence is never cut: its pieces would not sound like speech
 
 
 def prompts(frontend: Frontend, request: Request, capacity: int) -> tuple[Prompt, ...]:
@@ -18,7 +19,8 @@ def prompts(frontend: Frontend, request: Request, capacity: int) -> tuple[Prompt
         return frontend.prepare(replace(request, text=text.strip(), seed=seed + number))
 
     (least := prompt(".")).check_fits(capacity)
-    tokens, texts = max(1, (capacity - least.overhead) // (1 + _MARGIN * frontend.frames_per_token)), []
+    tokens = max(_FEWEST_TOKENS, (capacity - least.overhead) // (1 + _MARGIN * frontend.frames_per_token))
+    texts = []
     for sentence in sentences(request.text):
         cutter = Cutter(sentence, frontend.count_tokens)
         while cutter:

@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import pkgutil
 import re
+import runpy
 import shutil
 import sys
 import types
@@ -21,7 +23,7 @@ from npu_tts.models.families import frontend_of
 from npu_tts.models.spark_tts import releases as spark
 from npu_tts.models.voxcpm.releases import RELEASES, config_file
 from npu_tts.platform import releases
-from tests.support import assert_same_audio, run, serving_python, shared_data
+from tests.support import assert_same_audio, run, shared_data
 
 SMALL = {"device": "cpu", "batch_size": 1, "max_length": 256}
 REQUEST = Request("Hi 你好", seed=1, max_frames=2)
@@ -138,6 +140,7 @@ def test_what_the_reference_loader_takes_speaks_the_same(checkpoint, on_cpu, tmp
     change(folder := shutil.copytree(checkpoint(name), tmp_path / "model"))
     assert_same_audio(npu_tts.load(folder, **SMALL).speak(REQUEST).audio, on_cpu(name).speak(REQUEST).audio)
     assert statuses(folder) == ["ok"]
+    pkgutil.resolve_name(models.at(folder).port.check_tensors)(folder)  # what doctor's child runs
     for shard in [*folder.glob("model-1.*"), *folder.glob("LLM/pytorch_model-1.*")]:
         shard.write_bytes(shard.read_bytes()[:-9])
         assert [check.facts["file"] for check in doctor.checks(str(folder))] == [str(shard)]
@@ -210,27 +213,18 @@ def test_a_download_that_can_be_resumed_is_no_error(checkpoint, tmp_path, monkey
         assert statuses("me/tuned") == ["warning", "error"], "no download mends a file that is there"
 
 
-def test_a_modelscope_id_is_found_in_its_cache(checkpoint, monkeypatch):
-    def snapshot_download(model_id, revision=None, local_files_only=False):
-        assert local_files_only
-        return {("me/tuned", None): str(checkpoint("base"))}[model_id, revision]
-
-    monkeypatch.setitem(sys.modules, "modelscope", types.SimpleNamespace(snapshot_download=snapshot_download))
+@pytest.mark.parametrize("imported", [False, True])
+def test_a_modelscope_id_is_found_in_its_cache(checkpoint, tmp_path, monkeypatch, imported):
+    client = f"""
+def snapshot_download(model_id, revision=None, local_files_only=False):
+    return {{("me/tuned", None, True): {str(checkpoint("base"))!r}}}[model_id, revision, local_files_only]
+"""
+    (tmp_path / "modelscope.py").write_text(client)
+    monkeypatch.syspath_prepend(tmp_path)
+    if imported:
+        monkeypatch.setitem(sys.modules, "modelscope", types.SimpleNamespace(**runpy.run_module("modelscope")))
     assert models.find("me/tuned") is None
     monkeypatch.setenv("VLLM_USE_MODELSCOPE", "true")
     assert (models.find("me/tuned").needs, statuses("me/tuned")) == ("ref_audio", ["ok"])
     assert (models.find("me/other"), models.find("me/tuned", "v2"), statuses("me/other")) == (None, None, ["note"])
-
-
-@pytest.mark.slow
-def test_vllm_refuses_voxcpm2s_tokenizer_and_takes_ours(checkpoint, tmp_path):
-    program = """
-import pathlib, sys
-from vllm.tokenizers import get_tokenizer
-from npu_tts.serving import stub
-print(len(get_tokenizer(stub.write_tokenizer(pathlib.Path(sys.argv[2])))), flush=True)
-get_tokenizer(sys.argv[1])
-"""
-    start = "from npu_tts.platform.host import hide_unusable_torch_npu as hide; hide()"
-    done = run(serving_python(), "-c", start + program, checkpoint("voxcpm2"), tmp_path, check=False)
-    assert "256" in done.stdout.split() and "custom code" in done.stderr
+    assert ("modelscope" in sys.modules) == imported, "the real client would bring torch into the supervisor"

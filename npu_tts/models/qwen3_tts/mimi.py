@@ -58,7 +58,8 @@ class MimiEncoder:
         q, k, v = (linear(f"self_attn.{part}_proj", normed).view(1, -1, heads, size).transpose(1, 2) for part in "qkv")
         rates = 1 / rope_theta(settings) ** (torch.arange(0, size, 2, dtype=torch.float32) / size)
         angles = (torch.arange(len(x))[:, None] * rates).repeat(1, 2)
-        heard = F.scaled_dot_product_attention(*ops.ROPE.reference(q, k, angles.cos(), angles.sin()), v, is_causal=True)
+        q, k = ops.ROPE.reference(q, k, angles.cos(), angles.sin())
+        heard = F.scaled_dot_product_attention(q, k, v, is_causal=True)
         y = linear("self_attn.o_proj", heard[0].transpose(0, 1).flatten(1))
         x = x + y * self._weights[f"{name}.self_attn_layer_scale.scale"]
         y = linear("mlp.fc2", F.gelu(linear("mlp.fc1", norm("post_attention_layernorm", x))))

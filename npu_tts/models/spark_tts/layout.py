@@ -15,7 +15,7 @@ _TOKENIZERS = ("tokenizer.json", "vocab.json")
 
 def language_folder(folder: Path) -> Path:
     """A fine-tune that was saved at the top of a copy of the release is what its owner means to run."""
-    return folder / "LLM" if (folder / "LLM").is_dir() and not (folder / "config.json").exists() else folder
+    return folder / "LLM" if (folder / "LLM").is_dir() and not first_of(folder, WEIGHT_FILES).exists() else folder
 
 
 def home_of(folder: Path, part: str = CODEC) -> Path | str:

@@ -11,6 +11,7 @@ import npu_tts
 from npu_tts import EncodedClip, InputError, Request
 from npu_tts.doctor import model as doctor
 from npu_tts.models.spark_tts.frontend import OPTIONS, SparkFrontend
+from npu_tts.models.spark_tts.layout import language_folder
 from tests.support import assert_same_audio
 
 CODES = list(range(100, 132))
@@ -56,11 +57,11 @@ def test_a_speakers_number_speaks_as_sunbirds_guide_does(tuned, spell):
 
 
 def test_a_sentence_too_long_for_a_slot_is_cut(tuned, spell):
-    prompts = tuned.plan(Request("Oli otya, mukwano gwange?", voice="248")).prompts
+    prompts = tuned.plan(Request("Oli otya, mukwano gwange omulungi?", voice="248")).prompts
     assert len(prompts) > 1
     assert (
         "".join(spell(p).partition(": ")[2].partition("<|")[0] for p in prompts).replace(" ", "")
-        == "Oliotya,mukwanogwange?"
+        == "Oliotya,mukwanogwangeomulungi?"
     )
 
 
@@ -71,6 +72,7 @@ def test_only_the_release_describes_a_voice_unasked(checkpoint, tuned, tmp_path)
     config = shutil.copytree(release, tmp_path / "copy") / "LLM/config.json"  # a fine-tune was saved over the release's
     config.write_text(json.dumps(json.loads(config.read_text()) | {"transformers_version": "4.55.4"}))
     assert not SparkFrontend(tmp_path / "copy").prepare(request).style
+    assert language_folder(shutil.copytree(release / "LLM", tmp_path / "copy", dirs_exist_ok=True)) == tmp_path / "copy"
 
 
 def test_a_name_in_use_is_the_models_own(checkpoint):
