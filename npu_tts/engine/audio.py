@@ -1,9 +1,9 @@
-"""Reading reference clips and writing WAV files."""
+"""Reading reference clips and writing audio files."""
 
+import hashlib
 import io
 import os
 import re
-import wave
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,7 +14,7 @@ import soundfile
 from npu_tts.errors import InputError
 from npu_tts.models.clips import MAX_SECONDS, MIN_SECONDS, Clip, checked
 from npu_tts.platform.model_files import require
-from npu_tts.platform.outputs import whole_file
+from npu_tts.platform.outputs import AUDIO_SUFFIXES, STAMP_START, holds, stamp, whole_file
 from npu_tts.profiler import stage
 
 MAX_CLIP_BYTES = 256 << 20
@@ -23,6 +23,11 @@ _MAX_CLIP_SAMPLES = 1 << 26  # of all channels, whatever the rate
 _SIZES = re.compile(r"^ *(?:data|SSND|Data Size) *: (\d+) \(should be (\d+)\)", re.M)
 _UNKNOWN_SIZE = 0x7F000000  # a file that was written to a pipe states this much or more
 _LEAST_SHARE = 0.95  # of the stated length: writers miscount a header or a last frame
+_OTHER_AUDIO = (  # besides the names of libsndfile's formats
+    *("aac", "ac3", "aif", "aifc", "alac", "alaw", "amr", "ape", "g722", "gsm", "m4a", "m4b", "mka", "mp2", "mp4"),
+    *("mpga", "mulaw", "oga", "opus", "pcm", "silk", "snd", "sph", "spx", "ulaw", "weba", "webm", "wma", "wv"),
+)
+_BLOCK = 1 << 16  # the Vorbis encoder overflows its stack on a long write
 
 
 def _is_cut(file: soundfile.SoundFile, data: bytes, frames_read: int) -> bool:
@@ -71,9 +76,55 @@ def pcm16(audio: np.ndarray) -> bytes:
     return np.rint(audio * 32768).clip(-32768, 32767).astype("<i2").tobytes()
 
 
+def format_of(path: str | os.PathLike[str]) -> str:
+    """libsndfile's name for what the suffix asks for. A name that says nothing about audio gets WAV."""
+    suffix = Path(path).suffix.lower()
+    if suffix in AUDIO_SUFFIXES:
+        return suffix[1:].upper()
+    if suffix[1:] in _OTHER_AUDIO or suffix[1:].upper() in soundfile.available_formats():
+        raise InputError(f"npu-tts does not write {suffix}. Name a file that ends in {', '.join(AUDIO_SUFFIXES)}.")
+    return "WAV"
+
+
+def _seal(request: str, file_format: str, samples: np.ndarray) -> str:
+    """It covers the audio too, since an editor keeps a file's comment. Of a lossy file only the length is certain."""
+    return stamp(request, hashlib.sha256(samples).hexdigest() if file_format in ("WAV", "FLAC") else len(samples))
+
+
+@stage("audio writing")
+def write_audio(path: str | os.PathLike[str], audio: np.ndarray, sample_rate: int, request: str = "") -> None:
+    """16-bit mono, whole or not at all. With `request`, a comment lets `was_written_for` know the file."""
+    file_format, samples = format_of(path), np.frombuffer(pcm16(audio), "<i2").astype(np.int16)
+    try:  # in memory, because soundfile would hide a full disk's error
+        with soundfile.SoundFile(data := io.BytesIO(), "w", sample_rate, 1, format=file_format) as file:
+            if request and file_format != "WAV":
+                file.comment = _seal(request, file_format, samples)
+            for start in range(0, len(samples), _BLOCK):
+                file.write(samples[start : start + _BLOCK])
+            if request and file_format == "WAV":  # after the samples, so that they start at byte 44 as usual
+                file.comment = _seal(request, file_format, samples)
+    except (soundfile.LibsndfileError, ValueError) as error:
+        raise InputError(f"{file_format} at {sample_rate} Hz cannot be written ({error}). Name a .wav file.") from None
+    with whole_file(path) as raw:
+        raw.write(data.getbuffer())
+
+
+def was_written_for(request: str, path: Path) -> bool:
+    """Whether `write_audio` wrote this file for `request`, and nobody has changed it since."""
+    if not holds(STAMP_START, path):  # a decoder would complain on stderr of what is no audio
+        return False
+    try:
+        with soundfile.SoundFile(io.BytesIO(path.read_bytes())) as file:
+            return bool(file.comment == _seal(request, file.format, file.read(dtype="int16")))
+    except soundfile.LibsndfileError:
+        return False
+
+
 @contextmanager
-def wav_writer(path: str | os.PathLike[str], sample_rate: int) -> Iterator[Callable[[np.ndarray], None]]:
-    """Yields a function that appends samples to a 16-bit mono WAV. `path` appears only once the file is whole."""
-    with whole_file(path) as raw, wave.open(raw, "wb") as file:  # unlike soundfile, it lets a full disk's error through
-        file.setparams((1, 2, sample_rate, 0, "NONE", ""))
-        yield stage("audio writing")(lambda audio: file.writeframesraw(pcm16(audio)))
+def wav_writer(
+    path: str | os.PathLike[str], sample_rate: int, request: str = ""
+) -> Iterator[Callable[[np.ndarray], None]]:
+    """Yields a function that takes chunks of audio. At the end, `write_audio` writes them all."""
+    chunks = [np.zeros(0, np.float32)]
+    yield chunks.append
+    write_audio(path, np.concatenate(chunks), sample_rate, request)

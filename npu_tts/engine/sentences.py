@@ -25,6 +25,21 @@ _ABBREVIATION = re.compile(rf"(?:(?<![a-z'’])(?:{_SHORT_FORMS}|[a-z])|(?:^|\n)
 _NUMBERED = re.compile(rf"(?<![a-z])(?:{_BEFORE_NUMBERS})\Z", re.I)
 _LOOK_BACK = 12
 
+_NUMERAL = r"[\d零〇一二三四五六七八九十百千万亿两壹贰叁肆伍陆柒捌玖拾佰仟萬億兩幺]"
+_SIGN = r"第|百分之|负|零下|[$€£¥￥＋－（] ?"
+_BETWEEN = r"[-.,:/–—~～．：。－／ \u00a0\u2009\u202f点年月日时分秒元角比至到]|分之|[)）] ?|，(?=\d{3}(?!\d))"
+_MEASURES = (
+    "[kcm]?m|[km]?g|m?l|m?s|h|min|[kmgt]b|[kmg]?hz|k?wh?|mph|lbs?|oz|ft|[ap]\\.?m|percent|dollars?|euros?|yuan|degrees?|"
+    "hundred|thousand|[mb]illion|trillion"
+)
+# $3.50, 138 0013 8000, 5 kg, 2024年3月5日, 百分之三十. A Chinese measure is within the next two characters.
+_MEASURE = rf"[%％‰°℃]|(?:{_MEASURES})(?![a-z])|[{_HAN}]{{1,2}}"
+_QUANTITY = rf"(?:{_SIGN})?{_NUMERAL}+(?:(?:{_BETWEEN}){_NUMERAL}+)*(?: ?(?:{_MEASURE}))?"
+_TITLED = rf"(?<![a-z])(?:(?:mrs?|ms|dr|prof|st)\. \w|(?:{_BEFORE_NUMBERS})\. \d)"
+_WORD = r"(?:[^\s,;—…，；：！？（）\u3000-\u9fff\U00020000-\U000323af]|(?<=\d),(?=\d))+"  # or an address
+# What is read as one, the widest first. A cut falls inside one only if it is longer than a whole piece.
+_UNITS = [re.compile(unit, re.I) for unit in (_TITLED, _QUANTITY, _WORD, rf"{_NUMERAL}+(?:\.\d+)?")]
+
 
 def _ends_sentence(text: str, stop: re.Match[str]) -> bool:
     """In doubt it does not: a missed end only moves a cut to the end before it."""
@@ -48,6 +63,19 @@ def _sentence_ends(text: str, openers: set[int]) -> Iterator[int]:
     yield from (gap.end() for gap in _PARAGRAPH.finditer(text))
 
 
+def sentences(text: str) -> list[str]:
+    """Joined, they are the text. Punctuation alone stays with a sentence, since it gives a model nothing to say."""
+    letters = [at for at, character in enumerate(text) if character.isalnum()]
+    ends = _sentence_ends(text, {quote.start() for quote in _QUOTE.finditer(text)})
+    by_letters_before = {bisect_left(letters, at): at for at in sorted(ends)}
+    cuts = [at for before, at in by_letters_before.items() if 0 < before < len(letters)]
+    return [text[start:end] for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True)]
+
+
+def _inside(pattern: re.Pattern[str], text: str) -> set[int]:
+    return {at for match in pattern.finditer(text) for at in range(match.start() + 1, match.end())}
+
+
 def _joined(text: str, at: int) -> bool:
     """Whether the characters on both sides of `at` are drawn as one."""
     return unicodedata.category(text[at]).startswith("M") or "\u200d" in text[at - 1 : at + 1]
@@ -59,15 +87,17 @@ class Cutter:
     def __init__(self, text: str, count: Callable[[str], int]) -> None:
         """`count` gives a piece's size, which does not include the white space around it."""
         self._text, self._count, self._start = text, count, 0
-        quotes = [quote.span() for quote in _QUOTE.finditer(text)]
-        quoted = {at for start, end in quotes for at in range(start + 1, end)}
-        ends = sorted(_sentence_ends(text, {start for start, _ in quotes}))
-        self._ranks = [  # the best kind of place first
-            [at for at in ends if at not in quoted],
-            ends,
+        quoted = _inside(_QUOTE, text)
+        ends = sorted(_sentence_ends(text, {quote.start() for quote in _QUOTE.finditer(text)}))
+        self._ranks = [[at for at in ends if at not in quoted], ends]  # the best kind of place first
+        within_sentences = [
             *([match.end() for match in pattern.finditer(text)] for pattern in (_CLAUSE, _SPACE)),
             [at for at in range(1, len(text)) if not _joined(text, at) and not text[at].isspace()],
         ]
+        units = [_inside(unit, text) for unit in _UNITS]
+        for widest in range(len(units) + 1):
+            whole = set[int]().union(*units[widest:])
+            self._ranks += [[at for at in places if at not in whole] for places in within_sentences]
         self._letters = [at for at, character in enumerate(text) if character.isalnum()]
 
     def __bool__(self) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from npu_tts.engine.audio import read_clip, wav_writer
+from npu_tts.engine.audio import read_clip, write_audio
 from npu_tts.engine.engine import Engine
 from npu_tts.engine.job import Job
 from npu_tts.engine.parts import Script, plan
@@ -34,9 +34,8 @@ class Speech:
         return len(self.audio) / self.sample_rate
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a 16-bit WAV, whole or not at all."""
-        with wav_writer(path, self.sample_rate) as write:
-            write(self.audio)
+        """Write it whole or not at all, as the suffix says: .wav, .flac, .mp3 or .ogg."""
+        write_audio(path, self.audio, self.sample_rate)
 
 
 def capped(frames: int) -> str:

@@ -15,13 +15,13 @@ from npu_tts.errors import InputError
 
 FORCE_HELP = "Replace files that this request did not write. An input is never replaced."
 AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg")
-_STAMP = "npu-tts:1:"  # with the version of what goes into a stamp
+STAMP_START = "npu-tts:1:"  # with the version of what goes into a stamp
 _END_BYTES = 1 << 16  # a stamp is this near to one end of its file
 
 
 def stamp(*request: object) -> str:
     """A digest to store in a file, by which the same request knows the file again. It fits an MP3's comment."""
-    return _STAMP + hashlib.sha256(json.dumps(request, sort_keys=True, default=str).encode()).hexdigest()[:16]
+    return STAMP_START + hashlib.sha256(json.dumps(request, sort_keys=True, default=str).encode()).hexdigest()[:16]
 
 
 def holds(mark: str, path: Path) -> bool:
@@ -53,7 +53,7 @@ def guard(
     if os.access(path, os.R_OK) and ours(path):
         return True
     if source := next((source for source in inputs if source and _is_part_of(path, source)), None):
-        raise InputError(f"{path} is an input, which is never overwritten (it is read as {source}). Name another file.")
+        raise InputError(f"That would overwrite {path}, but an input ({source}) is never overwritten. Name a new file.")
     if not force:
         raise InputError(f"{path} exists, and is not what this request wrote. Name a new file, or give --force.")
     return False

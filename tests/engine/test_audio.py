@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import soundfile
 
-from npu_tts import EncodedClip, InputError, Request
+from npu_tts import EncodedClip, InputError, Request, Speech
 from npu_tts.engine.audio import decode_clip, read_clip, wav_writer
 from npu_tts.engine.synthesizer import prepare
 from npu_tts.models.voxcpm.frontend import VoxFrontend
@@ -102,6 +102,41 @@ def test_a_file_an_upload_and_an_array_meet_the_same_checks(frontend, tmp_path, 
 def test_an_odd_clip_that_holds_a_voice_is_taken_as_it_is(tmp_path, samples):
     soundfile.write(tmp_path / "a.wav", samples, 8000, "FLOAT")
     assert np.allclose(read_clip(tmp_path / "a.wav").samples, samples.reshape(len(samples), -1).mean(1), atol=1e-7)
+
+
+def speech(rate=24000):
+    return Speech(np.tile(VOICE, 9).astype("f4"), rate, 1, 0, "stop", np.zeros(1))
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "error"),
+    [
+        ("a.wav", b"RIFF", 2e-5),
+        ("a", b"RIFF", 2e-5),
+        ("a.flac", b"fLaC", 2e-5),
+        ("a.MP3", b"\xff", 0.01),
+        ("a.ogg", b"OggS", 0.01),
+    ],
+)
+@pytest.mark.parametrize("rate", [16000, 22050, 48000])
+def test_the_suffix_chooses_the_format(tmp_path, name, start, error, rate):
+    speech(rate).save(tmp_path / name)
+    assert (tmp_path / name).read_bytes().startswith(start)
+    clip = read_clip(tmp_path / name)
+    assert clip.rate == rate
+    assert (clip.samples - speech().audio).std() < error
+
+
+@pytest.mark.parametrize("name", ["a.m4a", "a.opus", "a.AIFF", "a.pcm", "a.webm"])
+def test_another_audio_suffix_is_refused(tmp_path, name):
+    with pytest.raises(InputError, match=r"does not write .* \.wav, \.flac, \.mp3, \.ogg"):
+        speech().save(tmp_path / name)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_rate_that_mp3_lacks_is_refused(tmp_path):
+    with pytest.raises(InputError, match="MP3 at 20000 Hz"):
+        speech(20000).save(tmp_path / "a.mp3")
 
 
 def write_wav(path):

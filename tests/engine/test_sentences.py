@@ -66,6 +66,29 @@ def test_a_sentence_that_does_not_fit_is_cut_at_the_next_best_place(marked, size
     assert pieces(marked.replace("|", ""), size) == marked.split("|")
 
 
+@pytest.mark.parametrize(
+    "unit",
+    [
+        *("13800138000", "１３８００１３８０００", "138 0013 8000", "+86 138-0013-8000", "(010) 6552-9988"),
+        *("3.14159", "1,234,567.89", "1，234，567", "1\u202f000\u202f000", "-12.5%", "$3.50", "¥ 1200", "10:30:59"),
+        *("1990–1995", "36。5℃", "25 km", "3 million", "10:30 pm", "2024年3月5日", "一万三千五百元", "百分之三十点五"),
+        *("第128号", "120公里", "iPhone15", "v2.10.0", "don't", "a.b@c.example", "https://c.example/a?b=1", "Dr. Li"),
+        *("Fig. 12", "🇨🇳", "👍🏽"),
+    ],
+)
+@pytest.mark.parametrize(("before", "after"), [("请在今天拨打", "联系我们的客服"), ("so we ask for ", " and go on")])
+def test_what_is_read_as_one_is_never_cut(unit, before, after):
+    text = before + unit + after
+    for size in range(len(unit) + 2, len(text)):
+        found = pieces(text, size)
+        assert any(unit in piece for piece in found), found
+
+
+def test_what_is_too_long_to_keep_whole_is_cut_between_its_numbers():
+    assert pieces("1380 0138 0001 3800", 12) == ["1380 0138 ", "0001 3800"]
+    assert pieces("a.example/12345/67890", 13) == ["a.example/", "12345/67890"]
+
+
 def test_no_character_is_lost_and_every_piece_fits():
     chance = random.Random(0)
     bits = [*'..!?。！，,"“”() \n\t…3a你\u0301\u200d', "Mr", " The ", "word", "世界", "\r\n", " " * 30, "👩\u200d👧"]
@@ -76,7 +99,7 @@ def test_no_character_is_lost_and_every_piece_fits():
         assert all(0 < len(piece.strip()) <= size for piece in found), (text, size)
 
 
-@pytest.mark.parametrize("unit", [".", "“", "\n", "(\n ", ", ", "a"])
+@pytest.mark.parametrize("unit", [".", "“", "\n", "(\n ", ", ", "a", "1", "1 ", "一点", "$ ", "Dr. "])
 def test_the_longest_text_of_one_kind_is_cut_quickly(unit):
     text, started = "a" + unit * (20_000 // len(unit)) + "a", time.process_time()
     assert "".join(pieces(text, 300)) == text
