@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from npu_tts.engine import Completion, LanguageModel, Speech, Synthesizer, load, load_language_model
     from npu_tts.graph import Graphed, GraphPool
     from npu_tts.models import EncodedClip, Request
+    from npu_tts.platform.host import hide_unusable_torch_npu
     from npu_tts.porting import optimize
 
 __version__ = "0.1.0"
@@ -28,6 +29,7 @@ __all__ = [
     "Speech",
     "SynthesisError",
     "Synthesizer",
+    "hide_unusable_torch_npu",
     "load",
     "load_language_model",
     "optimize",
@@ -43,6 +45,7 @@ _HOMES = {
     "Request": "models",
     "Speech": "engine",
     "Synthesizer": "engine",
+    "hide_unusable_torch_npu": "platform.host",
     "load": "engine",
     "load_language_model": "engine",
     "optimize": "porting",

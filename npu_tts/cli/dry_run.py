@@ -7,6 +7,7 @@ import click
 
 from npu_tts.dryrun import budget, faults, launcher
 from npu_tts.platform.chips import parse_chip
+from npu_tts.platform.outputs import FORCE_HELP
 
 
 @click.command("dry-run", context_settings={"allow_interspersed_args": False})
@@ -14,6 +15,7 @@ from npu_tts.platform.chips import parse_chip
     "--chip", default="910B3", show_default=True, help="The chip to stand in for: 910B1-910B4, A3, 950 or 310P."
 )
 @click.option("--report", type=click.Path(dir_okay=False, path_type=Path), help="Keep the full report here, as JSON.")
+@click.option("--force", is_flag=True, help=FORCE_HELP)
 @click.option(
     "--step",
     multiple=True,
@@ -41,6 +43,7 @@ from npu_tts.platform.chips import parse_chip
 def dry_run(
     chip: str,
     report: Path | None,
+    force: bool,
     step: tuple[str, ...],
     max_launches: tuple[str, ...],
     cuda: bool | None,
@@ -53,6 +56,8 @@ def dry_run(
     that is 0 and a budget is not met.
     """
     budgets = [budget.parse(text) for text in max_launches]
-    status, totals = launcher.run(command, parse_chip(chip), report, fault, steps=step, budgets=budgets, cuda=cuda)
-    click.echo(totals.summary(), err=True)
+    status, totals = launcher.run(
+        command, parse_chip(chip), report, fault, steps=step, budgets=budgets, cuda=cuda, force=force
+    )
+    click.echo(totals.summary(status), err=True)
     sys.exit(status or (0 if totals.within_budget else 1))

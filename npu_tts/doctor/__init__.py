@@ -10,6 +10,6 @@ DEADLINE_SECONDS = 60
 
 def examine(model_name: str | None = None, deadline: float | None = DEADLINE_SECONDS) -> list[Check]:
     """`deadline` is for each import, in a child process. With None, nothing is imported."""
-    folder = list(model.checks(model_name)) if model_name else []  # first, since a mistyped name is refused
+    folder = list(model.checks(model_name, deadline)) if model_name else []  # first, since a mistyped name is refused
     checks = [*cards.checks(), *packages.checks(), *environment.checks()]
     return [*checks, *(imports.checks(deadline) if deadline else ()), *folder]

@@ -27,7 +27,8 @@ os._exit(0)
 def checks(deadline: float) -> Iterator[Check]:
     modules = [module for package, module in _MODULES.items() if releases.installed(package)]
     if "torch_npu" in modules and not has_cann():
-        yield Check("imports", "note", "torch_npu was not tried: CANN's libraries are not on the library path.")
+        fix = "A program of your own can import torch and transformers after npu_tts.hide_unusable_torch_npu()."
+        yield Check("imports", "note", "torch_npu was not tried: CANN's libraries are not on the library path.", fix)
         modules.remove("torch_npu")
     with ThreadPoolExecutor() as pool:
         yield from pool.map(lambda module: _try(module, deadline), modules)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from npu_tts.doctor.check import Check
-from npu_tts.platform import releases
+from npu_tts.platform import releases, torch_pair
 from npu_tts.platform.host import has_card, in_dry_run
 from npu_tts.platform.releases import SETS, PackageSet
 
@@ -91,12 +91,8 @@ def _cann(known: PackageSet | None) -> Iterator[Check]:
 def _torch(torch: str | None, npu: str | None) -> Iterator[Check]:
     if npu is None and has_card():
         yield Check("packages", "error", "torch-npu is not installed.", "Install the one that matches torch and CANN.")
-    elif npu and torch and npu.split(".")[:2] != torch.split(".")[:2]:
-        yield Check("packages", "error", f"torch-npu {npu} does not go with torch {torch}.", "Install equal versions.")
-    elif npu and torch and "+cu" in torch:
-        yield Check(
-            "packages", "error", f"torch {torch} is a CUDA build, which torch-npu refuses.", "Install a CPU build."
-        )
+    elif npu and torch and (fault := torch_pair.fault(torch, npu, *map(torch_pair.folder_of, ("torch", "torch_npu")))):
+        yield Check("packages", "error" if fault.fatal else "warning", fault.message, fault.fix)
 
 
 def _release(minor: int | None) -> Iterator[Check]:

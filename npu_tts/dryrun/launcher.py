@@ -1,7 +1,9 @@
 """Starts a command under the stand-in. Nothing outside that command's environment changes."""
 
+import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import tempfile
@@ -13,7 +15,7 @@ from npu_tts.dryrun import build, faults, transfer, wheels
 from npu_tts.dryrun.budget import Budget
 from npu_tts.dryrun.report import STEPS_VARIABLE, Report, Tally
 from npu_tts.errors import InputError
-from npu_tts.platform import host
+from npu_tts.platform import host, outputs
 from npu_tts.platform.chips import Chip
 
 _REFRESH_SECONDS = 0.25
@@ -44,6 +46,19 @@ def _options(steps: Sequence[str], cuda: bool | None) -> dict[str, str]:
     return {STEPS_VARIABLE: " ".join(dict.fromkeys(steps))} | ({} if cuda is None else {transfer.VARIABLE: f"{cuda:d}"})
 
 
+def _is_a_report(path: Path) -> bool:
+    """Any earlier report may go: running its command again gives it back."""
+    with suppress(ValueError, RecursionError, TypeError):
+        return outputs.holds('"host_launches"', path) and {"version", "chip", "findings"} <= {
+            *json.loads(path.read_bytes())
+        }
+    return False
+
+
+def _files_named_in(command: Sequence[str]) -> list[str | None]:
+    return [shutil.which(command[0]), *command[1:], *(word.partition("=")[2] for word in command)]
+
+
 @contextmanager
 def _signals_go_to(child: subprocess.Popen[bytes]) -> Iterator[None]:
     def forward(number: int, _: object) -> None:
@@ -71,6 +86,7 @@ def run(
     steps: Sequence[str] = (),
     budgets: Sequence[Budget] = (),
     cuda: bool | None = None,
+    force: bool = False,
 ) -> tuple[int, Report]:
     """The command's exit status and totals. A `report` file is kept current meanwhile, so a server can be watched."""
     injected = [*filter(None, os.environ.get(faults.VARIABLE, "").split(",")), *injected]
@@ -80,6 +96,8 @@ def run(
         raise InputError("This host has an Ascend card, which the dry run would hide. Run the command by itself.")
     if report and not os.access(report if report.exists() else report.absolute().parent, os.W_OK):
         raise InputError(f"The report {report} cannot be written. Name a file in a folder that exists.")
+    if report:
+        outputs.guard(report, _is_a_report, force, _files_named_in(command))
     live = report.resolve() if report and (report.is_file() or not report.exists()) else None
     wheel = wheels.libraries_for(command[0])
     libraries = build.stand_in(wheel)

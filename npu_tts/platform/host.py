@@ -57,7 +57,7 @@ def has_cann() -> bool:
 
 
 def hide_unusable_torch_npu() -> None:
-    """Call before importing torch. Without CANN, an installed torch-npu makes `import torch` itself fail."""
+    """Call it first. Without CANN, an installed torch-npu breaks the import of torch and of transformers."""
     if "torch_npu" in sys.modules or importlib.util.find_spec("torch_npu") is None or has_cann():
         return
     os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
