@@ -25,6 +25,7 @@ from npu_tts.bench import facts
 from npu_tts.bench.result import check_writable, write
 from npu_tts.bench.traces import Json
 from npu_tts.errors import InputError, NpuTtsError
+from npu_tts.platform import outputs
 from npu_tts.platform.host import has_card, hide_unusable_torch_npu
 
 logger = logging.getLogger("benchmarks")
@@ -107,6 +108,7 @@ def compare(part: Part, field: Field, setting: Setting, rounds: int, deadline: f
 @click.option("--serving-env", type=_FOLDER, envvar="SERVING_ENV", default=ROOT / ".venv-serving", show_default=False)
 @click.option("--faster-packages", type=_FOLDER, default=ROOT / ".venv-faster", show_default=False)
 @click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="Keep every run here, as JSON.")
+@click.option("--force", is_flag=True, help=outputs.FORCE_HELP)
 def main(
     parts: tuple[str, ...],
     models: tuple[str, ...],
@@ -117,6 +119,7 @@ def main(
     serving_env: Path,
     faster_packages: Path,
     output: Path | None,
+    force: bool,
 ) -> None:
     """Compare npu-tts with the makers' code, stock vLLM-Omni, faster-qwen3-tts and piper-tts, in Markdown tables.
 
@@ -141,6 +144,8 @@ def main(
             _check(part, field, setting)
         if output:
             check_writable(output)
+            result["request"] = outputs.stamp(parts, models, skip, rounds, threads)
+            outputs.guard(output, lambda old: outputs.holds(result["request"], old), force)
         try:
             for part, field in fields.items():
                 for records in compare(part, field, setting, rounds, deadline):

@@ -7,6 +7,7 @@ from typing import Any
 from npu_tts.bench import facts, text
 from npu_tts.bench.traces import Json
 from npu_tts.errors import InputError
+from npu_tts.platform.outputs import whole_file
 
 _FORMATS = (".png", ".svg", ".pdf")
 _COLOURS = ("#0072b2", "#d55e00")  # distinct to colour-blind readers too
@@ -71,4 +72,6 @@ def save(result: Json, path: Path) -> None:
     fonts = ["sans-serif", *(name for name in get_font_names() if any(mark in name for mark in _CHINESE_FONTS))]
     figure.suptitle("\n".join(filter(None, lines)), parse_math=False, family=fonts)
     figure.legend(*panels[1].get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False)
-    figure.savefig(path, dpi=120, bbox_inches="tight")
+    with whole_file(path) as file:
+        made_by = {"Creator": result.get("request", "npu-tts")}  # all three formats have this field
+        figure.savefig(file, format=path.suffix[1:].lower(), dpi=120, bbox_inches="tight", metadata=made_by)

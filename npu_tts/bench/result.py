@@ -11,6 +11,7 @@ from npu_tts.bench.sweep import Plan
 from npu_tts.bench.traces import Json
 from npu_tts.bench.work import Work
 from npu_tts.errors import InputError
+from npu_tts.platform.outputs import write_text
 
 FORMAT_VERSION = 1
 
@@ -44,6 +45,4 @@ def check_writable(path: Path) -> None:
 
 def write(result: Json, path: Path) -> None:
     """The file is whole at every moment."""
-    partial = path.resolve().with_name(f".{os.getpid()}.partial")
-    partial.write_text(dumps(result))
-    partial.replace(path.resolve())
+    write_text(path, dumps(result))

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from npu_tts.bench import plot, result, sweep, text
 from npu_tts.bench.traces import AUDIBLE_GAP, Json
 from npu_tts.bench.work import TEXTS, Source, Work, texts_for
 from npu_tts.errors import InputError, SynthesisError
+from npu_tts.platform import outputs
 from npu_tts.platform.host import hide_unusable_torch_npu
 
 logger = logging.getLogger(__name__)
@@ -92,19 +94,30 @@ def _json_object(ctx: click.Context, param: click.Parameter, value: str | None) 
 @click.option("-o", "--output", type=_OUTPUT, help="Write the result here as JSON, after each load.")
 @click.option("--json", "as_json", is_flag=True, help="Print that JSON in place of the table.")
 @click.option("--plot", "picture", type=_OUTPUT, help="Draw the result: a .png, .svg or .pdf file.")
+@click.option("--force", is_flag=True, help=outputs.FORCE_HELP)
 def bench(
-    model: str | None, url: str | None, output: Path | None, picture: Path | None, as_json: bool, **options: Any
+    model: str | None,
+    url: str | None,
+    output: Path | None,
+    picture: Path | None,
+    as_json: bool,
+    force: bool,
+    **options: Any,
 ) -> None:
     """Measure RTF, first packet, playback gaps and throughput, and find how many real-time streams are held.
 
     MODEL is a hub id, a folder or a model file, for the embedded engine.
     """
     _check_usage(model, url, options)
+    request = outputs.stamp(model, url, options | {"api_key": None})
     _check_outputs(output, picture, inputs=(options["input_file"], options["ref_audio"]))
+    for path in filter(None, (output, picture)):
+        read = model, f"{model}.json", *(options[name] for name in ("input_file", "ref_audio", "lora"))
+        outputs.guard(path, partial(outputs.holds, request), force, read)
     hide_unusable_torch_npu()
     work = _work(options, embedded=url is None)
     plan = _plan(options)
-    found = result.begin(work, plan, options["label"])
+    found = result.begin(work, plan, options["label"]) | {"request": request}
     runs = _embedded(str(model), work, plan, options) if url is None else _served(url, model, work, plan, options)
     try:
         for name, done, run in runs:

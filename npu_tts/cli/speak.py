@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from npu_tts.platform.host import hide_unusable_torch_npu
+from npu_tts.platform.outputs import FORCE_HELP
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
@@ -32,8 +33,11 @@ def _options(context: click.Context, parameter: click.Parameter, pairs: tuple[st
     "--output",
     required=True,
     type=click.Path(path_type=Path, allow_dash=True),
-    help="A WAV file, or - for raw 16-bit samples on stdout. With --input-file, a folder of numbered WAVs.",
+    help="A .wav, .flac, .mp3 or .ogg file, or - for raw 16-bit samples on stdout. "
+    "With --input-file, a folder of numbered WAVs, in which a rerun resumes.",
 )
+@click.option("--force", is_flag=True, help=FORCE_HELP)
+@click.option("--lora", metavar="PATH", help="A LoRA adapter, merged into the weights at load.")
 @click.option("--voice", help="A preset voice. [default: the checkpoint's first]")
 @click.option("--language", help="[default: auto]")
 @click.option("--instruct", help="How to speak, or the voice to design.")
@@ -42,7 +46,9 @@ def _options(context: click.Context, parameter: click.Parameter, pairs: tuple[st
 @click.option("--input-file", type=_FILE, help="One text a line.")
 @click.option("--encoding", help="Of --input-file. [default: by its byte order mark, or UTF-8, or GBK]")
 @click.option("--batch-size", type=int, help="Lines to speak at once. [default: up to 8]")
-@click.option("--stream", is_flag=True, help="Write the audio as it is made, starting with one frame.")
+@click.option(
+    "--stream", is_flag=True, help="Make the audio in chunks, starting with one frame. -o - gets each at once."
+)
 @click.option("--greedy", is_flag=True, help="Always take the likeliest choice, if the model can.")
 @click.option("--seed", type=int, help="Every line gets this seed. [default: random]")
 @click.option("--temperature", type=float, help="[default: the checkpoint's]")
@@ -71,6 +77,8 @@ def speak(
     model: str,
     text: str | None,
     output: Path,
+    force: bool,
+    lora: str | None,
     input_file: Path | None,
     encoding: str | None,
     batch_size: int | None,
@@ -97,6 +105,7 @@ def speak(
         raise click.UsageError("--input-file writes a folder of whole WAVs, so it takes neither --stream nor -o -.")
     hide_unusable_torch_npu()
     from npu_tts.cli import speaking
+    from npu_tts.cli.speak_files import Files
     from npu_tts.engine import load
     from npu_tts.engine.textfile import read_lines
     from npu_tts.models import Request
@@ -105,10 +114,16 @@ def speak(
     lines = read_lines(input_file, encoding) if input_file else [(0, text or "")]
     settings = {name: value for name, value in settings.items() if value is not None}
     at_start: dict[str, Any] = {} if flow_steps is None else {"flow_steps": flow_steps}
-    speaking.check_output(output, folder=input_file is not None)
+    files = Files(model, lora, settings | at_start | {"dtype": dtype, "int8": int8}, input_file, force)
+    left = speaking.left_to_do(lines, output, files) if input_file else []
+    if input_file and not left:
+        return
+    if not input_file and str(output) != "-":
+        files.check_one(output, lines[0][1])
     synthesizer = load(
         model,
         trial=Request.of(lines[0][1] if len(lines) == 1 else "Trial", **settings),
+        lora=lora,
         device=device,
         dtype=dtype,
         fused=not no_fused,
@@ -126,6 +141,6 @@ def speak(
     )
     with print_timings(synthesizer.engine.target.device) if timings else nullcontext():
         if input_file:
-            speaking.speak_lines(synthesizer, lines, settings, output)
+            speaking.speak_lines(synthesizer, left, settings, output, files)
         else:
-            speaking.speak_one(synthesizer, lines[0][1], settings, output, stream)
+            speaking.speak_one(synthesizer, lines[0][1], settings, output, files, stream)

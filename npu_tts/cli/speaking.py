@@ -1,7 +1,6 @@
 """The work of `npu-tts speak`. It imports torch, which `--help` should not wait for."""
 
 import logging
-import os
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -14,8 +13,9 @@ import numpy as np
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
+from npu_tts.cli.speak_files import Files
 from npu_tts.engine import Synthesizer
-from npu_tts.engine.audio import pcm16, wav_writer
+from npu_tts.engine.audio import pcm16, wav_writer, write_audio
 from npu_tts.engine.synthesizer import capped
 from npu_tts.errors import InputError, NpuTtsError, SynthesisError
 from npu_tts.models import Request
@@ -24,21 +24,7 @@ from npu_tts.profiler import stage
 
 logger = logging.getLogger(__name__)
 
-Lines = list[tuple[int, str]]
-
-
-def check_output(output: Path, folder: bool) -> None:
-    """Refuse now what would otherwise fail after the synthesis."""
-    if str(output) == "-":
-        return
-    if output.exists() and output.is_dir() != folder:
-        raise InputError(f"-o needs a {'folder' if folder else 'file'} here, and {output} is not one.")
-    if not folder and output.suffix.lower() in (".mp3", ".flac", ".ogg", ".opus", ".m4a", ".aac"):
-        raise InputError(f"speak writes WAV, not {output.suffix}. Name a .wav file.")
-    place = output if folder else output.parent
-    nearest = next(path for path in (place, *place.absolute().parents) if path.exists())
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-        raise InputError(f"{output} cannot be written: {nearest} is not a folder that this user may write to.")
+Lines = list[tuple[int, str, Path]]  # each text, between its line's number and its file
 
 
 def _pace(seconds: float, started: float) -> str:
@@ -48,7 +34,7 @@ def _pace(seconds: float, started: float) -> str:
 
 
 @contextmanager
-def _sink(output: Path, sample_rate: int) -> Iterator[Callable[[np.ndarray], None]]:
+def _sink(output: Path, sample_rate: int, files: Files, text: str) -> Iterator[Callable[[np.ndarray], None]]:
     @stage("audio writing")
     def to_stdout(audio: np.ndarray) -> None:
         sys.stdout.buffer.write(pcm16(audio))
@@ -58,15 +44,18 @@ def _sink(output: Path, sample_rate: int) -> Iterator[Callable[[np.ndarray], Non
         yield to_stdout
         return
     output.parent.mkdir(parents=True, exist_ok=True)
-    with wav_writer(output, sample_rate) as write:
+    with wav_writer(output, sample_rate, files.request(text)) as write:
         yield write
+        files.is_done(output, text)  # another program may have taken the name meanwhile
     click.echo(output)
 
 
-def speak_one(synthesizer: Synthesizer, text: str, settings: dict[str, Any], output: Path, stream: bool) -> None:
+def speak_one(
+    synthesizer: Synthesizer, text: str, settings: dict[str, Any], output: Path, files: Files, stream: bool
+) -> None:
     settings = settings | {"seed": Request.of(text, **settings).draw_seed()}
     started, samples = time.perf_counter(), 0
-    with _sink(output, synthesizer.sample_rate) as write:
+    with _sink(output, synthesizer.sample_rate, files, text) as write:
         if stream:
             for chunk in synthesizer.stream(text, **settings):
                 if not samples and not in_dry_run():
@@ -84,10 +73,19 @@ def speak_one(synthesizer: Synthesizer, text: str, settings: dict[str, Any], out
     logger.info("%s, seed %d", _pace(samples / synthesizer.sample_rate, started), settings["seed"])
 
 
-def speak_lines(synthesizer: Synthesizer, lines: Lines, settings: dict[str, Any], folder: Path) -> None:
-    """The n-th text becomes n.wav as soon as it is whole, so a failure or an interrupt loses nothing finished."""
+def left_to_do(lines: list[tuple[int, str]], folder: Path, files: Files) -> Lines:
+    """Finished files are listed on stdout now, so that a resumed job prints the same paths as a whole one."""
+    paths = files.numbered(folder, len(lines))
+    done = {path for path, (_, text) in zip(paths, lines, strict=True) if files.is_done(path, text)}
+    if done:
+        click.echo("\n".join(map(str, sorted(done))))
+        logger.info("Skipping %d of %d texts, which an earlier run of this job finished.", len(done), len(lines))
+    return [(*line, path) for line, path in zip(lines, paths, strict=True) if path not in done]
+
+
+def speak_lines(synthesizer: Synthesizer, lines: Lines, settings: dict[str, Any], folder: Path, files: Files) -> None:
+    """Each text is written as soon as it is whole, so a failure or an interrupt loses nothing finished."""
     folder.mkdir(parents=True, exist_ok=True)
-    digits = max(4, len(str(len(lines))))
     started, seconds = time.perf_counter(), 0.0
     failures: dict[int, NpuTtsError] = {}
     console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -96,13 +94,14 @@ def speak_lines(synthesizer: Synthesizer, lines: Lines, settings: dict[str, Any]
         *columns, console=console, redirect_stdout=sys.stdout.isatty(), disable=not console.is_terminal
     ) as bar:
         task = bar.add_task("Speaking", total=len(lines))
-        for done, (index, result) in enumerate(synthesizer.as_completed((text for _, text in lines), **settings), 1):
-            number, path = lines[index][0], folder / f"{index + 1:0{digits}}.wav"
+        for done, (index, result) in enumerate(synthesizer.as_completed((line[1] for line in lines), **settings), 1):
+            number, text, path = lines[index]
             if isinstance(result, NpuTtsError):
                 failures[number] = result
                 outcome = f"failed: {result}" + f" {path} is from an earlier run." * path.exists()
             else:
-                result.save(path)
+                files.is_done(path, text)  # another program may have taken the name meanwhile
+                write_audio(path, result.audio, result.sample_rate, files.request(text))
                 sys.stdout.write(f"{path}\n")
                 sys.stdout.flush()
                 seconds += result.seconds

@@ -55,7 +55,7 @@ def test_an_interrupted_file_keeps_what_it_finished(checkpoint, on_cpu, tmp_path
 
 def test_a_failed_stream_leaves_the_old_file(checkpoint, tmp_path):
     (tmp_path / "a.wav").write_text("old")
-    flags = "--stream", "--max-length", 256, "-o", tmp_path / "a.wav"
+    flags = "--stream", "--max-length", 256, "--force", "-o", tmp_path / "a.wav"
     done = run(*NPU_TTS, "speak", checkpoint(frames=0), "a" * 30, *flags, check=False)
     assert done.returncode == 1
     assert "filled its slot" in done.stderr
@@ -68,7 +68,7 @@ def test_a_failed_stream_leaves_the_old_file(checkpoint, tmp_path):
         (("MODEL", "-o", "a.wav"), "either TEXT or --input-file"),
         (("MODEL", "Hi", "--voice", "bob", "-o", "a.wav"), "Unknown voice"),
         (("MODEL", "Hi", "-o", "."), "-o needs a file"),
-        (("MODEL", "Hi", "-o", "a.mp3"), "writes WAV"),
+        (("MODEL", "Hi", "-o", "a.m4a"), "does not write .m4a"),
         (("./nowhere", "Hi", "-o", "a.wav"), "neither a folder nor a hub id"),
     ],
 )
