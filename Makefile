@@ -4,7 +4,8 @@ VENV ?= .venv
 SERVING_ENV ?= .venv-serving
 RELEASES_ENV ?= .venv-releases
 TRITON_ENV ?= .venv-triton
-export SERVING_ENV RELEASES_ENV TRITON_ENV
+NEWEST_ENV ?= .venv-newest
+export SERVING_ENV RELEASES_ENV TRITON_ENV NEWEST_ENV
 # The tests start hundreds of Pythons, and each would compile the same files again.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -21,7 +22,7 @@ MODEL ?= $(if $(CARD),Qwen/Qwen3-TTS-12Hz-0.6B-CustomVoice,rhasspy/piper-voices:
 EXTRAS = $(if $(findstring piper,$(MODEL))$(filter %.onnx,$(MODEL))$(wildcard $(MODEL)/*.onnx.json),[piper])
 VOICES := en_US-ljspeech-medium en_US-john-medium en_GB-cori-high
 
-.PHONY: demo serve bench test test-quick test-all test-slow lint serving-env release-envs triton-env trained-weights
+.PHONY: demo serve bench test test-quick test-all test-slow lint serving-env release-envs triton-env newest-env trained-weights
 
 ifeq ($(CARD),)
 demo: $(VENV)/.installed
@@ -44,7 +45,9 @@ endif
 bench: $(VENV)/.tools serving-env
 	scripts/loopback-only.sh $(BIN)/python -m benchmarks $(ARGS)
 
-test: lint release-envs triton-env trained-weights
+# pip keeps one core busy at most, so the environments are installed side by side.
+test:
+	$(MAKE) --no-print-directory --jobs=3 --output-sync=target serving-env lint release-envs triton-env newest-env trained-weights
 	$(PYTEST_2) -m "not slow"
 
 test-quick: lint
@@ -59,7 +62,7 @@ trained-weights: $(VENV)/.tools
 	-$(BIN)/hf download --quiet openai/whisper-base --include '*.json' '*.txt' '*.safetensors'
 
 # Real sizes run one at a time, for their memory.
-test-slow: trained-weights release-envs triton-env .venv-faster/.installed
+test-slow: trained-weights release-envs triton-env .venv-faster/.installed .venv-2.14/.installed
 	scripts/triton-env.sh $(TRITON_ENV) $(VENV) cuda
 	-$(BIN)/hf download --quiet openai/whisper-tiny --include '*.json' '*.txt' '*.safetensors'
 	$(PYTEST_2) -m slow -k "not test_real_size"
@@ -76,6 +79,8 @@ serving-env: $(SERVING_ENV)/.installed
 
 triton-env: $(TRITON_ENV)/.installed
 
+newest-env: $(NEWEST_ENV)/.installed
+
 release-envs: $(foreach name,0.16 0.24 0.28 0.32 sglang,$(RELEASES_ENV)/$(name)/.installed)
 
 # torch goes in first and by itself, or pip may settle on a CUDA build, which torch-npu refuses.
@@ -87,10 +92,10 @@ $(VENV)/.installed: pyproject.toml constraints/torch-npu-2.13.txt
 	$(INSTALL) --editable ".[dryrun,piper]"
 	touch $@
 
-# qwen-tts and voxcpm are the oracles of the parity tests. They import torchaudio, whose binaries are CUDA builds and go unused.
+# qwen-tts, voxcpm and peft are the oracles of the parity tests. The first two import torchaudio, whose binaries are CUDA builds and go unused.
 $(VENV)/.tools: $(VENV)/.installed
 	$(INSTALL) --editable ".[dev]" accelerate einops librosa onnxruntime pydantic sox
-	$(INSTALL) --no-deps qwen-tts voxcpm torchaudio
+	$(INSTALL) --no-deps qwen-tts voxcpm peft torchaudio
 	rm -f $(VENV)/lib/*/site-packages/torchaudio/lib/*.so
 	touch $@
 
@@ -104,6 +109,14 @@ $(RELEASES_ENV)/0.%/.installed: constraints/vllm-omni-0.%.txt scripts/release-en
 
 $(RELEASES_ENV)/sglang/.installed: | serving-env
 	$(SERVING_ENV)/bin/python -m pip install --quiet --no-deps --no-compile --target $(@D) sglang-omni==0.1.9 sglang==0.5.22
+	touch $@
+
+$(NEWEST_ENV)/.installed: $(VENV)/.installed scripts/newest-env.sh
+	scripts/newest-env.sh $(NEWEST_ENV) $(VENV)
+	touch $@
+
+.venv-2.14/.installed: pyproject.toml scripts/torch-2.14-env.sh
+	scripts/torch-2.14-env.sh $(@D) $(PYTHON)
 	touch $@
 
 .venv-faster/.installed: benchmarks/faster-qwen3-tts.txt $(VENV)/.installed

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from npu_tts.dryrun import mentions
-from tests.support import NPU_TTS, dry_run, run, serving_python
+from tests.support import NPU_TTS, ROOT, dry_run, run, serving_python
 
 pytestmark = pytest.mark.dryrun
 
@@ -156,6 +156,21 @@ def test_a_python_with_no_torch_npu_is_refused(their_python):
     done = run(*NPU_TTS, "dry-run", their_python, "-c", "pass", check=False)
     assert done.returncode == 2
     assert f"{their_python} has no torch-npu" in done.stderr
+
+
+def test_the_import_of_torch_npu_does_not_walk_the_working_directory(tmp_path):
+    (tmp_path / "ascend_toolkit_install.info").write_text("version=1.2.3")
+    done, _ = dry_run(tmp_path, sys.executable, "-c", "import torch; print(torch.version.cann)", cwd=tmp_path)
+    assert done.stdout == "not known\n"
+
+
+@pytest.mark.slow
+def test_torch_npu_2_14_passes_the_tests_of_the_stand_in_and_of_our_operators(tmp_path):
+    python = ROOT / ".venv-2.14/bin/python"
+    assert python.exists(), "Run `make test-slow`, which installs it."
+    files = "tests/dryrun/test_stand_in.py", "tests/ops/test_forms.py", "tests/engine/test_equivalence.py"
+    done, report = dry_run(tmp_path, python, "-m", "pytest", "-xq", "-m", "device", *files, cwd=ROOT)
+    assert " passed" in done.stdout and report["replays"] > 100
 
 
 @pytest.mark.server
