@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 # A tensor's module, and its part. PEFT's wrappers, its adapter's name and torch.compile each add to a name.
 _WRAPPERS = re.compile(r"^base_model\.model\.|_orig_mod\.|\.base_layer(?=\.)|\.default(?=\.|$)")
-_PART = re.compile(r"(.*?)\.(lora_.*|[^.]*)")
+_PART = re.compile(r"(.*?)\.(lora_.*|[^.]*)", re.DOTALL)
 _SAME = {f"lora_{part}.weight": f"lora_{part}" for part in ("A", "B", "magnitude_vector")}
 # From peft's LoraConfig. These change more than a weight. So may any other `use_` switch that we do not know.
 _REFUSED = ("alora_invocation_tokens", "arrow_config", "layer_replication", "target_parameters")

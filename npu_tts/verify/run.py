@@ -12,6 +12,7 @@ from npu_tts.bench.traces import Json
 from npu_tts.errors import InputError
 from npu_tts.models.checkpoint import locate
 from npu_tts.models.families import frontend_of
+from npu_tts.platform.outputs import require_empty
 from npu_tts.verify import report
 from npu_tts.verify.checks import Case, Checks
 from npu_tts.verify.measures import Outcome, tolerance_of
@@ -41,8 +42,7 @@ class Plan:
 
 def _check_output(output: Path) -> None:
     """WAVs of an earlier run would be taken for this one's."""
-    if output.exists() and (not output.is_dir() or any(output.iterdir())):
-        raise InputError(f"{output} exists and is not an empty folder. Name a new one with -o: nothing is overwritten.")
+    require_empty(output)
     nearest = next(path for path in (output, *output.absolute().parents) if path.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise InputError(f"{output} cannot be made: {nearest} is not a folder that this user may write to.")

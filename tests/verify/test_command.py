@@ -16,6 +16,7 @@ from npu_tts.errors import InputError, NpuTtsError
 from npu_tts.verify.checks import Checks
 from npu_tts.verify.measures import Measure, Outcome
 from npu_tts.verify.privacy import Scrubber
+from npu_tts.verify.words import Listener
 from tests.support import NPU_TTS, ROOT, dry_run, read_wav, run, write_clip
 
 QUICK = ["--batch-size", 1, "--max-length", 256, "--chunk-frames", 2, "--frames", 1, "--speeches", 2]
@@ -161,3 +162,11 @@ def test_the_support_table(checkpoint, tmp_path, chip):
     for report in (report_in(tmp_path / name) for name in names):
         assert (report["passed"], report["evidence"]) == (True, "dry run")
         assert any(grant["graphs"] for grant in report["fast_paths"]["graphs"])
+
+
+def test_a_pickled_whisper_is_refused_where_unpickling_is_unsafe(tmp_path, monkeypatch):
+    (tmp_path / "config.json").write_text('{"model_type": "whisper"}')
+    (tmp_path / "pytorch_model.bin").write_bytes(b"PK")
+    monkeypatch.setattr("torch.__version__", "2.9.0")
+    with pytest.raises(InputError, match=r"2\.10"):
+        Listener(str(tmp_path))

@@ -6,7 +6,8 @@ import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from npu_tts.errors import InputError, NpuTtsError, SynthesisError
+from npu_tts.errors import NpuTtsError, SynthesisError
+from npu_tts.platform.outputs import require_empty
 from npu_tts.profiler.facts import Timed
 from npu_tts.profiler.readers.layout import is_parsed
 
@@ -16,8 +17,7 @@ _ANALYSE = "import sys; from torch_npu.profiler.profiler import analyse; analyse
 
 
 def new_folder(path: Path) -> Path:
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
-        raise InputError(f"{path} exists and is not an empty folder. Name a new one with -o: nothing is overwritten.")
+    require_empty(path)
     path.mkdir(parents=True, exist_ok=True)
     return path.absolute()
 
