@@ -19,8 +19,19 @@ from npu_tts.dryrun.values import leaves, on_device
 from npu_tts.dryrun.vendor.registry import ALL_CHIPS, ContractError
 
 _ACL_DTYPES = {  # aclDataType, in acl_base.h
-    "float32": 0, "float16": 1, "int8": 2, "int32": 3, "uint8": 4, "int16": 6, "int64": 9, "float64": 11,
-    "bool": 12, "complex64": 16, "complex128": 17, "bfloat16": 27, "complex32": 33,
+    "float32": 0,
+    "float16": 1,
+    "int8": 2,
+    "int32": 3,
+    "uint8": 4,
+    "int16": 6,
+    "int64": 9,
+    "float64": 11,
+    "bool": 12,
+    "complex64": 16,
+    "complex128": 17,
+    "bfloat16": 27,
+    "complex32": 33,
 }
 EVERY_KERNEL = "*"
 _COMPLEX = ("complex32", "complex64", "complex128")

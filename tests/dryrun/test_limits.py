@@ -51,3 +51,13 @@ def test_an_ascend_950_speaks_with_fused_operators_in_graphs(checkpoint, on_cpu,
     assert report["replays"] >= 4
     assert {"aclnnAddRmsNorm", "aclnnSwiGlu", "aclnnScatterPaKvCache", "aclnnApplyTopKTopP"} <= set(report["kernels"])
     assert {finding["kind"] for finding in report["findings"]} == {"blocking_call"}
+
+
+@pytest.mark.slow
+def test_an_ascend_950_fuses_attention_in_its_own_dtype_and_says_that_nz_has_no_stand_in(checkpoint, tmp_path):
+    command = *NPU_TTS, "speak", checkpoint(), "Hello.", "--max-frames", "2", "-o", tmp_path / "a.wav"
+    done, _ = dry_run(tmp_path, *command, "--nz", chip="950", check=False)
+    assert done.returncode and "no private layouts, such as NZ, on the 950" in done.stderr
+    _, report = dry_run(tmp_path, *command, chip="950")
+    assert "aclnnFusedInferAttentionScoreV5" in report["kernels"]
+    assert not errors(report)
