@@ -56,7 +56,7 @@ class Fallback:
         model = preflight.known(self.model_name, settings)
         file = None if self.file and model and bundled.original(self.file.files[0], model) else self.file
         first = file.stages.get(0) if file else None
-        if first and first.pick(("devices", "num_replicas")):
+        if first and first.pick(("devices", "num_replicas")) and type(first.get("num_replicas", 1)) is int:
             wishes = replace(wishes, devices=tuple(dict.fromkeys(devices_of(first) or wishes.devices)))
         kept = _kept(file) if file else {}
         if kept and not (model and preflight.plugin_is_on()):
@@ -112,4 +112,7 @@ def _of_stage(stage: Section) -> dict[str, Any]:
     overrides = plain(given.without(*options.ENGINE, RUNTIME_CONFIG))
     if lora := options.lora_in(given):
         overrides[options.LORA] = lora
-    return plain(stage.without(*_TUNING, "hf_overrides")) | ({"hf_overrides": overrides} if overrides else {})
+    kept = stage.without(*_TUNING, "hf_overrides")
+    if "${" in str(stage.get("devices")):  # only the server can tell which those are
+        kept = kept.under(stage.pick(("devices", "num_replicas")))
+    return plain(kept) | ({"hf_overrides": overrides} if overrides else {})

@@ -83,6 +83,7 @@ def test_it_is_refused_however_it_is_given(stage, key, advice):
         ("hf_overrides: {int8: true}", "hf_overrides is ignored at the top level"),
         (whole({}) + "connectors: {codes: {name: SharedMemoryConnector}}", "connectors is not supported"),
         (whole({"default_sampling_params": {"temperature": 0.0}}), "temperature .*\n.*VoxCPM takes: seed"),
+        (whole({"runtime": {"max_num_seqs": 2}}), "max_num_seqs is ignored under runtime"),
         (whole({"kv_cache_dtype": "int8"}), "kv_cache_dtype is not supported"),
         (whole({"hf_overrides": {RUNTIME: {"cfg_cutoff_ratio": 0.5}}}), "cfg_cutoff_ratio is not read"),
         (whole({"hf_overrides": {RUNTIME: {"startup_lora": "a"}}}), "Did you mean startup_lora_path?"),

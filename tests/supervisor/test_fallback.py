@@ -57,6 +57,13 @@ def test_all_but_the_tuning_is_carried_to_the_stock_stages(second_try):
     assert "hf_overrides" not in talker and "worker_cls" not in talker
 
 
+def test_devices_that_only_the_server_can_read_are_kept(second_try):
+    assert (
+        second_try("stages: [{stage_id: 0, devices: '${oc.env:CARD}'}]", model=VOXCPM2.hub_id)[1][0]["devices"]
+        == "${oc.env:CARD}"
+    )
+
+
 def test_an_old_file_keeps_its_settings_too(second_try):
     _, (talker, _) = second_try(legacy_text(talker=ACCESS | {"enforce_eager": False}), release=18)
     assert talker.pick(ACCESS) == ACCESS and talker["enforce_eager"] is True

@@ -14,7 +14,7 @@ COMMAND_LINE = Place("the command line")
 FILE_KEYS = "deploy_config", "stage_configs_path"  # the arguments that name a config file
 DRAIN_SECONDS = 30  # for the requests in flight at a signal, unless --shutdown-timeout is given
 # These flags are written into the served file. Upstream would drop them, or replace the file's whole mapping by them.
-WRITTEN = "hf_overrides", "default_sampling_params", "trust_remote_code"
+WRITTEN = "hf_overrides", "default_sampling_params", "env", "trust_remote_code"
 _JUDGED = (schema.STAGE_KEYS & schema.TYPES.keys()) - {"model_arch"}
 _JUDGED |= {"async_chunk", "quantization_config", "worker_cls"}
 # The flags that are known to be meant for the engine. In the server, the installed release adds its own.

@@ -69,5 +69,5 @@ class Startup:
 
 
 def _lora_of(result: Completed) -> Any:
-    overrides = next(iter(result.config.get("stages", ())), {}).get("hf_overrides")
+    overrides = result.config.get("stages", [{}])[0].get("hf_overrides")
     return isinstance(overrides, dict) and options.lora_in(overrides)

@@ -157,6 +157,11 @@ def unknown_key(case: Case) -> Faults:
     known = {*schema.STAGE_KEYS, *schema.WIRING, *legacy.TOPOLOGY_KEYS, "async_chunk"}
     if case.release >= 32:
         known.add("model_runner")
+    for entry in entries(case.deployment.merged).values():
+        runtime = entry.section("runtime")
+        for key in runtime.without(*schema.PLACEMENT, "process"):
+            fix = "Move it up a level." if key in known else meant(key, schema.PLACEMENT)
+            yield warning(runtime, key, f"{key} is ignored under runtime.", fix)
     refused = case.release == 30 and not case.deployment.legacy
     for stage in case.stages.values() if case.kind else ():
         for key in stage.without(*known):

@@ -4,7 +4,7 @@ from typing import Any
 
 from npu_tts.config.document import Section, shown
 from npu_tts.config.findings import error, warning
-from npu_tts.config.omni import options, ours, schema
+from npu_tts.config.omni import legacy, options, ours, schema
 from npu_tts.config.omni.case import Case
 from npu_tts.config.omni.flags import COMMAND_LINE
 from npu_tts.config.omni.rules.base import Faults, meant, rule
@@ -76,7 +76,7 @@ def our_settings(case: Case) -> Faults:
             yield error(stage, "quantization", message, f"Remove it. {_INSTEAD['quantization']}")
     for stage in _stage(case):
         nested = stage.get("parallel_config")
-        for section in (stage, *[nested] * isinstance(nested, Section)):
+        for section in (stage, nested) if isinstance(nested, Section) else (stage,):
             for axis in ("tensor", "pipeline", "data"):
                 if section.get(key := f"{axis}_parallel_size", 1) != 1:
                     message = f"{key} is {shown(section[key])}, and our pipeline has no {axis} parallelism."
@@ -129,7 +129,9 @@ def our_unread(case: Case) -> Faults:
         sampling, ascend = stage.section("default_sampling_params"), stage.section("additional_config")
         unread_sampling = sampling.without(*case.port.sampling, "seed", "max_tokens", "detokenize")
         for section in (
-            stage.pick((*schema.STAGE_KEYS, *schema.WIRING)).without(*read, "default_sampling_params"),
+            stage.pick((*schema.STAGE_KEYS, *schema.WIRING, *legacy.TOPOLOGY_KEYS)).without(
+                *read, "default_sampling_params"
+            ),
             Section.of(case.flags.others, COMMAND_LINE).without(*read),
             case.top.pick(("session_mode", "duplex_session", "weight_transfer_config")),
             case.deployment.merged.pick(("connectors", "edges")),
