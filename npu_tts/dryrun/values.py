@@ -17,12 +17,11 @@ _DEVICES = {torch.device("npu", index) for index in range(16)}  # quicker than a
 _SEQUENCES = (list, tuple)
 _HALF = (torch.float16, torch.bfloat16)
 _CONVOLUTIONS = {aten.convolution, aten._convolution}
-_SUMS = {
-    *(aten.mm, aten.bmm, aten.matmul, aten.addmm, aten.baddbmm, aten.linear),
-    *(aten.sum, aten.mean, aten.native_layer_norm, aten._softmax, *_CONVOLUTIONS),
-}
+_PRODUCTS = {aten.mm, aten.bmm, aten.matmul, aten.addmm, aten.baddbmm, aten.linear, *_CONVOLUTIONS}
+_SUMS = {aten.sum, aten.mean, aten.native_layer_norm, aten._softmax, *_PRODUCTS}
 _PRIVATE_EXTRAS = {aten.max_pool2d_with_indices, aten.log_sigmoid_forward, aten.native_dropout, aten._ctc_loss}
 _WIDEST = 1 << 19  # elements; a real model's weights would take too long to widen at every call
+_MANY_ROWS = 16  # from here on, widening them to float32 pays
 
 
 def leaves(value: Any) -> Iterator[Any]:
@@ -75,19 +74,28 @@ def _worth_widening(op: Any, args: list[Any]) -> bool:
     return weight.is_floating_point() and math.prod(weight.shape[-2:]) <= _WIDEST
 
 
+def _slow_in_half(op: Any, args: list[Any]) -> bool:
+    """Most CPUs take 5 to 30 times as long over a large product in half precision as in float32."""
+    if op.overloadpacket not in _PRODUCTS or op._schema.is_mutable:
+        return False
+    x = args[op.overloadpacket in (aten.addmm, aten.baddbmm)]
+    return x.dtype in _HALF and (op.overloadpacket in _CONVOLUTIONS or math.prod(x.shape[:-1]) >= _MANY_ROWS)
+
+
 def cpu_form(op: Any, args: list[Any]) -> Callable[..., Any]:
     """How to compute an aten operator.
 
     Sums over small weights are taken in float64 and rounded once. The CPU's own order of summation follows the shapes,
     so otherwise a batch would differ from its rows in the last bit, and sampling would drift apart.
     """
-    if not _worth_widening(op, args):
+    wide = torch.float64 if _worth_widening(op, args) else torch.float32 if _slow_in_half(op, args) else None
+    if wide is None:
         return recurrent.FORMS.get(op, op)
 
     def widened(*args: Any, **kwargs: Any) -> Any:
         if op.overloadpacket is aten._softmax:
             args = (*args[:2], False)
-        return op(*(arg.double() if isinstance(arg, Tensor) else arg for arg in args), **kwargs)
+        return op(*(arg.to(wide) if isinstance(arg, Tensor) else arg for arg in args), **kwargs)
 
     return widened
 
