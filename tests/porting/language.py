@@ -22,7 +22,7 @@ def padded_logits(model, hidden=slice(0, 3), **options):
     mask = torch.ones_like(ids)
     mask[0, hidden] = 0
     options |= {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
-    forced = [lambda ids, scores: scores.index_fill(1, ids[0, -1:] + 1, 1e4)]
+    forced = [lambda ids, scores: scores.scatter(1, (ids[:1, -1:] + 1).expand(len(ids), 1), 1e4)]
     return torch.stack(model.generate(ids, attention_mask=mask, logits_processor=forced, **options).logits)
 
 
