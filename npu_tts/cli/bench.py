@@ -117,7 +117,7 @@ def bench(
     hide_unusable_torch_npu()
     work = _work(options, embedded=url is None)
     plan = _plan(options)
-    found = result.begin(work, plan, options["label"]) | {"request": request}
+    found: Json = result.begin(work, plan, options["label"]) | {"request": request}
     runs = _embedded(str(model), work, plan, options) if url is None else _served(url, model, work, plan, options)
     try:
         for name, done, run in runs:

@@ -88,7 +88,7 @@ def format_of(path: str | os.PathLike[str]) -> str:
 
 def _seal(request: str, file_format: str, samples: np.ndarray) -> str:
     """It covers the audio too, since an editor keeps a file's comment. Of a lossy file only the length is certain."""
-    return stamp(request, hashlib.sha256(samples).hexdigest() if file_format in ("WAV", "FLAC") else len(samples))
+    return stamp(request, hashlib.sha256(samples.data).hexdigest() if file_format in ("WAV", "FLAC") else len(samples))
 
 
 @stage("audio writing")

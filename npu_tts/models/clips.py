@@ -104,7 +104,7 @@ def _is_silent(clip: Clip, peak: float) -> bool:
     width = math.ceil(clip.rate * _WINDOW_SECONDS)
     windows = clip.samples[: len(clip.samples) // width * width].reshape(-1, width)
     last_of_8_bits = peak <= 2 / 128 and len(np.unique(clip.samples)) <= 9
-    return last_of_8_bits or np.count_nonzero(windows.std(1) > _QUIET) < _LEAST_WINDOWS
+    return last_of_8_bits or int((windows.std(1) > _QUIET).sum()) < _LEAST_WINDOWS
 
 
 class ClipEncoder(ABC):
