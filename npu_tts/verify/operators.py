@@ -28,12 +28,16 @@ class Use:
         self.calls.setdefault(shapes, (first.to("meta") if first.is_floating_point() else first, *rest))
 
     def errors(self, device: torch.device) -> Iterator[forms.Error]:
-        """A warm-up is on zeros, so noise takes the place of each call's first argument."""
+        """A warm-up is on zeros, so each call's first argument is drawn from the values of the first example's."""
         yield from forms.on_examples(self.operator, self.call, self.kernel, device, graph=False)
-        generator = torch.Generator().manual_seed(0)
+        generator, example = torch.Generator().manual_seed(0), self.operator.calls(self.call)[0][0]
         for first, *rest in self.calls.values():
             if first.is_meta:
-                first = torch.randn(first.shape, generator=generator).to(first.dtype).to(device)
+                first = (
+                    example.take(torch.randint(example.numel(), first.shape, generator=generator))
+                    .to(first.dtype)
+                    .to(device)
+                )
             if attention.paged_shape(self.operator, (first, *rest)):
                 keys, values, view = rest
                 yield from attention.over_all_keys(self.kernel, first, keys, values, view, graph=False)
@@ -52,9 +56,11 @@ class Recorder(Referee):
         use = self.uses[form_path(operator, form)].setdefault(repr(call), Use(operator, call, kernel))
 
         def noted(*args: Any) -> Any:
-            if self._warming:
+            result = kernel(*args)
+            # Two right samplers may break a tie differently. The measure `picks` judges them at the model's shapes.
+            if self._warming and getattr(result, "dtype", None) != torch.long:
                 use.note(args)
-            return kernel(*args)
+            return result
 
         return noted
 

@@ -9,7 +9,9 @@ import sys
 
 import pytest
 import soundfile
+import torch
 from click.testing import CliRunner
+from safetensors.torch import load_file, save_file
 
 from npu_tts.cli.verify import verify
 from npu_tts.errors import InputError, NpuTtsError
@@ -170,3 +172,19 @@ def test_a_pickled_whisper_is_refused_where_unpickling_is_unsafe(tmp_path, monke
     monkeypatch.setattr("torch.__version__", "2.9.0")
     with pytest.raises(InputError, match=r"2\.10"):
         Listener(str(tmp_path))
+
+
+def test_an_adapter_reaches_both_paths_and_its_name_is_kept_out(checkpoint, tmp_path, monkeypatch, only_speeches):
+    model, layer = checkpoint("voxcpm2"), "base_lm.layers.1.mlp.down_proj"
+    outputs, inputs = load_file(model / "model.safetensors")[f"{layer}.weight"].shape
+    monkeypatch.chdir(tmp_path)
+    (adapter := tmp_path / "theboss").mkdir()
+    parts = {f"{layer}.lora_A": torch.randn(2, inputs), f"{layer}.lora_B": torch.randn(outputs, 2)}
+    save_file(parts, adapter / "lora_weights.safetensors")
+    (adapter / "lora_config.json").write_text('{"lora_config": {"r": 2, "alpha": 2}}')
+    for output, options in (("base", ()), ("tuned", ("--lora", "theboss"))):
+        done = invoke(model, "-o", output, "--max-frames", 2, "--flow-steps", 2, "--speeches", 1, *options)
+        assert done.exit_code == 0, done.exception
+    assert "theboss" not in (tmp_path / "tuned" / "report.json").read_text()
+    for name in ("1-fast.wav", "1-plain.wav"):
+        assert abs(read_wav(tmp_path / "base" / name) - read_wav(tmp_path / "tuned" / name)).max() > 1e-3
