@@ -295,7 +295,7 @@ def test_lora_joins_the_other_overrides(tmp_path, monkeypatch, given):
     assert json.loads(passed[3]) == {"int8": True, "lora": f"{tmp_path}/adapter"}
 
 
-def test_a_half_downloaded_hub_id_may_resume(tmp_path, monkeypatch):
+def test_a_half_downloaded_hub_id_may_resume(tmp_path, monkeypatch, caplog):
     home = tmp_path / f"models--{BASE.replace('/', '--')}"
     (home / "snapshots" / "abc").mkdir(parents=True)
     (home / "refs").mkdir()
@@ -305,10 +305,11 @@ def test_a_half_downloaded_hub_id_may_resume(tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     for others in ("cards", "packages", "environment", "imports"):
         monkeypatch.setattr(f"npu_tts.doctor.{others}.checks", lambda *args: ())
-    assert models.path_of(BASE) == home / "snapshots" / "abc"
-    preflight.examine(BASE)
+    with caplog.at_level("INFO", "npu_tts"):
+        preflight.examine(BASE)
+    assert "only partly downloaded" in caplog.text
     with pytest.raises(InputError, match="Doctor found an error"):  # nothing would complete a folder
-        preflight.examine(str(models.path_of(BASE)))
+        preflight.examine(str(home / "snapshots" / "abc"))
 
 
 @pytest.mark.parametrize(("name", "count"), [("0.6B-CustomVoice", 3), ("1.7B-VoiceDesign", 3), ("VoxCPM1.5", 5)])
