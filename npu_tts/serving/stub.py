@@ -35,8 +35,8 @@ def write(folder: Path, checkpoint: Path, architecture: str) -> None:
 
     model_type = next(kind for kind, name in ARCHITECTURES.items() if name == architecture)
     config = {"model_type": model_type, "architectures": [architecture], "max_position_embeddings": _POSITIONS}
-    (folder / "config.json").write_text(json.dumps(config | {_KEY: str(checkpoint.absolute())}))
     write_tokenizer(folder)
+    (folder / "config.json").write_text(json.dumps(config | {_KEY: str(checkpoint.absolute())}))
 
 
 def write_tokenizer(folder: Path) -> str:
@@ -48,6 +48,8 @@ def write_tokenizer(folder: Path) -> str:
     tokenizer.pre_tokenizer = ByteLevel(add_prefix_space=False)
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))
+    # vLLM looks for a config beside a tokenizer. Without one, each process logs two errors and sleeps between them.
+    (folder / "config.json").write_text(json.dumps({"model_type": "llama"}))
     return str(folder)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from npu_tts.config import document
 from npu_tts.config.document import Section
-from npu_tts.config.omni.flags import COMMAND_LINE, DRAIN_SECONDS, FILE_KEYS
+from npu_tts.config.omni.flags import COMMAND_LINE, DRAIN_SECONDS
 from npu_tts.config.omni.options import LORA
 from npu_tts.errors import InputError
 
@@ -89,16 +89,12 @@ def typed(settings: dict[str, Any]) -> dict[str, Any]:
     return {name: _parsed(settings[name]) for name in settings.keys() - set(sizes)}
 
 
-def _without(args: Sequence[str], *names: str) -> list[str]:
+def without(args: Sequence[str], *names: str) -> list[str]:
     kept = list(args)
     for name, _, place in reversed(list(_options(args))):
         if name.partition(".")[0] in names:
             del kept[place]
     return kept
-
-
-def without_file(args: Sequence[str]) -> list[str]:
-    return _without(args, *FILE_KEYS)
 
 
 def completed(args: Sequence[str], lora: Path | None) -> list[str]:
@@ -107,12 +103,12 @@ def completed(args: Sequence[str], lora: Path | None) -> list[str]:
     args = [word for arg in args for word in (arg.split("=", 1) if arg.startswith("--config=") else [arg])]
     settings = settings_of(args)
     if not settings.get("host") and not settings.get("uds"):
-        args = [*_without(args, "host"), "--host", LOOPBACK]
+        args = [*without(args, "host"), "--host", LOOPBACK]
     if lora:
         overrides = _parsed(settings.get("hf_overrides") or {})
         if not isinstance(overrides, dict) or LORA in overrides:
             raise InputError(f"With --lora, --hf-overrides must be a JSON object that has no {LORA} of its own.")
-        args = [*_without(args, "hf_overrides"), "--hf-overrides", json.dumps(overrides | {LORA: str(lora.absolute())})]
+        args = [*without(args, "hf_overrides"), "--hf-overrides", json.dumps(overrides | {LORA: str(lora.absolute())})]
     return args
 
 

@@ -67,7 +67,10 @@ class Fallback:
         if model and self._beyond_stock(model, settings, said, bool(trusts)):
             stages = [stage for stage in kept.get("stages", ()) if stage["stage_id"] == 0]
             kept |= {"pipeline": model.kind.ours, "stages": stages}
-        args = arguments.without_file(self.args)
+        args = arguments.without(self.args, *FILE_KEYS)
+        if model and len(model.kind.architectures) > 1 and "pipeline" not in kept:
+            # A flag holds for each stage. Stock's vocoder counts codes, not frames, and dies of a chunk that is longer.
+            args = arguments.without(args, "max_model_len", "max_num_batched_tokens")
         if kept:
             (folder / "safe.yaml").write_text(yaml.safe_dump(kept, sort_keys=False))
             args += ["--stage-configs-path" if "stage_args" in kept else "--deploy-config", str(folder / "safe.yaml")]

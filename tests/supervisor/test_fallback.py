@@ -64,6 +64,11 @@ def test_devices_that_only_the_server_can_read_are_kept(second_try):
     )
 
 
+def test_a_length_for_our_slots_does_not_reach_stocks_vocoder(tmp_path):
+    args, _ = Fallback.of(QWEN.hub_id, ["--max-model-len", "512", "--max-num-seqs", "1"]).plan(Wishes(), tmp_path)
+    assert args == ["--max-num-seqs", "1", "--no-trust-remote-code"]
+
+
 def test_an_old_file_keeps_its_settings_too(second_try):
     _, (talker, _) = second_try(legacy_text(talker=ACCESS | {"enforce_eager": False}), release=18)
     assert talker.pick(ACCESS) == ACCESS and talker["enforce_eager"] is True

@@ -14,7 +14,7 @@ pytestmark = [pytest.mark.server, pytest.mark.slow]
 def supervise(model, folder, *args):
     """Its status and its log. It is stopped as soon as it is ready."""
     ours = [serving_python(), "-m", "npu_tts"]
-    sizes = ["--max-num-seqs", 1, "--max-model-len", 512, "--canary-timeout", 600]
+    sizes = ["--max-num-seqs", 1, "--canary-timeout", 600]
     command = [*ours, "dry-run", "--", *ours, "serve", model, "--port", free_port(), *sizes, *args]
     variables, log = os.environ | {"HOME": str(folder), "OMP_NUM_THREADS": "1"}, []
     with subprocess.Popen(
@@ -30,10 +30,12 @@ def supervise(model, folder, *args):
 
 def test_a_model_that_never_stops_is_ready_on_neither_pipeline(checkpoint, tmp_path):
     (tmp_path / "my.yaml").write_text("stages: [{stage_id: 0, allowed_media_domains: [a.example]}]")
-    status, log = supervise(checkpoint("customvoice", frames=0), tmp_path, "--deploy-config", tmp_path / "my.yaml")
+    args = "--deploy-config", tmp_path / "my.yaml", "--max-model-len", 512
+    status, log = supervise(checkpoint("customvoice", frames=0), tmp_path, *args)
     ours, _, stock = log.partition("Trying once more")
     assert status == 1 and "\nready" not in log, log[-6000:]
-    assert "The warm-up request failed" in ours and "had not ended" in ours, ours[-6000:]
+    assert "The warm-up request failed: the model does not stop" in ours, ours[-6000:]
+    assert "Error parsing config" not in ours  # of the tokenizer's stub
     assert "on the stock pipeline" in stock and "the model does not stop" in stock, stock[-6000:]
 
 
