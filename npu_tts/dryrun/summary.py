@@ -58,8 +58,10 @@ def lines(report: Json, totals: dict[str, int], status: int = 0) -> Iterator[str
     yield f"Dry run for {report['chip']}: {counts}."
     errors, costs, notes = ([f for f in report["findings"] if f["severity"] == s] for s in ("error", "warning", "note"))
     failed = f"failed with exit status {status}"
-    if not totals["host_launches"] and status:
+    if not totals["host_launches"] and status > 128:  # a signal ended it
         yield f"The command {failed} before it launched anything on the NPU. Its own message is above."
+    elif not totals["host_launches"] and status:
+        yield f"Nothing ran on the NPU: the command {failed} first."
     elif not totals["host_launches"]:
         yield "Nothing ran on the NPU. If the program chose the CPU, name its device, or try --cuda."
     elif not errors and not costs:
