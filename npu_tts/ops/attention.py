@@ -156,7 +156,7 @@ ATTENTION = Operator(
     reference,
     (
         Form("npu_fused_infer_attention_score", fused_infer, _FUSED_INFER, _HEAD_LIMITS),
-        Form("pse_shift", shifted, _FUSED_INFER, _HEAD_LIMITS),
+        Form("pse_shift", shifted, _FUSED_INFER, _HEAD_LIMITS, variant_of="npu_fused_infer_attention_score"),
         Form("npu_incre_flash_attention", incremental, {"310P": (torch.float16,)}, _ONE_QUERY | _HEAD_LIMITS),
         Form("triton", plan, CUDA, {**_ONE_QUERY, **COMMON_HEADS, "a paged cache": lambda c: c.paged}),
         Form("torch", native, NOT_ASCEND),

@@ -61,6 +61,7 @@ class Form:
     dtypes: Mapping[str, tuple[torch.dtype, ...]]
     limits: Mapping[str, Callable[[Call], bool]] = field(default_factory=dict)
     in_graphs: bool = True  # False if `kernel` includes work that a model does once, at load
+    variant_of: str = ""  # another form that launches the same vendor kernel. To switch that name off switches off both
 
     def objection(self, call: Call) -> str | None:
         """Why this form cannot serve `call`, on hardware that it lists; None if it can."""

@@ -29,7 +29,7 @@ class Referee:
     fallbacks: list[str] = field(default_factory=list)  # each slower path that nobody asked for
 
     def against_form(self, operator: Operator, form: Form) -> str | None:
-        reason = self._against(form_path(operator, form), form.name, operator.name, FUSED)
+        reason = self._against(form_path(operator, form), form.name, form.variant_of, operator.name, FUSED)
         return reason and f"{form.name} {reason}"
 
     def against_graphs(self, function: str) -> str | None:

@@ -121,7 +121,7 @@ class TestOnThisDevice:
         view = ops.CacheView(torch.zeros(0), length, hidden if paged or tokens > 1 else None, pages)
         expected = ("reference", "aclnnSoftmax") if target.hardware == "310P" and tokens > 1 else None
         if not masks:
-            target = replace(target, referee=Referee({"npu_fused_infer_attention_score": "is switched off"}))
+            target = replace(target, referee=Referee({"attention:npu_fused_infer_attention_score": "is switched off"}))
             expected = expected if target.hardware == "310P" else ("pse_shift", "aclnnFusedInferAttentionScore")
         cache = [draw(8, page, 2, 128) for _ in "kv"]
         sizes = {"tokens": tokens, "paged": paged, **HEADS}
