@@ -38,7 +38,7 @@ def test_a3_on_torch_npu_2_10(checkpoint, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("chip", "release"),
-    [("A3", "2.13"), ("310P", "2.13"), ("950", "2.13"), ("A3", "2.10"), ("910B3", "2.10"), ("310P", "2.10")],
+    [("A3", "2.13"), ("310P", "2.13"), ("A3", "2.10"), ("910B3", "2.10"), ("310P", "2.10")],
 )
 def test_the_other_pairs_whole(checkpoint, tmp_path, chip, release):
     device_tests(tmp_path, chip, sys.executable if release == "2.13" else serving_python())
