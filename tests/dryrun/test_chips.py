@@ -10,13 +10,15 @@ from tests.support import ROOT, dry_run, serving_python
 FILES = sorted(path for path in (ROOT / "tests").rglob("test_*.py") if re.search(r"mark\.device\b", path.read_text()))
 
 
-# The grids of batch sizes and lengths are the same code on each chip, so `make test` runs them whole on one.
-CORNERS = "not (staggered_batch or every_prefill) or -3] or -257]"
+# The grids of batch sizes, lengths and arrivals are the same code on each chip, so `make test` runs them on one.
+ONE_SEED = "not solo_run or [1-"
+CORNERS = "not (staggered_batch or every_prefill or solo_run) or alone[qwen3_tts-3] or it[voxcpm-257]"
 
 
 def device_tests(folder, chip, python, chosen=""):
-    command = python, "-m", "pytest", "-xq", "-m", "device", "-k", chosen, *FILES
+    command = python, "-m", "pytest", "-xq", "--durations=12", "-m", "device", "-k", chosen, *FILES
     done, report = dry_run(folder, *command, chip=chip, python=python, cwd=ROOT)
+    print(done.stdout)
     skipped = ", 1 skipped" * (chip == "310P")  # the update of an operator that it lacks
     assert re.search(rf"^\d\d+ passed{skipped}, \d+ deselected", done.stdout, re.MULTILINE), done.stdout
     assert report["replays"] > 100
@@ -26,7 +28,7 @@ def device_tests(folder, chip, python, chosen=""):
 @pytest.mark.dryrun
 @pytest.mark.parametrize("chip", ["910B3", "310P"])
 def test_on_torch_npu_2_13(checkpoint, tmp_path, chip):
-    device_tests(tmp_path, chip, sys.executable, CORNERS * (chip != "910B3"))
+    device_tests(tmp_path, chip, sys.executable, ONE_SEED if chip == "910B3" else CORNERS)
 
 
 @pytest.mark.dryrun
@@ -38,7 +40,7 @@ def test_a3_on_torch_npu_2_10(checkpoint, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("chip", "release"),
-    [("A3", "2.13"), ("310P", "2.13"), ("A3", "2.10"), ("910B3", "2.10"), ("310P", "2.10")],
+    [(chip, release) for chip in ("910B3", "A3", "310P") for release in ("2.10", "2.13")],
 )
-def test_the_other_pairs_whole(checkpoint, tmp_path, chip, release):
+def test_every_pair_whole(checkpoint, tmp_path, chip, release):
     device_tests(tmp_path, chip, sys.executable if release == "2.13" else serving_python())
