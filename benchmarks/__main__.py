@@ -17,10 +17,10 @@ from pathlib import Path
 import click
 
 from benchmarks import piper_cpu, tables
+from benchmarks.comparison import Comparison
 from benchmarks.contenders import SERVED
-from benchmarks.entrant import ROOT, Entrant, Setting
-from benchmarks.heat import Heat
 from benchmarks.plan import MODELS, PARTS, TITLES, Part
+from benchmarks.process import ROOT, ContenderProcess, Setting
 from npu_tts.bench import facts
 from npu_tts.bench.result import check_writable, write
 from npu_tts.bench.traces import Json
@@ -84,14 +84,16 @@ def compare(part: Part, field: Field, setting: Setting, rounds: int, deadline: f
     for models in [list(field)] if part.name == "gpu" else [[model] for model in field]:
         logger.info("%s: %s", part.name, "; ".join(f"{model} with {', '.join(field[model])}" for model in models))
         with ExitStack() as stack:
-            entrants = [
-                stack.enter_context(closing(Entrant(name, model, part, folders[model], setting)))
+            processes = [
+                stack.enter_context(closing(ContenderProcess(name, model, part, folders[model], setting)))
                 for model in models
                 for name in field[model]
             ]
-            heat = Heat(part, entrants, deadline)
-            heat.run(rounds)
-        yield {model: {e.name: record for e, record in heat.records.items() if e.model == model} for model in models}
+            comparison = Comparison(part, processes, deadline)
+            comparison.run(rounds)
+        yield {
+            model: {e.name: record for e, record in comparison.records.items() if e.model == model} for model in models
+        }
 
 
 @click.command(context_settings={"show_default": True, "help_option_names": ["-h", "--help"]})

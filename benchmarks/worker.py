@@ -54,9 +54,9 @@ def main(name: str, checkpoint: str, device: str, dtype: str) -> None:
     speak, about = load(folder, device, dtype), {"versions": facts.versions(*_PEERS), "gpu": None}
     around: Callable[[int], AbstractContextManager[Any]] = nullcontext
     if device == "npu" and name == "makers" and contenders.is_qwen(folder):  # the others are content with zeros
-        from benchmarks.rehearsal import Rehearsal
+        from benchmarks.recorded_reads import RecordedReads
 
-        around = Rehearsal(load(folder, "cpu", "float32")).prompting
+        around = RecordedReads(load(folder, "cpu", "float32")).prompting
     if device == "cuda":
         about["gpu"] = sys.modules["torch"].cuda.get_device_name()
     gc.freeze()  # a collection that walked all of torch and transformers would outlast a whole run of ours

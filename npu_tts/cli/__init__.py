@@ -22,6 +22,12 @@ class _Commands(click.Group):
         name = cmd_name.replace("-", "_")
         return getattr(import_module(f"npu_tts.cli.{name}"), name) if cmd_name in _COMMANDS else None
 
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        """click would cut each summary to one line."""
+        commands = {name: command for name in _COMMANDS if (command := self.get_command(ctx, name))}
+        with formatter.section("Commands"):
+            formatter.write_dl([(name, command.get_short_help_str(limit=200)) for name, command in commands.items()])
+
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="npu-tts")

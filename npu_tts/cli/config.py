@@ -99,7 +99,7 @@ def resolve(
         resolution = sglang.resolve(model, hardware, _sglang_release(sglang_omni_version), profile, numbers)
     elif known:
         release = hosts.find_release(omni_version, assumed)
-        resolution = omni.resolve(known, hardware, release, omni.Wishes(profile, numbers), served_as=model)
+        resolution = omni.resolve(known, hardware, release, omni.Overrides(profile, numbers), served_as=model)
     else:
         raise InputError(
             f"{model} is not a model that npu-tts knows. Give a downloaded folder or one of: "

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from npu_tts.config.omni import Wishes
+from npu_tts.config.omni import Overrides
 from npu_tts.config.resolution import PROFILES
 from npu_tts.platform.hardware import parse_devices
 from npu_tts.supervisor import Deadlines, supervise
@@ -41,15 +41,15 @@ def serve(
     """
     if model.startswith("-"):
         raise click.UsageError("Give MODEL before vLLM's arguments.")
-    wishes = Wishes.of_environment()
+    overrides = Overrides.of_environment()
     if profile:
-        wishes = replace(wishes, profile=profile, explicit_profile=True)
+        overrides = replace(overrides, profile=profile, explicit_profile=True)
     if devices:
-        wishes = replace(wishes, devices=parse_devices(devices))
+        overrides = replace(overrides, devices=parse_devices(devices))
     status = supervise(
         model,
         [arg for arg in args if arg != "--omni"],
-        wishes,
+        overrides,
         Deadlines(start_timeout, canary_timeout),
         lambda where: click.echo(f"ready: {where}"),
         checks=not no_preflight,

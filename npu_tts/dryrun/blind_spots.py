@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from npu_tts.dryrun import findings, habits
+from npu_tts.dryrun import antipatterns, findings
 from npu_tts.dryrun.values import leaves, on_device
 
 aten = torch.ops.aten
@@ -20,10 +20,10 @@ _AUTOCAST = Key.AutocastPrivateUse1  # type: ignore[attr-defined]
 # Outside inference mode torch-npu launches these, or takes them apart, at autograd's level, which is above any mode.
 _RECURRENT = (aten.lstm.input, aten.lstm.data, aten.lstm_cell.default, aten.gru.input)
 _INSPECTED: dict[Any, Callable[..., None]] = {
-    aten.scaled_dot_product_attention.default: habits.attention,
-    aten.gru.data: habits.packed_input,
-    aten.rnn_tanh.data: habits.packed_input,
-    aten.rnn_relu.data: habits.packed_input,
+    aten.scaled_dot_product_attention.default: antipatterns.attention,
+    aten.gru.data: antipatterns.packed_input,
+    aten.rnn_tanh.data: antipatterns.packed_input,
+    aten.rnn_relu.data: antipatterns.packed_input,
 }
 _ABOVE_AUTOGRAD = (aten.one_hot.default, *_RECURRENT, *_INSPECTED)
 

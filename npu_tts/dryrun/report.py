@@ -13,14 +13,13 @@ from typing import Any
 
 from npu_tts.dryrun import findings, ledger, summary
 from npu_tts.dryrun.budget import Budget
-from npu_tts.dryrun.kinds import CANNOT_SEE, KINDS
+from npu_tts.dryrun.kinds import CANNOT_SEE
 from npu_tts.errors import NpuTtsError
 from npu_tts.platform.host import DRY_RUN_VARIABLE, in_dry_run
 from npu_tts.platform.outputs import write_text
 
 FORMAT_VERSION = 1
 TOTALS = ("host_launches", "replays", "device_kernels", "syncs", "cpu_fallbacks", "graphs")
-FIXES = {name: kind.fix for name, kind in KINDS.items()}
 COUNTERS_FILE = "counters"
 STEPS_VARIABLE = "NPU_TTS_DRY_RUN_STEPS"
 MODULE, STEP = "module", "step"  # tables of the ledger

@@ -11,11 +11,11 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from npu_tts.dryrun import (
+    antipatterns,
     blind_spots,
     capture,
     findings,
     generators,
-    habits,
     limits,
     runtime,
     sabotage,
@@ -79,7 +79,7 @@ def _through_torch_npu(op: Any, args: Any, kwargs: dict[str, Any], values_follow
     except BaseException as error:
         seen, result = runtime.library.standin_leave(), _UNUSABLE
         if capture.capturing():
-            habits.refused_in_capture(error)
+            antipatterns.refused_in_capture(error)
             raise
         if not (values_follow and seen & runtime.DOWNLOADED and op.namespace == "aten" and type(error) in _CHECKS):
             raise
@@ -88,7 +88,7 @@ def _through_torch_npu(op: Any, args: Any, kwargs: dict[str, Any], values_follow
     if seen:
         if seen & (runtime.REFUSED | runtime.LEGACY):
             limits.check(op, args, seen)
-        habits.after_torch_npu(op, seen)
+        antipatterns.after_torch_npu(op, seen)
     return _UNUSABLE if instead or (seen & runtime.SIZED and sized.is_replaced(op)) else result
 
 
@@ -105,8 +105,8 @@ def _with_values(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     instead = sized.prepare(op, args, kwargs) if op.overloadpacket in sized.OPERATORS else None
     result = _through_torch_npu(op, args, kwargs, True, instead)
     outputs = list(leaves(result))
-    habits.in_call(op, args, kwargs, outputs[0] if outputs else None)
-    if result is _UNUSABLE or habits.is_an_integer_window(op, result):  # of a real fault, the CPU complains too
+    antipatterns.in_call(op, args, kwargs, outputs[0] if outputs else None)
+    if result is _UNUSABLE or antipatterns.is_an_integer_window(op, result):  # of a real fault, the CPU complains too
         return sized.from_cpu(op, args, kwargs, generators.after_draw(twin, op.overloadpacket))
     if op.is_view and outputs[0].untyped_storage().data_ptr() == args[0].untyped_storage().data_ptr():
         return result  # contiguous() or to(), which had nothing to copy
@@ -146,7 +146,7 @@ class Shadow(TorchDispatchMode):
         elif route is _Route.NO_VALUES:
             result = _through_torch_npu(op, args, kwargs, values_follow=False)
             if op is aten.lift_fresh.default:
-                habits.made_from_host_data(result)
+                antipatterns.made_from_host_data(result)
         elif route is _Route.UNTOUCHED:
             result = op(*args, **kwargs)
         else:
@@ -202,12 +202,12 @@ def attach() -> tuple[Shadow, torch.library.Library]:
     if hasattr(TorchDispatchMode, "_should_skip_dynamo"):  # 2.10 hides no mode from dynamo
         after_import("torch._dynamo")(_hide_from_dynamo)
     npu = torch.get_device_module("npu")
-    capture.attach(npu, habits.capture_ends)
+    capture.attach(npu, antipatterns.capture_ends)
     generators.attach(npu)
     limits.attach()
     spans.attach()
     transfer.attach(torch)
     for owner in (npu, npu.Stream, npu.Event):
-        follow(owner, "synchronize", habits.synchronized)
+        follow(owner, "synchronize", antipatterns.synchronized)
     runtime.library.standin_attach()
     return Shadow().__enter__(), blind_spots.attach(Shadow)

@@ -10,7 +10,7 @@ import torch
 from npu_tts.errors import InputError
 from npu_tts.ops import Target
 from npu_tts.ops.contract import TRITON, dtype_name
-from npu_tts.ops.referee import Referee
+from npu_tts.ops.policy import FastPathPolicy
 from npu_tts.ops.triton.runners import StandIn, Triton, installed
 from npu_tts.platform.chips import family_of
 from npu_tts.platform.host import has_card, in_dry_run
@@ -49,7 +49,7 @@ def _device(name: str | torch.device | None) -> torch.device:
     return torch.device(kind, int(index) if index else torch.get_device_module(kind).current_device())
 
 
-def triton_runner(place: torch.device, hardware: str, wanted: bool, referee: Referee) -> Triton | StandIn | str:
+def triton_runner(place: torch.device, hardware: str, wanted: bool, policy: FastPathPolicy) -> Triton | StandIn | str:
     """What runs our Triton kernels, or why nothing does."""
     setting = os.environ.get(TRITON_VARIABLE, "").strip() or "1"
     if setting not in ("0", "1"):
@@ -63,7 +63,7 @@ def triton_runner(place: torch.device, hardware: str, wanted: bool, referee: Ref
 
         return StandIn(launch_triton)
     if isinstance(found := installed(place), str):
-        referee.fallbacks.append(found)
+        policy.fallbacks.append(found)
     return found
 
 
@@ -74,13 +74,13 @@ def open_target(
     triton: bool = True,
     int8: bool = False,
     nz: bool | None = None,
-    referee: Referee | None = None,
+    policy: FastPathPolicy | None = None,
 ) -> Target:
     """With no device, the first of npu, cuda and cpu that is there. With no dtype, the usual one for it."""
     for option, value in zip(TARGET_OPTIONS, (fused, triton, int8, False if nz is None else nz), strict=True):
         if value not in (True, False):
             raise InputError(f"{option} must be true or false, not {value!r}.")
-    place, referee = _device(device), referee or Referee()
+    place, policy = _device(device), policy or FastPathPolicy()
     if nz and place.type != "npu":
         raise InputError(f"NZ is a weight layout of Ascend, and the device is {place.type}. Leave that option out.")
     if place.type == "npu":
@@ -92,7 +92,7 @@ def open_target(
         family = family_of(npu.get_device_name(place))
         hardware, dtypes = family.name, family.dtypes
         if family.plain and fused:
-            referee.fallbacks.append(f"npu-tts has no fast path for the chip {npu.get_device_name(place)}")
+            policy.fallbacks.append(f"npu-tts has no fast path for the chip {npu.get_device_name(place)}")
     else:
         hardware, dtypes = place.type, _DTYPES[place.type]
 
@@ -100,8 +100,8 @@ def open_target(
     name = dtypes[0] if name == "auto" else _DTYPE_ALIASES.get(name, name)
     if name not in dtypes:
         raise InputError(f"{hardware} cannot run the dtype {name}. Use one of: {', '.join(dtypes)}.")
-    runner = triton_runner(place, hardware, triton and fused, referee)
-    return Target(place, getattr(torch, name), hardware, fused, [], runner, int8, nz, referee)
+    runner = triton_runner(place, hardware, triton and fused, policy)
+    return Target(place, getattr(torch, name), hardware, fused, [], runner, int8, nz, policy)
 
 
 @contextmanager

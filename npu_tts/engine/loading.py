@@ -11,7 +11,7 @@ import torch
 from npu_tts.engine.device import open_target
 from npu_tts.engine.engine import Engine
 from npu_tts.engine.selfcheck.judge import Ruling, rule
-from npu_tts.engine.selfcheck.order import E, Order
+from npu_tts.engine.selfcheck.spec import E, EngineSpec
 from npu_tts.engine.selfcheck.switches import Switches
 from npu_tts.engine.selfcheck.verdicts import MEMORY_ADVICE, brief, out_of_memory
 from npu_tts.engine.synthesizer import Synthesizer, prepare
@@ -39,13 +39,13 @@ def open_checked(
 ) -> E:
     """`build(folder, target, **settings)`, on those of `target`'s fast paths that pass the self-check."""
     started, switches = time.perf_counter(), Switches.read(self_check, strict, off)
-    order = Order.of(build, folder, target, settings, switches.off)
-    ruling = rule(order, switches)
-    target = order.target(ruling.referee)
+    spec = EngineSpec.of(build, folder, target, settings, switches.off)
+    ruling = rule(spec, switches)
+    target = spec.target(ruling.policy)
     _refuse_fallbacks(switches, target)
     before_engine = time.perf_counter() - started - (ruling.seconds or 0)
     try:
-        engine = order.engine(target)
+        engine = spec.engine(target)
     except RuntimeError as error:
         if target.device.type == "cpu" or isinstance(error, NpuTtsError):
             raise
@@ -58,8 +58,8 @@ def open_checked(
 
 
 def _refuse_fallbacks(switches: Switches, target: Target) -> None:
-    if switches.strict and target.referee.fallbacks:
-        found = "".join(f"\n  {fallback}" for fallback in dict.fromkeys(target.referee.fallbacks))
+    if switches.strict and target.policy.fallbacks:
+        found = "".join(f"\n  {fallback}" for fallback in dict.fromkeys(target.policy.fallbacks))
         raise NpuTtsError(f"Strict mode allows no fallback. Switch these paths off by name, or leave it:{found}")
 
 

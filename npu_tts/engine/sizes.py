@@ -23,6 +23,6 @@ def check_sizes(slots: int, max_length: int, chunk: int) -> None:
 def plan_graphs(
     target: Target, slots: int, max_length: int, chunk: int, graphs: bool, stage_graphs: bool = False
 ) -> tuple[GraphPool, Buckets]:
-    pool = GraphPool(target.device, None if graphs else 0, stage_graphs, target.referee)
+    pool = GraphPool(target.device, None if graphs else 0, stage_graphs, target.policy)
     capacity = -(-max_length // LENGTH_STEP) * LENGTH_STEP
     return pool, Buckets.plan(slots, capacity, chunk, pool.limit)

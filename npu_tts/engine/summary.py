@@ -21,7 +21,7 @@ def describe(title: str, target: Target, pool: GraphPool, buckets: Buckets) -> s
     lines = [
         f"{title} on {target.device} ({target.hardware}), {dtype_name(target.dtype)}, "
         f"{buckets.slots} x {buckets.capacity} positions",
-        f"  {'self-check':<18}{target.referee.summary}",
+        f"  {'self-check':<18}{target.policy.summary}",
         f"  {'Triton':<18}{target.triton}",
     ]
     for (operator, form, reason), where in sorted(sites.items()):
@@ -46,8 +46,8 @@ def setup(target: Target, pool: GraphPool, buckets: Buckets) -> dict[str, Any]:
         "chunk_frames": buckets.chunks[-1],
         "fused": target.fused,
         "triton": str(target.triton),
-        "self_check": target.referee.summary,
-        "fallbacks": [*dict.fromkeys(target.referee.fallbacks)],
+        "self_check": target.policy.summary,
+        "fallbacks": [*dict.fromkeys(target.policy.fallbacks)],
         "int8": target.int8,
         "stage_graphs": pool.stage_graphs,
         "operators": [dict(zip(("operator", "form", "reason"), form, strict=True)) for form in forms],

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 _SHORTEST = 256
-# A prompt is read in stretches of the long size. One that fits the short size, as a sentence does, takes that.
-SHORT_STRETCH, LONG_STRETCH = 64, 256
+# A prompt is read in chunks of the long size. One that fits the short size, as a sentence does, takes that.
+SHORT_PREFILL, LONG_PREFILL = 64, 256
 
 
 def _ladder(first: int, last: int, factor: int) -> tuple[int, ...]:
@@ -21,7 +21,7 @@ def _at_least(sizes: tuple[int, ...], needed: int) -> int:
 
 
 @dataclass(frozen=True)
-class Stretch:
+class PrefillChunk:
     """The part of a prompt that one prefill call reads."""
 
     span: slice
@@ -60,15 +60,15 @@ class Buckets:
     def length(self, positions: int) -> int:
         return _at_least(self.lengths, positions)
 
-    def stretches(self, positions: int) -> list[Stretch]:
-        size = SHORT_STRETCH if positions <= SHORT_STRETCH else LONG_STRETCH
+    def prefill_chunks(self, positions: int) -> list[PrefillChunk]:
+        size = SHORT_PREFILL if positions <= SHORT_PREFILL else LONG_PREFILL
         spans = (slice(start, min(start + size, positions)) for start in range(0, positions, size))
-        return [Stretch(span, size, self.length(span.stop)) for span in spans]
+        return [PrefillChunk(span, size, self.length(span.stop)) for span in spans]
 
-    def every_stretch(self) -> list[Stretch]:
-        """One of each shape that `stretches` can give."""
-        longest_first = [Stretch(slice(0, 1), LONG_STRETCH, length) for length in reversed(self.lengths)]
-        return [*longest_first, *self.stretches(1)]
+    def prefill_shapes(self) -> list[PrefillChunk]:
+        """One of each shape that `prefill_chunks` can give."""
+        longest_first = [PrefillChunk(slice(0, 1), LONG_PREFILL, length) for length in reversed(self.lengths)]
+        return [*longest_first, *self.prefill_chunks(1)]
 
     def chunk_within(self, frames: int) -> int:
         return max(size for size in self.chunks if size <= frames)

@@ -97,13 +97,13 @@ class Graphed:
         distinct = {_signature(example): example for example in examples}
         with self.pool.timing("warm_up"):
             self._buckets: dict[Hashable, _Bucket] = {
-                key: self.pool.referee.warm_up(self.name, partial(_Bucket, function, example, self.pool))
+                key: self.pool.policy.warm_up(self.name, partial(_Bucket, function, example, self.pool))
                 for key, example in distinct.items()
             }
         if self.pool.grant(self.name, sum(bucket.graphs for bucket in self._buckets.values())):
             with self.pool.timing("capture"):
                 for bucket in self._buckets.values():
-                    self.pool.referee.capture(self.name, partial(bucket.capture, self.pool), bucket.graphs)
+                    self.pool.policy.capture(self.name, partial(bucket.capture, self.pool), bucket.graphs)
 
     @torch.inference_mode()
     def __call__(self, *args: Any) -> Any:

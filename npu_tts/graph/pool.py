@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 
 from npu_tts.errors import NpuTtsError
-from npu_tts.ops.referee import GRAPHS, Referee, graph_path
+from npu_tts.ops.policy import GRAPHS, FastPathPolicy, graph_path
 from npu_tts.platform.chips import family_of
 
 T = TypeVar("T")
@@ -32,7 +32,7 @@ class GraphPool:
 
     `limit` bounds their number. It defaults to what the chip can hold; 0 keeps everything eager. With
     `stage_graphs`, a function gets a graph for each of its stages, so that a profiler can tell them apart. The
-    `referee` may keep a function eager, or lower the limit.
+    `policy` may keep a function eager, or lower the limit.
     """
 
     def __init__(
@@ -40,9 +40,9 @@ class GraphPool:
         device: torch.device | str,
         limit: int | None = None,
         stage_graphs: bool = False,
-        referee: Referee | None = None,
+        policy: FastPathPolicy | None = None,
     ) -> None:
-        self.device, self.stage_graphs, self.referee = torch.device(device), stage_graphs, referee or Referee()
+        self.device, self.stage_graphs, self.policy = torch.device(device), stage_graphs, policy or FastPathPolicy()
         self.seconds = {"capture": 0.0, "warm_up": 0.0}  # that the host has spent on each so far
         self.grants: list[Grant] = []
         self._api: Any = torch.get_device_module(self.device)
@@ -52,7 +52,7 @@ class GraphPool:
         elif limit is None:
             on_ascend = self.device.type == "npu"
             limit = family_of(self._api.get_device_name(self.device)).max_graphs if on_ascend else _MAX_CUDA_GRAPHS
-        found = 0 if GRAPHS in self.referee.barred else self.referee.graph_limit
+        found = 0 if GRAPHS in self.policy.barred else self.policy.graph_limit
         self._wanted, self.limit = limit > 0, limit if found is None else min(limit, found)
 
     def grant(self, name: str, graphs: int) -> bool:
@@ -62,9 +62,9 @@ class GraphPool:
             reason = f"no graphs on {self.device.type}"
         elif not self._wanted:
             reason = "graphs are switched off"
-        elif not (reason := self.referee.against_graphs(name) or "") and graphs > left:
+        elif not (reason := self.policy.against_graphs(name) or "") and graphs > left:
             reason = f"needs {graphs} of the {self.limit} graphs allowed, {left} are left"
-            self.referee.fallbacks.append(f"{graph_path(name)} {reason}")
+            self.policy.fallbacks.append(f"{graph_path(name)} {reason}")
         self.grants.append(Grant(name, 0 if reason else graphs, reason))
         return not reason
 

@@ -92,5 +92,5 @@ def _for_ascend(target: ops.Target, site: str, weight: Tensor) -> Tensor:
         target.note("weights", site, "NZ")
     else:
         target.note("weights", site, "ND", declined := "torch-npu declined the cast to NZ")
-        target.referee.fallbacks.append(declined)
+        target.policy.fallbacks.append(declined)
     return weight

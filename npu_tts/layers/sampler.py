@@ -70,9 +70,9 @@ class Sampler:
 
     def rows(self, packed: Tensor, uniform: Tensor) -> Rows:
         """`uniform` is (batch, draws * noise_width) fp32 in [0, 1)."""
-        coldness, top_k, top_p, penalty, noisy = packed
+        inverse_temperature, top_k, top_p, penalty, noisy = packed
         noise = self._gumbel(uniform, noisy).split(self.noise_width, 1)
-        return Rows(ops.Settings(coldness, top_k.int(), top_p), penalty[:, None], noise)
+        return Rows(ops.Settings(inverse_temperature, top_k.int(), top_p), penalty[:, None], noise)
 
     def __call__(self, logits: Tensor, rows: Rows, draw: int = 0, guards: ops.Guards | None = None) -> Tensor:
         """logits (batch, vocabulary) to (batch,) ids."""

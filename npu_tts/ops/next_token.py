@@ -18,7 +18,7 @@ from npu_tts.ops.contract import TRITON, Call, Draw, Form, Kernel, Launch, Opera
 class Settings(NamedTuple):
     """Each is (batch,)."""
 
-    coldness: Tensor  # 1 / temperature
+    inverse_temperature: Tensor  # 1 / temperature
     top_k: Tensor  # int32; below 1 is off
     top_p: Tensor
 
@@ -34,10 +34,10 @@ def penalise(logits: Tensor, factors: Tensor) -> Tensor:
 
 
 def _in_steps(draw: Kernel, logits: Tensor, settings: Settings, noise: Tensor, guards: Guards | None) -> Tensor:
-    coldness, top_k, top_p = settings
+    inverse_temperature, top_k, top_p = settings
     if guards is None:
-        return draw(logits * coldness[:, None], top_k, top_p, noise)  # fp32 from here on
-    scores = (penalise(logits.float(), guards.factors) + guards.bans) * coldness[:, None]
+        return draw(logits * inverse_temperature[:, None], top_k, top_p, noise)  # fp32 from here on
+    scores = (penalise(logits.float(), guards.factors) + guards.bans) * inverse_temperature[:, None]
     if top_k.is_cpu and min(top_k.tolist()) > 0:  # the CPU may read the settings
         return draw(scores, top_k, top_p, noise)
     # The vendor's filter has no "off" for a row, so the whole batch is filtered both ways.

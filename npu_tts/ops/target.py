@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from npu_tts.ops.contract import Call, Form, Kernel, Operator
-from npu_tts.ops.referee import Referee
+from npu_tts.ops.policy import FastPathPolicy
 from npu_tts.ops.triton.runners import StandIn, Triton
 
 
@@ -31,7 +31,7 @@ class Target:
     triton: Triton | StandIn | str = "Triton is switched off"  # what runs our kernels, or why nothing does
     int8: bool = False  # for the weights that a frame reads many times
     nz: bool | None = None  # Ascend's tiled weight layout; None leaves it to the chip
-    referee: Referee = field(default_factory=Referee)
+    policy: FastPathPolicy = field(default_factory=FastPathPolicy)
 
     def choose(self, operator: Operator, site: str, dtype: torch.dtype | None = None, **sizes: int) -> Kernel:
         """The best form of `operator` whose contract holds here. The choice is noted in `choices`."""
@@ -58,17 +58,17 @@ class Target:
 
     def runnable(self, operator: Operator, form: Form, call: Call) -> Kernel | str:
         """The form as a function, or why it may not be used."""
-        if barred := self.referee.against_form(operator, form):
+        if barred := self.policy.against_form(operator, form):
             return barred
         if form.name != "triton":
-            return self.referee.admit(operator, form, call, form.kernel)
+            return self.policy.admit(operator, form, call, form.kernel)
         if isinstance(self.triton, str):
             return self.triton
         # With no self-check, a kernel that nobody has run on this chip still gets a trial, in this process.
-        if not self.referee.checked and (fault := self.triton.fault(operator, form, call)):
-            self.referee.fallbacks.append(f"{operator.name}: {fault}")
+        if not self.policy.checked and (fault := self.triton.fault(operator, form, call)):
+            self.policy.fallbacks.append(f"{operator.name}: {fault}")
             return fault
-        return self.referee.admit(operator, form, call, self.triton.bind(operator, form))
+        return self.policy.admit(operator, form, call, self.triton.bind(operator, form))
 
     def note(self, operator: str, site: str, form: str, reason: str = "") -> None:
         if (choice := Choice(operator, site, form, reason)) not in self.choices:

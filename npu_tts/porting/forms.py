@@ -11,7 +11,7 @@ from npu_tts.engine.device import triton_runner
 from npu_tts.ops import Target
 from npu_tts.ops.compare import distance
 from npu_tts.ops.contract import Call, Form, Kernel, Operator
-from npu_tts.ops.referee import Referee
+from npu_tts.ops.policy import FastPathPolicy
 from npu_tts.ops.triton.runners import precise
 from npu_tts.platform.chips import family_of
 
@@ -56,7 +56,7 @@ def choose(operator: Operator, device: torch.device, dtype: torch.dtype, **sizes
     key = (operator.name, device, dtype, *sizes.items())
     if key not in _chosen:
         chip = hardware(device)
-        target = _TriedTarget(device, dtype, chip, triton=triton_runner(device, chip, True, Referee()))
+        target = _TriedTarget(device, dtype, chip, triton=triton_runner(device, chip, True, FastPathPolicy()))
         with torch.device("cpu"):  # for the trial's examples, whatever the user's default is
             kernel = _on(device, target.choose)(operator, "", **sizes)
         choice = target.choices[-1]

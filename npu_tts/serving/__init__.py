@@ -10,8 +10,6 @@ from npu_tts.platform.variables import is_on
 
 logger = logging.getLogger(__name__)
 
-OMNI_RELEASE = f"0.{releases.MAIN}"
-
 
 def _log_with_vllm() -> None:
     """vLLM sets up only its own logger, so the engine's reports would go nowhere."""

@@ -15,7 +15,7 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 from npu_tts.config import models
-from npu_tts.config.omni import Flags, Wishes, schema
+from npu_tts.config.omni import Flags, Overrides, schema
 from npu_tts.config.omni.complete import Completed
 from npu_tts.config.omni.flags import DRAIN_SECONDS, FILE_KEYS, without_written
 from npu_tts.config.omni.startup import Startup, files_in
@@ -47,7 +47,7 @@ def choose(model_name: str, settings: dict[str, Any], speech_api: bool) -> dict[
     model = models.found(bare) if bare else _model(model_name, revision)
     if model is None or len(given) > 1 or given == [os.environ.get(_WRITTEN)]:  # upstream refuses two files
         return {}
-    startup = Startup.of(_with_options(model), settings, replace(Wishes.of_environment(), stock=not speech_api))
+    startup = Startup.of(_with_options(model), settings, replace(Overrides.of_environment(), stock=not speech_api))
     cards = _hardware(shared=settings.get("stage_id") is not None)
     typed = settings if release in schema.DEPLOY else without_defaults(settings)
     flags = Flags.among(typed, _engine_flags() if release in WITH_OUR_PIPELINE else frozenset())

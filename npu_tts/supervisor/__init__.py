@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from npu_tts.config.omni import Wishes
+from npu_tts.config.omni import Overrides
 from npu_tts.config.omni.startup import Startup, files_in
 from npu_tts.errors import InputError, NpuTtsError
 from npu_tts.supervisor import arguments, preflight
@@ -31,19 +31,19 @@ def _vllm() -> str:
     return found
 
 
-def _profile(model_name: str, args: Sequence[str], wishes: Wishes) -> str:
+def _profile(model_name: str, args: Sequence[str], overrides: Overrides) -> str:
     """That of a server which is up, and so has downloaded its model."""
     settings = arguments.settings_of(args)
     if model := preflight.known(model_name, settings):
         with suppress(InputError):  # with the plugin off, the file was vLLM-Omni's to judge
-            return Startup.of(model, settings, wishes).wishes.profile
-    return wishes.profile
+            return Startup.of(model, settings, overrides).overrides.profile
+    return overrides.profile
 
 
 def supervise(
     model: str,
     args: Sequence[str],
-    wishes: Wishes,
+    overrides: Overrides,
     deadlines: Deadlines,
     on_ready: Callable[[str], None],
     checks: bool = True,
@@ -58,20 +58,20 @@ def supervise(
     preflight.check_free(endpoint)
     if checks:
         preflight.examine(model)
-    devices = preflight.lint(model, settings, wishes) if checks else wishes.devices
+    devices = preflight.lint(model, settings, overrides) if checks else overrides.devices
     if endpoint.local_host != endpoint.host and not endpoint.socket_path and not endpoint.api_key:
         logger.warning("The server will listen on every interface, and has no --api-key.")
 
-    def attempt(args: Sequence[str], wishes: Wishes) -> int:
-        ours = {"NPU_TTS_DEVICES": ",".join(map(str, wishes.devices))}
-        if wishes.names_profile:
-            ours["NPU_TTS_PROFILE"] = wishes.profile
+    def attempt(args: Sequence[str], overrides: Overrides) -> int:
+        ours = {"NPU_TTS_DEVICES": ",".join(map(str, overrides.devices))}
+        if overrides.names_profile:
+            ours["NPU_TTS_PROFILE"] = overrides.profile
         try:
             return Attempt(lambda: preflight.known(model, settings), endpoint, deadlines).run(
                 [*command, *args],
                 os.environ | ours,
                 lambda proved: on_ready(
-                    f"{endpoint}, profile {_profile(model, args, wishes)}{', unproved' * (not proved)}"
+                    f"{endpoint}, profile {_profile(model, args, overrides)}{', unproved' * (not proved)}"
                 ),
             )
         except Failure as failure:
@@ -81,19 +81,19 @@ def supervise(
 
     second = Fallback.of(model, args)
     try:
-        return attempt(args, wishes)
+        return attempt(args, overrides)
     except Failure as failure:
-        if not fallback or (wishes.profile == "safe" and not files_in(settings)):
+        if not fallback or (overrides.profile == "safe" and not files_in(settings)):
             raise
         first = failure
     with tempfile.TemporaryDirectory(prefix="npu-tts-") as folder:
         try:
-            args, wishes = second.plan(replace(wishes, devices=devices), Path(folder))
+            args, overrides = second.plan(replace(overrides, devices=devices), Path(folder))
         except NpuTtsError as error:
             raise NpuTtsError(f"{first} There is no second try. {error}") from None
         kept = " It replaces your config file's tuning, and keeps its other settings." * bool(files_in(settings))
         logger.warning("Trying once more, on the safe profile, which is slower.%s", kept)
         try:
-            return attempt(args, wishes)
+            return attempt(args, overrides)
         except NpuTtsError as failure:
             raise NpuTtsError(f"The safe profile failed too. {failure}") from None

@@ -9,7 +9,7 @@ import yaml
 
 from npu_tts.config import bundled, document, models
 from npu_tts.config.document import Place, Section, plain
-from npu_tts.config.omni import Flags, Wishes, deployment, options, schema
+from npu_tts.config.omni import Flags, Overrides, deployment, options, schema
 from npu_tts.config.omni.case import PARALLEL_SIZES, devices_of
 from npu_tts.config.omni.flags import FILE_KEYS
 from npu_tts.config.omni.startup import files_in
@@ -48,7 +48,7 @@ class Fallback:
             return cls(model_name, args, None, error)
         return cls(model_name, args, file)
 
-    def plan(self, wishes: Wishes, folder: Path) -> tuple[list[str], Wishes]:
+    def plan(self, overrides: Overrides, folder: Path) -> tuple[list[str], Overrides]:
         """Writes any file that it needs into `folder`. Raises NpuTtsError if a setting would be lost."""
         if self.unreadable:
             raise NpuTtsError(f"The settings of your config file cannot be carried over: {self.unreadable}")
@@ -57,7 +57,7 @@ class Fallback:
         file = None if self.file and model and bundled.original(self.file.files[0], model) else self.file
         first = file.stages.get(0) if file else None
         if first and first.pick(("devices", "num_replicas")) and type(first.get("num_replicas", 1)) is int:
-            wishes = replace(wishes, devices=tuple(dict.fromkeys(devices_of(first) or wishes.devices)))
+            overrides = replace(overrides, devices=tuple(dict.fromkeys(devices_of(first) or overrides.devices)))
         kept = _kept(file) if file else {}
         if kept and not (model and preflight.plugin_is_on()):
             raise NpuTtsError("The safe profile is not in effect for this server, and would lose your config file.")
@@ -78,7 +78,7 @@ class Fallback:
             args += [f"--{key.replace('_', '-')}=" for key in FILE_KEYS if settings.get(key)]
         if not trusts and "trust_remote_code" not in settings:  # the stock stages' configs turn it on
             args.append("--no-trust-remote-code")
-        return args, replace(wishes, profile="safe")
+        return args, replace(overrides, profile="safe")
 
     def _beyond_stock(self, model: models.Model, settings: dict[str, Any], said: Section, trusts: bool) -> bool:
         """Whether only our own plain path can serve this as it was asked for.
@@ -112,10 +112,10 @@ def _kept(file: deployment.Deployment) -> dict[str, Any]:
 
 def _of_stage(stage: Section) -> dict[str, Any]:
     given = stage.section("hf_overrides")
-    overrides = plain(given.without(*options.ENGINE, RUNTIME_CONFIG))
+    hf_overrides = plain(given.without(*options.ENGINE, RUNTIME_CONFIG))
     if lora := options.lora_in(given):
-        overrides[options.LORA] = lora
+        hf_overrides[options.LORA] = lora
     kept = stage.without(*_TUNING, "hf_overrides")
     if "${" in str(stage.get("devices")):  # only the server can tell which those are
         kept = kept.under(stage.pick(("devices", "num_replicas")))
-    return plain(kept) | ({"hf_overrides": overrides} if overrides else {})
+    return plain(kept) | ({"hf_overrides": hf_overrides} if hf_overrides else {})

@@ -10,7 +10,7 @@ from typing import Any
 
 from npu_tts import doctor
 from npu_tts.config import models
-from npu_tts.config.omni import Flags, Wishes
+from npu_tts.config.omni import Flags, Overrides
 from npu_tts.config.omni.startup import Startup
 from npu_tts.errors import InputError, NpuTtsError
 from npu_tts.platform import hardware, releases
@@ -71,15 +71,15 @@ def _revision(settings: Mapping[str, Any]) -> str | None:
     return str(settings["revision"]) if settings.get("revision") else None
 
 
-def lint(model_name: str, settings: Mapping[str, Any], wishes: Wishes) -> tuple[int, ...]:
+def lint(model_name: str, settings: Mapping[str, Any], overrides: Overrides) -> tuple[int, ...]:
     """Judge the config as the plugin will, which also logs the warnings. Returns the devices of its first stage."""
     minor, model, cards = release(), known(model_name, settings), hardware.detect()
     if not (model and cards and minor and plugin_is_on()):
         logger.info(
             "The config is not linted: that needs a card, a known model and a known release, with the plugin on."
         )
-        return wishes.devices
+        return overrides.devices
     flags = Flags.among(typed(dict(settings)))
-    result = Startup.of(model, settings, wishes).config(cards, minor, flags, folder_of(model_name, settings))
+    result = Startup.of(model, settings, overrides).config(cards, minor, flags, folder_of(model_name, settings))
     logger.info("The config has no error.")
     return result.devices

@@ -43,9 +43,9 @@ class Checks:
         engine = self.fast.engine
         buckets, target = engine.buckets, engine.target
         if not is_precise(target):
-            assert isinstance(target.referee, Recorder)
-            for path in sorted(target.referee.uses):
-                yield Case("form", path, partial(target.referee.judge, path, target.device))
+            assert isinstance(target.policy, Recorder)
+            for path in sorted(target.policy.uses):
+                yield Case("form", path, partial(target.policy.judge, path, target.device))
         # One past a bucket is the most padding that the next can have. One past the last waits, and reuses a slot.
         for size in sorted({size + past for size in buckets.batches for past in (0, 1)}):
             yield Case("steps", f"batch of {size}", partial(self.batch, size))

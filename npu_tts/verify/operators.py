@@ -9,7 +9,7 @@ import torch
 
 from npu_tts.engine.selfcheck import attention, forms
 from npu_tts.ops.contract import Call, Form, Kernel, Operator
-from npu_tts.ops.referee import Referee, form_path
+from npu_tts.ops.policy import FastPathPolicy, form_path
 from npu_tts.verify.measures import Measure, Outcome
 
 
@@ -44,7 +44,7 @@ class Use:
             yield forms.in_place(self.operator, self.kernel, (first, *rest))[1]
 
 
-class Recorder(Referee):
+class Recorder(FastPathPolicy):
     """Notes the forms that an engine takes, and how its warm-ups call them."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from npu_tts.engine import load
-from npu_tts.engine.selfcheck.judge import refereed_by
+from npu_tts.engine.selfcheck.judge import policyd_by
 from npu_tts.engine.synthesizer import prepare
 from npu_tts.errors import SynthesisError
 from npu_tts.models import Request
@@ -31,7 +31,7 @@ class Recorded:
 
     def __init__(self, folder: Path, **options: Any) -> None:
         self._probe = Probe()
-        with self._probe.attaching(), refereed_by(Recorder):
+        with self._probe.attaching(), policyd_by(Recorder):
             self.synthesizer = load(folder, **options)
         self.engine = self.synthesizer.engine
 

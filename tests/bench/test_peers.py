@@ -9,9 +9,9 @@ from contextlib import closing
 import pytest
 import torch
 
-from benchmarks import contenders, heat, tables
-from benchmarks.entrant import Entrant, Setting
+from benchmarks import comparison, contenders, tables
 from benchmarks.plan import PARTS
+from benchmarks.process import ContenderProcess, Setting
 from npu_tts.errors import NpuTtsError
 from tests.budget import exact
 from tests.support import ROOT, SERVING_ENV, dry_run, run
@@ -22,7 +22,7 @@ no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="of a machine with
 
 
 class Clockwork:
-    """An entrant that takes five seconds to start a request, and then `paces` a frame: to warm up, then by round."""
+    """An process that takes five seconds to start a request, and then `paces` a frame: to warm up, then by round."""
 
     model = "qwen"
 
@@ -50,12 +50,14 @@ class Clockwork:
 
 def race(ours, makers, deadline=float("inf"), share=1.0, monkeypatch=None):
     turns = []
-    entrants = [Clockwork("makers", makers, turns, share), Clockwork("ours", ours, turns, share)]
+    processes = [Clockwork("makers", makers, turns, share), Clockwork("ours", ours, turns, share)]
     if monkeypatch:
-        monkeypatch.setattr(heat, "time", type("Clock", (), {"monotonic": lambda: sum(e.spent for e in entrants)}))
-    contest = heat.Heat(PARTS["cpu"], entrants, deadline)
+        monkeypatch.setattr(
+            comparison, "time", type("Clock", (), {"monotonic": lambda: sum(e.spent for e in processes)})
+        )
+    contest = comparison.Comparison(PARTS["cpu"], processes, deadline)
     contest.run(len(ours) - 1)
-    records = {entrant.name: record for entrant, record in contest.records.items()}
+    records = {process.name: record for process, record in contest.records.items()}
     result = {"host": {"processor": "Some CPU", "cores": 2}, "threads": 1, "parts": {"cpu": {"qwen": records}}}
     return tables.render(result), turns[2::2]
 
@@ -90,18 +92,18 @@ def test_no_round_is_begun_that_would_end_too_late(monkeypatch):
 
 def test_a_short_speech_a_slow_one_and_a_crash_are_refused(checkpoint, tmp_path):
     setting, soon = Setting(tmp_path, SERVING_ENV, FASTER), time.monotonic() + 300
-    with closing(Entrant("ours", "voxcpm-0.5b", PARTS["cpu"], checkpoint("voxcpm-0.5b"), setting)) as entrant:
-        entrant.reply(soon)
-        assert entrant.run(8, soon)["samples"] == 8 * 1280
+    with closing(ContenderProcess("ours", "voxcpm-0.5b", PARTS["cpu"], checkpoint("voxcpm-0.5b"), setting)) as process:
+        process.reply(soon)
+        assert process.run(8, soon)["samples"] == 8 * 1280
         with pytest.raises(NpuTtsError, match=r"made 2\d frames where 40"):
-            entrant.run(40, soon)
+            process.run(40, soon)
         with pytest.raises(NpuTtsError, match="out of time"):
-            entrant.run(20, time.monotonic())
+            process.run(20, time.monotonic())
     with (
-        closing(Entrant("ours", "qwen", PARTS["cpu"], tmp_path / "absent", setting)) as entrant,
+        closing(ContenderProcess("ours", "qwen", PARTS["cpu"], tmp_path / "absent", setting)) as process,
         pytest.raises(NpuTtsError, match=r"(?s)process ended.*absent"),
     ):
-        entrant.reply(soon)
+        process.reply(soon)
 
 
 def compared(tmp_path, *flags):
@@ -158,9 +160,11 @@ print(json.dumps([worker._timed(speak, frames) for frames in (2, 2, 5)][1:]))
 def test_the_makers_take_the_same_path_with_values_off(checkpoint, tmp_path, model, name):
     folder, soon = checkpoint(name, frames=0), time.monotonic() + 900
     on = json.loads(dry_run(tmp_path, sys.executable, "-c", WITH_VALUES, folder, cwd=ROOT)[0].stdout.splitlines()[-1])
-    with closing(Entrant("makers", model, PARTS["host"], folder, Setting(tmp_path, SERVING_ENV, FASTER))) as entrant:
-        entrant.reply(soon)
-        off = [entrant.run(frames, soon) for frames in (2, 2, 5)][1:]
+    with closing(
+        ContenderProcess("makers", model, PARTS["host"], folder, Setting(tmp_path, SERVING_ENV, FASTER))
+    ) as process:
+        process.reply(soon)
+        off = [process.run(frames, soon) for frames in (2, 2, 5)][1:]
     for key in ("host_launches", "device_kernels"):
         assert off[1][key] - off[0][key] == on[1][key] - on[0][key] > 1000
 

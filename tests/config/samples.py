@@ -31,7 +31,7 @@ def legacy_text(talker=None, vocoder=None, extra=None, top=None, entry=None, rel
 
 
 def deploy_text(release=30, model=QWEN, stock=True, talker=None, vocoder=None, extra=None, top=None, sampling=None):
-    config = omni.resolve(model, A2, release, omni.Wishes(stock=stock)).config
+    config = omni.resolve(model, A2, release, omni.Overrides(stock=stock)).config
     _changed(config["stages"][0].setdefault("default_sampling_params", {}), sampling)
     _changed(config["stages"][0], talker)
     _changed(config["stages"][-1], vocoder)

@@ -4,14 +4,14 @@ import pytest
 import torch
 
 from npu_tts.config import document, models, omni
-from npu_tts.config.omni import Flags, Wishes
+from npu_tts.config.omni import Flags, Overrides
 from npu_tts.config.omni.complete import complete
 from tests.config.samples import A2, QWEN, VOXCPM2, deploy_text, faults, legacy_text
 
 
-def served(text, release=30, model=QWEN, flags=None, **wishes):
+def served(text, release=30, model=QWEN, flags=None, **overrides):
     file = text and document.parse(text, "my.yaml")
-    return complete(file, model, A2, release, flags or Flags(), Wishes(**wishes))
+    return complete(file, model, A2, release, flags or Flags(), Overrides(**overrides))
 
 
 @pytest.mark.parametrize(
@@ -112,4 +112,4 @@ def test_errors(text, release, model, rule):
 
 def test_no_file_gives_the_resolvers_config():
     for release in (16, 24, 30):
-        assert served(None, release, profile="safe").config == omni.resolve(QWEN, A2, release, Wishes("safe")).config
+        assert served(None, release, profile="safe").config == omni.resolve(QWEN, A2, release, Overrides("safe")).config

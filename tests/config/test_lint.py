@@ -249,7 +249,7 @@ def test_a_damaged_file_gets_findings_or_a_message(seed):
         file = document.parse(yaml.safe_dump(config, sort_keys=False), "my.yaml")
         try:
             judged += omni.lint(file, rng.choice([QWEN, VOXCPM2, None]), A2, release) is not None
-            complete(file, QWEN, A2, release, Flags(), omni.Wishes())
+            complete(file, QWEN, A2, release, Flags(), omni.Overrides())
             omni.migrate(file, None, A2, 30, "new")
         except InputError as error:
             assert str(error)

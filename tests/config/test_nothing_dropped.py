@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from npu_tts.config import document, omni, ports
-from npu_tts.config.omni import Flags, Wishes, options, schema
+from npu_tts.config.omni import Flags, Overrides, options, schema
 from npu_tts.config.omni.startup import Startup
 from npu_tts.errors import InputError
 from tests.config.samples import A2, QWEN, VOXCPM2, deploy_text, faults, lint
@@ -18,7 +18,7 @@ RUNTIME = "voxcpm2_runtime_config"
 
 def start(model=VOXCPM2, text=None, release=30, profile="latency", **settings):
     own = text and document.parse(text, "my.yaml")
-    return Startup(model, Wishes(profile), own).config(A2, release, Flags.among(settings))
+    return Startup(model, Overrides(profile), own).config(A2, release, Flags.among(settings))
 
 
 def thin(stage):

@@ -5,7 +5,7 @@ import pytest
 import yaml
 
 from npu_tts.config import document, models, omni, stock_pipelines
-from npu_tts.config.omni import Wishes, chunks, memory, options
+from npu_tts.config.omni import Overrides, chunks, memory, options
 from npu_tts.config.omni.rules.our_pipeline import LIMITS
 from npu_tts.config.resolution import PROFILES
 from npu_tts.engine import sizes
@@ -34,7 +34,7 @@ def test_whatever_it_writes_lints_clean(model, chip):
                 with pytest.raises(InputError, match="lack"):
                     omni.resolve(model, cards, release)
                 continue
-            resolution = omni.resolve(model, cards, release, Wishes(profile, devices))
+            resolution = omni.resolve(model, cards, release, Overrides(profile, devices))
             file = document.parse(resolution.yaml, "resolved")
             assert file == resolution.config
             assert faults(omni.lint(file, model, cards, release)) == [], (release, profile)
@@ -54,7 +54,7 @@ def test_whatever_it_writes_lints_clean(model, chip):
     ],
 )
 def test_which_pipeline(model, chip, release, profile, pipeline, said):
-    resolution = omni.resolve(model, hardware.named(chip), release, Wishes(profile))
+    resolution = omni.resolve(model, hardware.named(chip), release, Overrides(profile))
     assert resolution.pipeline == pipeline
     assert said in " ".join(resolution.notes) and bool(said) == bool(resolution.notes)
     if pipeline == "ours":
@@ -65,7 +65,7 @@ def test_which_pipeline(model, chip, release, profile, pipeline, said):
 
 def test_slots_follow_the_free_memory():
     def slots(free):
-        (stage,) = omni.resolve(BIG, A2.with_free(free), 30, Wishes("throughput")).config["stages"]
+        (stage,) = omni.resolve(BIG, A2.with_free(free), 30, Overrides("throughput")).config["stages"]
         weights_and_cache = BIG.parameters * 2 + stage["max_num_seqs"] * 4096 * 112 * 1024
         assert weights_and_cache / 2**30 + 2 < stage["gpu_memory_utilization"] * 64 <= free - 6.4
         return stage["max_num_seqs"]
@@ -77,18 +77,18 @@ def test_slots_follow_the_free_memory():
 
 def test_devices_get_replicas_sized_for_the_fullest():
     cards = replace(A2, free_gib=(64, 64, 15, 64))
-    (stage,) = omni.resolve(QWEN, cards, 30, Wishes(devices=(1, 2, 3))).config["stages"]
+    (stage,) = omni.resolve(QWEN, cards, 30, Overrides(devices=(1, 2, 3))).config["stages"]
     assert (stage["devices"], stage["num_replicas"], stage["max_num_seqs"]) == ("1,2,3", 3, 8)
     with pytest.raises(InputError, match="no device 4"):
-        omni.resolve(QWEN, cards, 30, Wishes(devices=(4,)))
-    older = omni.resolve(QWEN, A2, 18, Wishes(devices=(2, 3, 4)))
+        omni.resolve(QWEN, cards, 30, Overrides(devices=(4,)))
+    older = omni.resolve(QWEN, A2, 18, Overrides(devices=(2, 3, 4)))
     assert [stage["runtime"] for stage in older.config["stage_args"]] == [{"devices": "2"}, {"devices": "3"}]
     assert "only two devices" in older.notes[-1]
 
 
 @pytest.mark.parametrize("release", [16, 22, 26, 28, 32])
 def test_playback_has_no_gap_at_the_planned_pace(release):
-    config = omni.resolve(QWEN, A2, release, Wishes("safe")).config
+    config = omni.resolve(QWEN, A2, release, Overrides("safe")).config
     _, sizes = chunks.schedule(config.get("runtime", config)["connectors"]["codes"]["extra"], release)
     clock, plays_until = 0.0, None
     for frames in [*sizes, 25, 25]:

@@ -1,6 +1,6 @@
 """Follows each page from top to bottom, as a reader would.
 
-- Each statement of an `sh` block is run by bash, in the page's own folder (desk.py), unless exceptions.py lists it.
+- Each statement of an `sh` block is run by bash, in the page's folder (workspace.py), unless exceptions.py lists it.
   It must exit with 0, or as its comment says: `# exits with 1`. A synopsis with [brackets] belongs in a `text` block.
 - A page's `python` blocks are one program, which runs under the dry run if it names the device.
 - A block whose first line is a comment with a file's name is saved as that file. If the repository has the file, the
@@ -13,8 +13,8 @@ import re
 import pytest
 
 from tests.docs import exceptions, pages, parsing
-from tests.docs.desk import Desk, Hub
 from tests.docs.exceptions import first_match
+from tests.docs.workspace import Hub, Workspace
 
 pytestmark = pytest.mark.dryrun
 
@@ -29,17 +29,17 @@ def is_slow(step):
 
 
 def follow(page, folder, hub, slow=False):
-    with Desk(folder, hub, as_a_user=slow) as desk:
+    with Workspace(folder, hub, as_a_user=slow) as workspace:
         for step in pages.steps(page, slow):
             print(f"{page}:{step.line}: {step.text.strip().splitlines()[0]}")  # the last is the one that failed
             if step.file:
-                desk.save(step.file, step.text)
+                workspace.save(step.file, step.text)
             elif step.language == "python":
-                desk.python(step.text, str(page))
+                workspace.python(step.text, str(page))
             elif first_match(exceptions.NOT_RUN, step.text) or (is_slow(step) and not slow):
                 parsing.parse(step.text)
             else:
-                desk.shell(step.text)
+                workspace.shell(step.text)
 
 
 _STEPS = {page: steps for page in pages.PAGES if (steps := pages.steps(page, slow=True))}

@@ -16,28 +16,28 @@ from tests.support import NPU_TTS, ROOT, dry_run, run
 
 pytestmark = pytest.mark.dryrun
 
-HABITS, STEPS = (Path(__file__).with_name("programs") / name for name in ("habits.py", "steps.py"))
+ANTIPATTERNS, STEPS = (Path(__file__).with_name("programs") / name for name in ("antipatterns.py", "steps.py"))
 
 
 @pytest.fixture(scope="module")
-def habits(tmp_path_factory):
-    return dry_run(tmp_path_factory.mktemp("habits"), sys.executable, HABITS, cwd=HABITS.parent)
+def antipatterns(tmp_path_factory):
+    return dry_run(tmp_path_factory.mktemp("antipatterns"), sys.executable, ANTIPATTERNS, cwd=ANTIPATTERNS.parent)
 
 
-def test_each_habit_is_found_at_its_line_and_nothing_else_is(habits):
+def test_each_antipattern_is_found_at_its_line_and_nothing_else_is(antipatterns):
     expected, found = Counter(), Counter()
-    for number, line in enumerate(HABITS.read_text().splitlines(), 1):
+    for number, line in enumerate(ANTIPATTERNS.read_text().splitlines(), 1):
         expected.update({(number, kind): int(count) for kind, count in re.findall(r"[#,] ([a-z_64]+) (\d+)", line)})
-    for finding in habits[1]["findings"]:
-        assert (finding["file"], finding["via"]) == (str(HABITS), None)
+    for finding in antipatterns[1]["findings"]:
+        assert (finding["file"], finding["via"]) == (str(ANTIPATTERNS), None)
         if finding["severity"] != "note":
             found[finding["line"], finding["kind"]] += finding["count"]
     assert dict(found) == dict(expected)
     assert {kind for _, kind in found} == set(KINDS) - {"needs_transfer", "non_contiguous_input"}
 
 
-def test_errors_come_first_then_costs_then_what_is_in_no_loop(habits):
-    findings = habits[1]["findings"]
+def test_errors_come_first_then_costs_then_what_is_in_no_loop(antipatterns):
+    findings = antipatterns[1]["findings"]
     severities = [finding["severity"] for finding in findings]
     assert severities == sorted(severities, key=["error", "warning", "note"].index)
     costs = [(f["kind"], f["count"], f["cost"]) for f in findings if f["severity"] == "warning"]
@@ -47,11 +47,13 @@ def test_errors_come_first_then_costs_then_what_is_in_no_loop(habits):
     assert once[:2] == [(10, 0, False), (9, 0, False)], "the weights of the model, and those of the dictionary"
 
 
-def test_the_terminal_shows_the_line_the_fix_and_the_limits(habits):
-    shown = habits[0].stderr
-    assert re.search(r" 1\. habits.py:39: blocking_call x40, cost 400: .*item.*\n +Fix: Keep the value on the", shown)
+def test_the_terminal_shows_the_line_the_fix_and_the_limits(antipatterns):
+    shown = antipatterns[0].stderr
+    assert re.search(
+        r" 1\. antipatterns.py:39: blocking_call x40, cost 400: .*item.*\n +Fix: Keep the value on the", shown
+    )
     assert "position was 0 at the capture, and has changed" in shown
-    assert all(limit in " ".join(shown.split()) for limit in habits[1]["cannot_see"])
+    assert all(limit in " ".join(shown.split()) for limit in antipatterns[1]["cannot_see"])
     assert "cannot see time" in shown
 
 

@@ -68,7 +68,7 @@ def theirs(model, ids, count=24, **settings):
 
 @pytest.mark.parametrize("name", VARIANTS)
 def test_greedy_tokens_are_those_of_transformers(made, name):
-    """More prompts than slots. One takes two stretches, and one grows into the next length bucket."""
+    """More prompts than slots. One takes two chunks, and one grows into the next length bucket."""
     model, folder = made(name)
     prompts = [prompt(length, length) for length in (1, 300, 245, 30)]
     want = [theirs(model, each) for each in prompts]

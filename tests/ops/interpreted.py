@@ -153,7 +153,7 @@ def test_a_kernel_that_fails_its_trial_is_switched_off_loudly(damage, reason, ca
 def test_a_whole_model_speaks_the_same(checkpoint, on_cpu, monkeypatch, name):
     want = on_cpu(name, fused=False, batch_size=1, max_length=256).speak("Hi", seed=3, max_frames=2)
     monkeypatch.setattr("npu_tts.graph.graphed.stages_of", lambda call: [])  # a warm-up would take minutes here
-    monkeypatch.setattr("npu_tts.graph.buckets.SHORT_STRETCH", 16)
+    monkeypatch.setattr("npu_tts.graph.buckets.SHORT_PREFILL", 16)
     folder, here = checkpoint(name), target()
     model = Synthesizer(family_of(folder).frontend(folder), Engine(folder, here, slots=1, max_length=256))
     got = model.speak("Hi", seed=3, max_frames=2)

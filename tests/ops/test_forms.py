@@ -11,7 +11,7 @@ from npu_tts import ops
 from npu_tts.dryrun import counting
 from npu_tts.ops.contract import Call
 from npu_tts.ops.int8_linear import quantise
-from npu_tts.ops.referee import Referee
+from npu_tts.ops.policy import FastPathPolicy
 from npu_tts.ops.triton.runners import deviation
 from npu_tts.platform.host import in_dry_run
 
@@ -121,7 +121,9 @@ class TestOnThisDevice:
         view = ops.CacheView(torch.zeros(0), length, hidden if paged or tokens > 1 else None, pages)
         expected = ("reference", "aclnnSoftmax") if target.hardware == "310P" and tokens > 1 else None
         if not masks:
-            target = replace(target, referee=Referee({"attention:npu_fused_infer_attention_score": "is switched off"}))
+            target = replace(
+                target, policy=FastPathPolicy({"attention:npu_fused_infer_attention_score": "is switched off"})
+            )
             expected = expected if target.hardware == "310P" else ("pse_shift", "aclnnFusedInferAttentionScore")
         cache = [draw(8, page, 2, 128) for _ in "kv"]
         sizes = {"tokens": tokens, "paged": paged, **HEADS}

@@ -14,20 +14,20 @@ import torch
 from npu_tts.engine import Engine
 from npu_tts.engine.device import open_target
 from npu_tts.engine.selfcheck.journal import Journal
-from npu_tts.engine.selfcheck.order import Order
-from npu_tts.engine.selfcheck.rehearsal import Examiner
-from npu_tts.ops.referee import Referee
+from npu_tts.engine.selfcheck.spec import EngineSpec
+from npu_tts.engine.selfcheck.trials import Examiner
+from npu_tts.ops.policy import FastPathPolicy
 
 if __name__ == "__main__":
     gc.freeze()
     settings = {"slots": 8, "max_length": 4096, "chunk_frames": 8}
-    order = Order.of(Engine, Path(sys.argv[1]), open_target(None, None, fused=True), settings, frozenset())
+    spec = EngineSpec.of(Engine, Path(sys.argv[1]), open_target(None, None, fused=True), settings, frozenset())
     with tempfile.NamedTemporaryFile(prefix="journal-") as file:
         journal = Journal(Path(file.name))
         if "--no-check" in sys.argv:
-            order.engine(order.target(Referee()))
+            spec.engine(spec.target(FastPathPolicy()))
         else:
-            Examiner(Referee(), journal).examine(order)
+            Examiner(FastPathPolicy(), journal).examine(spec)
     used = resource.getrusage(resource.RUSAGE_SELF)
     print(f"{journal.entry.passed} trials, {used.ru_utime + used.ru_stime:.0f} CPU s")
     print(f"host {used.ru_maxrss / 2**20:.2f} GiB, device {torch.npu.max_memory_reserved() / 2**30:.2f} GiB reserved")

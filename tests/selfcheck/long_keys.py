@@ -15,11 +15,11 @@ from npu_tts.dryrun import counting, faults, sabotage
 from npu_tts.engine import Engine
 from npu_tts.engine.device import open_target
 from npu_tts.engine.selfcheck.journal import Disagreement, Journal
-from npu_tts.engine.selfcheck.order import Order
-from npu_tts.engine.selfcheck.rehearsal import Examiner
+from npu_tts.engine.selfcheck.spec import EngineSpec
+from npu_tts.engine.selfcheck.trials import Examiner
 from npu_tts.layers.kv_cache import PagedCache
 from npu_tts.layers.transformer import StackShape
-from npu_tts.ops.referee import Referee
+from npu_tts.ops.policy import FastPathPolicy
 
 MASK = "attention:npu_fused_infer_attention_score"
 
@@ -27,11 +27,11 @@ MASK = "attention:npu_fused_infer_attention_score"
 def examined(model, barred=()):
     """The path that failed and how, or None."""
     settings = {"slots": 1, "max_length": 768, "chunk_frames": 1}
-    order = Order.of(Engine, Path(model), open_target(None, None, fused=True), settings, frozenset())
+    spec = EngineSpec.of(Engine, Path(model), open_target(None, None, fused=True), settings, frozenset())
     with tempfile.NamedTemporaryFile() as file:
         journal = Journal(Path(file.name))
         try:
-            Examiner(Referee(dict.fromkeys(barred, "failed")), journal).examine(order)
+            Examiner(FastPathPolicy(dict.fromkeys(barred, "failed")), journal).examine(spec)
         except Disagreement as error:
             return f"{journal.entry.path} {error}"
 
@@ -56,7 +56,7 @@ def with_graphs_that_stop_at_512(model, tokens):
 
 
 def kernels_of_four_layers(barred):
-    target = replace(open_target(None, None, fused=True), referee=Referee(dict.fromkeys(barred, "failed")))
+    target = replace(open_target(None, None, fused=True), policy=FastPathPolicy(dict.fromkeys(barred, "failed")))
     cache = PagedCache(target, StackShape(4, 64, 64, 4, 2, 64, 1e-6, 1e4), 1, 256)
     attend = target.choose(ops.ATTENTION, "", tokens=1, heads=4, kv_heads=2, head_dim=64, paged=True)
     q, view = target.zeros(1, 1, 4, 64), cache.view(*map(target.put, (torch.tensor([0]), torch.tensor([[9]]))), 256)

@@ -1,4 +1,4 @@
-"""The cache and the ladder of fallbacks, with scripted rehearsals in the place of the child."""
+"""The cache and the ladder of fallbacks, with scripted trial processes in the place of the child."""
 
 import fcntl
 import json
@@ -17,7 +17,7 @@ import npu_tts
 from npu_tts import InputError, NpuTtsError
 from npu_tts.engine.selfcheck import judge, key, store
 from npu_tts.engine.selfcheck.journal import Entry
-from npu_tts.engine.selfcheck.order import Order
+from npu_tts.engine.selfcheck.spec import EngineSpec
 from npu_tts.engine.selfcheck.switches import Switches
 
 SWIGLU = "swiglu:npu_swiglu"
@@ -31,7 +31,7 @@ class Card:
         self.cache, self.key, self.children = cache, {"chip": "910B3"}, 0
         self.faults = [Entry(SWIGLU, "running", outcome="wrong", message="was off")]
 
-    def rehearse(self, order, known, deadline, log):
+    def run_trials(self, spec, known, deadline, log):
         self.children += 1
         time.sleep(0.05)
         Path(os.environ["TRITON_CACHE_DIR"]).mkdir(exist_ok=True)
@@ -48,8 +48,8 @@ class Card:
         return next(self.cache.glob("self-check/*/verdicts.json"))
 
     def start(self, deadline=5):
-        order = Order(object, self.cache, "npu:0", "bfloat16", {"fused": True}, {})
-        return judge.rule(order, Switches("", False, frozenset(), deadline)).referee
+        spec = EngineSpec(object, self.cache, "npu:0", "bfloat16", {"fused": True}, {})
+        return judge.rule(spec, Switches("", False, frozenset(), deadline)).policy
 
 
 @pytest.fixture
@@ -57,8 +57,8 @@ def card(monkeypatch):
     card = Card(Path(tempfile.mkdtemp()))  # not below pytest's folder, which no other user may enter
     monkeypatch.setenv("NPU_TTS_CACHE", str(card.cache))
     monkeypatch.setenv("TRITON_CACHE_DIR", "")
-    monkeypatch.setattr(judge, "rehearse", card.rehearse)
-    monkeypatch.setattr(judge, "key_of", lambda order, off: card.key)
+    monkeypatch.setattr(judge, "run_trials", card.run_trials)
+    monkeypatch.setattr(judge, "key_of", lambda spec, off: card.key)
     yield card
     shutil.rmtree(card.cache)
 
@@ -122,11 +122,11 @@ def test_a_verdict_vouches_only_for_the_trials_that_gave_it(tmp_path, monkeypatc
     trials = shutil.copytree(Path(judge.__file__).parent, tmp_path / "engine" / "selfcheck")
     monkeypatch.setattr(npu_tts, "__file__", str(tmp_path / "__init__.py"))
     monkeypatch.setattr(torch.cpu, "get_device_name", str, raising=False)
-    order = Order(object, tmp_path, "cpu", "bfloat16", {}, {})
-    strong = store.Store(key.key_of(order, frozenset())).folder
-    assert store.Store(key.key_of(order, frozenset())).folder == strong
+    spec = EngineSpec(object, tmp_path, "cpu", "bfloat16", {}, {})
+    strong = store.Store(key.key_of(spec, frozenset())).folder
+    assert store.Store(key.key_of(spec, frozenset())).folder == strong
     (trials / "attention.py").unlink()
-    assert store.Store(key.key_of(order, frozenset())).folder != strong
+    assert store.Store(key.key_of(spec, frozenset())).folder != strong
 
 
 def test_a_damaged_kernel_is_compiled_again(card):
@@ -145,13 +145,13 @@ def test_a_read_only_cache_is_read(card):
 
 def test_an_empty_read_only_cache_costs_a_check_and_says_so(card):
     with read_only(card.cache):
-        referee = card.start()
-    assert SWIGLU in referee.barred and "not kept" in referee.summary and "Permission denied" in referee.summary
+        policy = card.start()
+    assert SWIGLU in policy.barred and "not kept" in policy.summary and "Permission denied" in policy.summary
 
 
 def test_simultaneous_first_starts_check_once(card):
     with ThreadPoolExecutor(4) as threads:
-        assert all(SWIGLU in referee.barred for referee in threads.map(lambda _: card.start(), range(4)))
+        assert all(SWIGLU in policy.barred for policy in threads.map(lambda _: card.start(), range(4)))
     assert card.children == 2
 
 
@@ -166,10 +166,10 @@ def test_an_interrupted_check_keeps_what_it_has_found(card, monkeypatch):
     def interrupted(*args):
         if card.children:
             raise KeyboardInterrupt
-        return card.rehearse(*args)
+        return card.run_trials(*args)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(judge, "rehearse", interrupted)
+        patch.setattr(judge, "run_trials", interrupted)
         card.start()
     assert SWIGLU in card.start().barred and card.children == 2
 

@@ -11,7 +11,7 @@ from npu_tts import InputError, ops
 from npu_tts.engine.selfcheck.graphs import require_agreement
 from npu_tts.engine.selfcheck.journal import Disagreement
 from npu_tts.ops.compare import distance
-from npu_tts.ops.referee import Referee
+from npu_tts.ops.policy import FastPathPolicy
 
 SMALL = {"device": "cpu", "batch_size": 1, "max_length": 256, "chunk_frames": 1}
 
@@ -47,8 +47,8 @@ def test_a_mistyped_switch_is_refused(checkpoint, monkeypatch, options, variable
 
 def test_a_kernels_name_switches_off_each_form_that_launches_it():
     def left(path):
-        referee = Referee({path: "is switched off"})
-        return [form.name for form in ops.ATTENTION.forms[:2] if not referee.against_form(ops.ATTENTION, form)]
+        policy = FastPathPolicy({path: "is switched off"})
+        return [form.name for form in ops.ATTENTION.forms[:2] if not policy.against_form(ops.ATTENTION, form)]
 
     assert left("npu_fused_infer_attention_score") == []
     assert left("attention:npu_fused_infer_attention_score") == ["pse_shift"]

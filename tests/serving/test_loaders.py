@@ -83,8 +83,12 @@ def resolutions(release):
             ("A3", "throughput", (0, 1, 2, 3)),
             ("310P", "safe", (1,)),
         ]:
-            wishes = omni.Wishes(profile, devices)
-            yield f"{model.kind.stock}-{chip}", folder, omni.resolve(model, hardware.named(chip), release.minor, wishes)
+            overrides = omni.Overrides(profile, devices)
+            yield (
+                f"{model.kind.stock}-{chip}",
+                folder,
+                omni.resolve(model, hardware.named(chip), release.minor, overrides),
+            )
 
 
 @pytest.fixture(scope="module")
@@ -212,7 +216,7 @@ def test_every_bundled_yaml_lints(release):
 
 @pytest.mark.parametrize("name", ["cuda", "copy", "cuda in python"])
 def test_a_cuda_yaml_is_replaced(release, with_plugin, name):
-    wanted = omni.resolve(QWEN, A2, release.minor, omni.Wishes(stock="python" in name))
+    wanted = omni.resolve(QWEN, A2, release.minor, omni.Overrides(stock="python" in name))
     assert wanted.pipeline == ("ours" if release.minor in WITH_OUR_PIPELINE and "python" not in name else "stock")
     assert_in_effect(with_plugin[name], wanted.config, release.minor)
     assert with_plugin[name]["stages"][0]["enforce_eager"] is (release.minor < 24 or wanted.pipeline == "ours")
@@ -221,7 +225,7 @@ def test_a_cuda_yaml_is_replaced(release, with_plugin, name):
 
 def test_with_no_file_the_flags_shape_our_config(release, with_plugin):
     assert with_plugin["default"]["stages"][0]["max_num_seqs"] == 2
-    wanted = omni.resolve(QWEN, A2, release.minor, omni.Wishes(slots=2))
+    wanted = omni.resolve(QWEN, A2, release.minor, omni.Overrides(slots=2))
     assert_in_effect(with_plugin["default"], wanted.config, release.minor)
 
 

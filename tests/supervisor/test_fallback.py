@@ -7,7 +7,7 @@ import yaml
 
 from npu_tts.config import models
 from npu_tts.config.document import parse
-from npu_tts.config.omni import Flags, Wishes, deployment
+from npu_tts.config.omni import Flags, Overrides, deployment
 from npu_tts.config.omni.startup import Startup
 from npu_tts.errors import NpuTtsError
 from npu_tts.supervisor import arguments, preflight
@@ -24,10 +24,10 @@ def second_try(tmp_path, monkeypatch):
         if text:
             (tmp_path / "my.yaml").write_text(text)
             args = "--stage-configs-path" if release < 20 else "--deploy-config", str(tmp_path / "my.yaml"), *args
-        args, wishes = Fallback.of(model, list(args)).plan(Wishes(), tmp_path)
+        args, overrides = Fallback.of(model, list(args)).plan(Overrides(), tmp_path)
         settings = arguments.settings_of(args)
         flags, folder = Flags.among(arguments.typed(settings)), models.path_of(model)
-        result = Startup.of(models.find(model), settings, wishes).config(A2, release, flags, folder)
+        result = Startup.of(models.find(model), settings, overrides).config(A2, release, flags, folder)
         return result.ours, list(deployment.load(parse(json.dumps(result.config), "served"), release).stages.values())
 
     return run
@@ -65,7 +65,7 @@ def test_devices_that_only_the_server_can_read_are_kept(second_try):
 
 
 def test_a_length_for_our_slots_does_not_reach_stocks_vocoder(tmp_path):
-    args, _ = Fallback.of(QWEN.hub_id, ["--max-model-len", "512", "--max-num-seqs", "1"]).plan(Wishes(), tmp_path)
+    args, _ = Fallback.of(QWEN.hub_id, ["--max-model-len", "512", "--max-num-seqs", "1"]).plan(Overrides(), tmp_path)
     assert args == ["--max-num-seqs", "1", "--no-trust-remote-code"]
 
 
@@ -90,8 +90,8 @@ def test_remote_code_is_trusted_only_if_it_was(second_try, text, args, trusts):
 
 
 def test_a_lora_goes_on_under_stocks_name_or_on_our_plain_path(second_try, tmp_path):
-    overrides = {"hf_overrides": {"lora": str(tmp_path)}}
-    text = deploy_text(model=VOXCPM2, stock=False, talker=overrides)
+    talker = {"hf_overrides": {"lora": str(tmp_path)}}
+    text = deploy_text(model=VOXCPM2, stock=False, talker=talker)
     ours, (stage,) = second_try(text, model=VOXCPM2.hub_id)
     assert (ours, stage["hf_overrides"]) == (False, {"voxcpm2_runtime_config": {"startup_lora_path": str(tmp_path)}})
     for ours, (stage,) in (

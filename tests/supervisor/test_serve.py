@@ -14,7 +14,7 @@ import pytest
 import yaml
 
 from npu_tts.config import models
-from npu_tts.config.omni import Wishes
+from npu_tts.config.omni import Overrides
 from npu_tts.errors import InputError
 from npu_tts.supervisor import arguments, canary, preflight
 from tests.support import NPU_TTS, ROOT, free_port
@@ -253,7 +253,7 @@ def test_lint_judges_file_and_flags_and_finds_the_devices(npu_smi, monkeypatch, 
     (tmp_path / "my.yaml").write_text("stages: [{stage_id: 0, devices: '1', max_num_seqs: 250}]")
 
     def lint(*args):
-        return preflight.lint(BASE, arguments.settings_of([f"--deploy-config={tmp_path}/my.yaml", *args]), Wishes())
+        return preflight.lint(BASE, arguments.settings_of([f"--deploy-config={tmp_path}/my.yaml", *args]), Overrides())
 
     with pytest.raises(InputError, match=r"my\.yaml:1: error: max_num_seqs"):
         lint()

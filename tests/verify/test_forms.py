@@ -21,7 +21,7 @@ IDS = ("next_token", "sampling")  # they give no numbers to be off
 
 
 def faulty(target, operator, form, call, runnable=Target.runnable):
-    path, admit = f"{operator.name}:{form.name}", target.referee.admit
+    path, admit = f"{operator.name}:{form.name}", target.policy.admit
 
     def planting(operator, form, call, kernel):
         def run(*args):
@@ -32,7 +32,7 @@ def faulty(target, operator, form, call, runnable=Target.runnable):
 
         return admit(operator, form, call, run)
 
-    with mock.patch.object(target.referee, "admit", planting):
+    with mock.patch.object(target.policy, "admit", planting):
         return runnable(target, operator, form, call)
 
 

@@ -8,13 +8,13 @@ from npu_tts.config.models import Model
 from npu_tts.config.omni import case
 from npu_tts.config.omni.flags import Flags
 from npu_tts.config.omni.migration import migrate
-from npu_tts.config.omni.plan import Wishes
+from npu_tts.config.omni.plan import Overrides
 from npu_tts.config.omni.resolver import resolve
 from npu_tts.config.omni.rules import RULES, judge
 from npu_tts.platform.hardware import Hardware
 from npu_tts.platform.releases import WITH_OUR_PIPELINE
 
-__all__ = ["RULES", "Flags", "Wishes", "lint", "migrate", "resolve"]
+__all__ = ["RULES", "Flags", "Overrides", "lint", "migrate", "resolve"]
 
 
 def lint(

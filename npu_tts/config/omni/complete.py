@@ -11,7 +11,7 @@ from npu_tts.config.omni import legacy, options, schema, stock
 from npu_tts.config.omni.case import Case
 from npu_tts.config.omni.deployment import Deployment, entries
 from npu_tts.config.omni.flags import WRITTEN, Flags
-from npu_tts.config.omni.plan import Wishes
+from npu_tts.config.omni.plan import Overrides
 from npu_tts.config.omni.resolver import resolve
 from npu_tts.config.omni.rules import ignored, judge, on_ours
 from npu_tts.platform.hardware import Hardware
@@ -32,30 +32,30 @@ class Completed:
 
 
 def complete(
-    file: Section | None, model: Model, hardware: Hardware, release: int, flags: Flags, wishes: Wishes
+    file: Section | None, model: Model, hardware: Hardware, release: int, flags: Flags, overrides: Overrides
 ) -> Completed:
     """With no `file`, the resolver's config. Either way, it is judged with the `flags` on top."""
     given = cases.build(Section(OURS) if file is None else file, model, hardware, release, flags)
     as_given = judge(given) if file is not None else []
-    wishes = _wishes(given, wishes, own_file=file is not None)
-    unloadable = (*_UNLOADABLE, "missing-model") if wishes.stock else _UNLOADABLE
+    overrides = _overrides(given, overrides, own_file=file is not None)
+    unloadable = (*_UNLOADABLE, "missing-model") if overrides.stock else _UNLOADABLE
     if fatal := [finding for finding in as_given if finding.rule in unloadable and finding.severity == "error"]:
         return Completed({}, False, fatal)
 
-    resolution = resolve(model, hardware, release, wishes)
+    resolution = resolve(model, hardware, release, overrides)
     ours = resolution.pipeline == "ours"
     defaults = cases.build(_placed(resolution.config), model, hardware, release).deployment
     own = defaults if file is None else cases.build(file, model, hardware, release).deployment
     merged = _fill_legacy(own, defaults, flags, release) if own.legacy else _fill(own, defaults, flags, ours)
     final = cases.build(merged, model, hardware, release, flags)
-    findings, devices = judge(final), cases.devices_of(final.stages.get(0, Section(OURS))) or wishes.devices
+    findings, devices = judge(final), cases.devices_of(final.stages.get(0, Section(OURS))) or overrides.devices
     # What the loader would drop from their file is not in the merged one.
     seen = {(finding.place, finding.key) for finding in findings}
     findings += [f for f in as_given if f.rule in ignored.NAMES and (f.place, f.key) not in seen]
     config = plain(merged)
     for stage in config.get("stages", ()):
-        if isinstance(overrides := stage.get("hf_overrides"), dict):
-            stage["hf_overrides"] = options.for_ours(overrides) if ours else options.for_stock(overrides)
+        if isinstance(hf_overrides := stage.get("hf_overrides"), dict):
+            stage["hf_overrides"] = options.for_ours(hf_overrides) if ours else options.for_stock(hf_overrides)
     findings = on_ours(findings) if ours else findings
     return Completed(config, ours, findings, resolution.notes, tuple(dict.fromkeys(devices)))
 
@@ -66,19 +66,19 @@ def _placed(value: Any) -> Any:
     return [_placed(item) for item in value] if isinstance(value, list) else value
 
 
-def _wishes(given: Case, wishes: Wishes, own_file: bool) -> Wishes:
+def _overrides(given: Case, overrides: Overrides, own_file: bool) -> Overrides:
     first = given.stages.get(0, Section(OURS))
     if given.ours:  # named outright, so no profile takes it away
-        wishes = replace(wishes, stock=given.release not in WITH_OUR_PIPELINE, ours=True)
+        overrides = replace(overrides, stock=given.release not in WITH_OUR_PIPELINE, ours=True)
     elif "pipeline" in given.top or (own_file and given.written_for_stock) or given.flags.by_stage.keys() - {0}:
-        wishes = replace(wishes, stock=True)
+        overrides = replace(overrides, stock=True)
     if first.pick(("devices", "num_replicas")):  # if that device is not there, a rule will say so
         device, present = (cases.devices_of(first) or [0])[0], len(given.hardware.free_gib)
-        wishes = replace(wishes, devices=(0 if present and device >= present else device,))
+        overrides = replace(overrides, devices=(0 if present and device >= present else device,))
     return replace(
-        wishes,
+        overrides,
         slots=first.get("max_num_seqs"),
-        length=first["max_model_len"] if first.get("max_model_len", -1) > 0 else wishes.length,
+        length=first["max_model_len"] if first.get("max_model_len", -1) > 0 else overrides.length,
         dtype=cases.dtype_of(first) if cases.dtype_of(first) != "auto" else None,
     )
 

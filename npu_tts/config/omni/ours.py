@@ -24,18 +24,18 @@ _FEW_GRAPHS = {"latency": 4, "throughput": 16}  # slots on a chip that cannot ho
 
 
 def tree(plan: Plan) -> dict[str, Any]:
-    family, profile = plan.hardware.chip.family, plan.wishes.profile
-    dtype = plan.wishes.dtype or family.dtypes[0]
+    family, profile = plan.hardware.chip.family, plan.overrides.profile
+    dtype = plan.overrides.dtype or family.dtypes[0]
     most, chunk, why = _PROFILES[profile]
     if family not in chips.MANY_GRAPHS and profile in _FEW_GRAPHS:
         most, why = _FEW_GRAPHS[profile], "This chip holds few graphs, or none."
     engine = {"chunk_frames": Why(chunk, "Frames in a step. A stream's chunks double from 1 to this, leaving no gap.")}
     if profile == "safe" or family.plain:
         engine |= {"graphs": Why(False, "The plain path: no graphs."), "fused": Why(False, "No fused operators.")}
-    (stage,) = plan.sizes(most, why, lambda slots: memory.ours(plan.model, dtype, slots, plan.wishes.length, chunk))
+    (stage,) = plan.sizes(most, why, lambda slots: memory.ours(plan.model, dtype, slots, plan.overrides.length, chunk))
     stage |= {
         "max_model_len": plan.length(),
-        "max_num_batched_tokens": plan.wishes.length,
+        "max_num_batched_tokens": plan.overrides.length,
         **FIXED,
         "hf_overrides": engine,
     }

@@ -16,7 +16,7 @@ LENGTH = 4096
 
 
 @dataclass(frozen=True)
-class Wishes:
+class Overrides:
     """What the user has chosen. The resolver chooses the rest."""
 
     profile: str = "latency"
@@ -30,10 +30,10 @@ class Wishes:
 
     @property
     def names_profile(self) -> bool:
-        return self.explicit_profile or self.profile != Wishes.profile
+        return self.explicit_profile or self.profile != Overrides.profile
 
     @classmethod
-    def of_environment(cls) -> "Wishes":
+    def of_environment(cls) -> "Overrides":
         """A server's, which has no flags of ours."""
         profile = os.environ.get("NPU_TTS_PROFILE")
         if profile and profile not in PROFILES:
@@ -47,17 +47,17 @@ class Plan:
     model: Model
     hardware: Hardware
     release: int
-    wishes: Wishes
+    overrides: Overrides
 
     def devices(self, stage: int) -> tuple[int, ...]:
         """With no replicas, each stage gets a card of its own while they last."""
-        devices = self.wishes.devices
+        devices = self.overrides.devices
         return devices if self.release in schema.REPLICAS else devices[:2][-1:] if stage else devices[:1]
 
     def sizes(self, most: int, why: str, needs: Callable[[int], list[Need]]) -> list[dict[str, Any]]:
         """For each stage: its devices, slots, and share of memory. Slots are halved until they fit."""
-        slots = self.wishes.slots or most
-        while not self.wishes.slots and (device := self._overfull(needs(slots))) is not None:
+        slots = self.overrides.slots or most
+        while not self.overrides.slots and (device := self._overfull(needs(slots))) is not None:
             if slots == 1:
                 total = sum(need.total for need in needs(1))
                 raise InputError(
@@ -66,11 +66,11 @@ class Plan:
                     "Free some (`npu-tts doctor` lists who holds it), or choose another device."
                 )
             slots, why = slots // 2, f"Fewer than the usual {most}, to fit in the free memory."
-        reason = "As you chose." if self.wishes.slots else why
+        reason = "As you chose." if self.overrides.slots else why
         return [self._stage(number, Why(slots, reason), need) for number, need in enumerate(needs(slots))]
 
     def _overfull(self, needs: list[Need]) -> int | None:
-        for device in self.wishes.devices:
+        for device in self.overrides.devices:
             shares = [need.share(self.hardware) for stage, need in enumerate(needs) if device in self.devices(stage)]
             if shares and sum(shares) > memory.room(self.hardware, device):
                 return device
@@ -86,5 +86,5 @@ class Plan:
         return stage | {"max_num_seqs": slots, "gpu_memory_utilization": Why(min(need.share(self.hardware), 1), reason)}
 
     def length(self) -> Why:
-        seconds = self.wishes.length / self.model.frame_rate
-        return Why(self.wishes.length, f"Positions for prompt and speech: up to {seconds:.0f} s.")
+        seconds = self.overrides.length / self.model.frame_rate
+        return Why(self.overrides.length, f"Positions for prompt and speech: up to {seconds:.0f} s.")

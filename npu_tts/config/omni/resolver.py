@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from npu_tts.config import stock_pipelines
 from npu_tts.config.models import Model
 from npu_tts.config.omni import legacy, ours, schema, stock
-from npu_tts.config.omni.plan import Plan, Wishes
+from npu_tts.config.omni.plan import Overrides, Plan
 from npu_tts.config.resolution import Resolution
 from npu_tts.errors import InputError
 from npu_tts.platform import chips
@@ -15,18 +15,18 @@ from npu_tts.platform.releases import WITH_OUR_PIPELINE, spell
 
 
 def resolve(
-    model: Model, hardware: Hardware, release: int, wishes: Wishes | None = None, served_as: str | None = None
+    model: Model, hardware: Hardware, release: int, overrides: Overrides | None = None, served_as: str | None = None
 ) -> Resolution:
     """A pure function. Raises InputError if no pipeline serves the model, or if it does not fit."""
-    plan = Plan(model, hardware, release, wishes or Wishes())
-    if hardware.free_gib and max(plan.wishes.devices) >= len(hardware.free_gib):
-        raise InputError(f"There is no device {max(plan.wishes.devices)}: this host shows {len(hardware.free_gib)}.")
+    plan = Plan(model, hardware, release, overrides or Overrides())
+    if hardware.free_gib and max(plan.overrides.devices) >= len(hardware.free_gib):
+        raise InputError(f"There is no device {max(plan.overrides.devices)}: this host shows {len(hardware.free_gib)}.")
     on_ours = _on_ours(plan)
     tree = ours.tree(plan) if on_ours else stock.TREES[model.kind](plan)
     older = not on_ours and (release not in schema.DEPLOY or model.kind is stock_pipelines.VOXCPM)
     flag = "--stage-configs-path" if older else "--deploy-config"
     return Resolution(
-        f"From npu-tts: {model.name} on {hardware.chip.name}, vLLM-Omni 0.{release}, profile {plan.wishes.profile}.",
+        f"From npu-tts: {model.name} on {hardware.chip.name}, vLLM-Omni 0.{release}, profile {plan.overrides.profile}.",
         legacy.from_deploy(tree, model.kind, release) if older else tree,
         "ours" if on_ours else "stock",
         f"vllm serve {shlex.quote(served_as or model.hub_id)} --omni {flag} FILE",
@@ -41,9 +41,9 @@ def stock_runs(model: Model, hardware: Hardware, release: int) -> bool:
 
 
 def _on_ours(plan: Plan) -> bool:
-    model, release, wishes = plan.model, plan.release, plan.wishes
-    if release in WITH_OUR_PIPELINE and not wishes.stock:
-        return wishes.ours or wishes.profile != "safe" or not stock_runs(model, plan.hardware, release)
+    model, release, overrides = plan.model, plan.release, plan.overrides
+    if release in WITH_OUR_PIPELINE and not overrides.stock:
+        return overrides.ours or overrides.profile != "safe" or not stock_runs(model, plan.hardware, release)
     if release not in model.kind.stock_releases:
         others = f": {spell(model.kind.stock_releases)} have it" if model.kind.stock_releases else ""
         raise InputError(
@@ -62,8 +62,8 @@ def _notes(plan: Plan, on_ours: bool) -> Iterator[str]:
             f"{chip.name} is a first-generation chip, which vllm-ascend does not support, so this may not start. "
             "It gets float16 on the plain path."
         )
-    if on_ours and plan.wishes.profile == "safe":
-        why = "The config names it" if plan.wishes.ours else f"Upstream cannot serve {model.name} here"
+    if on_ours and plan.overrides.profile == "safe":
+        why = "The config names it" if plan.overrides.ours else f"Upstream cannot serve {model.name} here"
         yield f"{why}, so the safe profile is our pipeline, eager and unfused."
     if not on_ours and release not in WITH_OUR_PIPELINE:
         yield f"This is the stock pipeline: ours supports vLLM-Omni {spell(WITH_OUR_PIPELINE)}, not 0.{release}."
@@ -71,5 +71,5 @@ def _notes(plan: Plan, on_ours: bool) -> Iterator[str]:
         yield "On 310P upstream supports only Qwen3-TTS, and only from 0.24, so this may not start."
     if not on_ours and model.kind is not stock_pipelines.QWEN3_TTS:
         yield "The stock stages import the makers' package: pip install voxcpm."
-    if release not in schema.REPLICAS and len(plan.wishes.devices) > 2:
+    if release not in schema.REPLICAS and len(plan.overrides.devices) > 2:
         yield "This release has no replicas, so only two devices are used. Start a server for each further pair."

@@ -13,7 +13,7 @@ from npu_tts.config.models import Model
 from npu_tts.config.omni import options
 from npu_tts.config.omni.complete import Completed, complete
 from npu_tts.config.omni.flags import FILE_KEYS, Flags
-from npu_tts.config.omni.plan import Wishes
+from npu_tts.config.omni.plan import Overrides
 from npu_tts.errors import InputError
 from npu_tts.platform.hardware import Hardware
 from npu_tts.platform.model_files import adapter_in
@@ -28,27 +28,27 @@ def files_in(settings: Mapping[str, Any]) -> list[str]:
 @dataclass(frozen=True)
 class Startup:
     model: Model
-    wishes: Wishes
+    overrides: Overrides
     own: Section | None = None  # the user's file
     replaced: Path | None = None  # the file of upstream's that was named instead
 
     @classmethod
-    def of(cls, model: Model, settings: Mapping[str, Any], wishes: Wishes) -> "Startup":
+    def of(cls, model: Model, settings: Mapping[str, Any], overrides: Overrides) -> "Startup":
         if settings.get("forced_aligner") or settings.get("forced_aligner_config"):  # a further stock stage
-            wishes = replace(wishes, stock=True)
+            overrides = replace(overrides, stock=True)
         if not (names := files_in(settings)):
-            return cls(model, wishes)
+            return cls(model, overrides)
         file = document.read(bundled.locate(names[0]))
         if (theirs := bundled.original(file, model)) is None:
-            return cls(model, wishes, own=file)
-        if not wishes.names_profile and _FOR_THROUGHPUT.search(theirs.name):
-            wishes = replace(wishes, profile="throughput")
-        return cls(model, wishes, replaced=theirs)
+            return cls(model, overrides, own=file)
+        if not overrides.names_profile and _FOR_THROUGHPUT.search(theirs.name):
+            overrides = replace(overrides, profile="throughput")
+        return cls(model, overrides, replaced=theirs)
 
     def config(self, hardware: Hardware, release: int, flags: Flags, folder: Path | None = None) -> Completed:
         """Raises InputError with every finding that is an error. `folder` is the checkpoint, if it is at hand."""
         try:
-            result = complete(self.own, self.model, hardware, release, flags, self.wishes)
+            result = complete(self.own, self.model, hardware, release, flags, self.overrides)
             named = _lora_of(result)
             if folder and result.config and not result.ours and (adapter := adapter_in(folder)):
                 if (
@@ -57,7 +57,7 @@ class Startup:
                 ):
                     raise InputError(f"the stock stages would drop the adapter {adapter}. Serve our pipeline.")
                 flags = flags.with_overrides({options.LORA: named or str(folder.absolute())})  # ours finds it by itself
-                result = complete(self.own, self.model, hardware, release, flags, self.wishes)
+                result = complete(self.own, self.model, hardware, release, flags, self.overrides)
         except InputError as error:
             raise InputError(f"npu-tts refuses to start: {error}") from None
         if errors := [str(finding) for finding in result.findings if finding.severity == "error"]:
@@ -69,5 +69,5 @@ class Startup:
 
 
 def _lora_of(result: Completed) -> Any:
-    overrides = result.config.get("stages", [{}])[0].get("hf_overrides")
-    return isinstance(overrides, dict) and options.lora_in(overrides)
+    hf_overrides = result.config.get("stages", [{}])[0].get("hf_overrides")
+    return isinstance(hf_overrides, dict) and options.lora_in(hf_overrides)

@@ -18,15 +18,15 @@ CONNECTOR = "codes"
 
 
 def _sizes(plan: Plan, dtype: str, usual: int, most: int) -> list[dict[str, Any]]:
-    slots, why = (most, "The largest batch of") if plan.wishes.profile == "throughput" else (usual, "Within")
+    slots, why = (most, "The largest batch of") if plan.overrides.profile == "throughput" else (usual, "Within")
     why = f"{why} upstream's own files for this release." if slots > 1 else "As upstream's NPU file for this release."
-    return plan.sizes(slots, why, lambda count: memory.stock(plan.model, dtype, count, plan.wishes.length))
+    return plan.sizes(slots, why, lambda count: memory.stock(plan.model, dtype, count, plan.overrides.length))
 
 
 def _shared(plan: Plan) -> tuple[str, dict[str, Any]]:
     chip = plan.hardware.chip
     no_bf16 = "bfloat16" not in chip.family.dtypes
-    dtype = plan.wishes.dtype or ("float16" if no_bf16 else "bfloat16")
+    dtype = plan.overrides.dtype or ("float16" if no_bf16 else "bfloat16")
     why = f"{chip.name} has no bfloat16." if no_bf16 else "The stock stages expect the checkpoint's own."
     return dtype, {
         "dtype": Why(dtype, why),
@@ -63,7 +63,7 @@ def _talker_graphs(plan: Plan) -> dict[str, Any]:
 
 
 def _qwen3_tts(plan: Plan) -> dict[str, Any]:
-    release, length = plan.release, plan.wishes.length
+    release, length = plan.release, plan.overrides.length
     dtype, shared = _shared(plan)
     usual, most = (1, 4) if release < 20 else (8, 10) if release < 26 else (16, 64)
     talker, vocoder = _sizes(plan, dtype, usual, most)
@@ -102,15 +102,15 @@ def _eager_stage(plan: Plan, overlapped: bool) -> dict[str, Any]:
         "enforce_eager": Why(True, "The only mode in which upstream has run this model on an NPU."),
         "async_scheduling": overlapped,
         "max_model_len": plan.length(),
-        "max_num_batched_tokens": plan.wishes.length,
-        "default_sampling_params": {"temperature": 0.0, "max_tokens": plan.wishes.length},
+        "max_num_batched_tokens": plan.overrides.length,
+        "default_sampling_params": {"temperature": 0.0, "max_tokens": plan.overrides.length},
     }
 
 
 def _voxcpm2(plan: Plan) -> dict[str, Any]:
     dtype, shared = _shared(plan)
     (stage,) = _sizes(plan, dtype, 4, 4 if plan.release < 22 else 8)
-    cache = memory.stock(plan.model, dtype, stage["max_num_seqs"].value + 1, plan.wishes.length)[0].cache
+    cache = memory.stock(plan.model, dtype, stage["max_num_seqs"].value + 1, plan.overrides.length)[0].cache
     if plan.release >= 24:
         reason = "The flow solver and the VAE allocate outside vLLM's accounting, so the cache must not fill the share."
         stage["kv_cache_memory_bytes"] = Why(int(2 * cache * memory.GIB), reason)

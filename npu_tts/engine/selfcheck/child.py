@@ -1,4 +1,4 @@
-"""Runs one rehearsal in a process of its own, and ends that process whatever happens in it."""
+"""Runs the trials in a process of its own, and ends that process whatever happens in it."""
 
 import json
 import os
@@ -14,10 +14,10 @@ from pathlib import Path
 
 from npu_tts.dryrun.report import counted_apart
 from npu_tts.engine.selfcheck.journal import STARTING, Entry, last_entry
-from npu_tts.engine.selfcheck.order import Order
 from npu_tts.engine.selfcheck.progress import Progress
+from npu_tts.engine.selfcheck.spec import EngineSpec
 from npu_tts.errors import NpuTtsError
-from npu_tts.ops.referee import Referee
+from npu_tts.ops.policy import FastPathPolicy
 
 # Not multiprocessing: a vLLM worker is a daemon, which may have no children, and `spawn` would rerun a user's script.
 # prctl(PR_SET_PDEATHSIG, SIGKILL) keeps a hung child from holding the card after its parent is killed.
@@ -29,7 +29,7 @@ parent, sys.path[:], *files = json.loads(sys.argv[1])
 if os.getppid() == parent:
     from npu_tts.platform.host import hide_unusable_torch_npu
     hide_unusable_torch_npu()
-    from npu_tts.engine.selfcheck.rehearsal import main
+    from npu_tts.engine.selfcheck.trials import main
     main(*files)
 """
 _POLL_SECONDS = 0.1
@@ -37,13 +37,13 @@ _START_SECONDS = 300  # at least: importing torch is no trial, and a network dis
 _EXIT_SECONDS = 60
 
 
-def rehearse(order: Order, known: Referee, deadline: float, log: Path) -> Entry:
+def run_trials(spec: EngineSpec, known: FastPathPolicy, deadline: float, log: Path) -> Entry:
     """The child's last entry. To its own outcomes this adds "hung", "killed" and "died". Its output goes to `log`."""
     with tempfile.TemporaryDirectory(prefix="npu-tts-") as scratch, log.open("ab") as output:
-        order_file, journal = Path(scratch, "order"), Path(scratch, "journal")
-        order_file.write_bytes(pickle.dumps((order, known)))
+        spec_file, journal = Path(scratch, "spec"), Path(scratch, "journal")
+        spec_file.write_bytes(pickle.dumps((spec, known)))
         journal.touch()
-        arguments = json.dumps([os.getpid(), sys.path, order_file, journal], default=str)
+        arguments = json.dumps([os.getpid(), sys.path, spec_file, journal], default=str)
         child = subprocess.Popen(
             [sys.executable, "-X", "faulthandler", "-c", _PROGRAM, arguments],
             env=os.environ | counted_apart(Path(scratch)),

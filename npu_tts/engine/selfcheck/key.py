@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 import npu_tts
 from npu_tts.config import ports
 from npu_tts.dryrun import faults
-from npu_tts.engine.selfcheck.order import Order
+from npu_tts.engine.selfcheck.spec import EngineSpec
 from npu_tts.engine.selfcheck.store import digest
 from npu_tts.platform import releases
 from npu_tts.platform.host import in_dry_run
@@ -45,11 +45,11 @@ def _configs_of(checkpoint: Path) -> list[Path]:
     return [file for file in [checkpoint.with_name(f"{checkpoint.name}.json")] if file.exists()]
 
 
-def key_of(order: Order, off: frozenset[str]) -> dict[str, Any]:
-    device, package = torch.device(order.device), Path(npu_tts.__file__).parent
+def key_of(spec: EngineSpec, off: frozenset[str]) -> dict[str, Any]:
+    device, package = torch.device(spec.device), Path(npu_tts.__file__).parent
     code = sorted(file for part in _OUR_CODE for file in (package / part).rglob("*.py"))
     code += [file for port in ports.registered() for file in _code_of(port) if not file.is_relative_to(package)]
-    settings = tree_map_only(torch.Tensor, lambda tensor: f"a tensor of {tuple(tensor.shape)}", order.settings)
+    settings = tree_map_only(torch.Tensor, lambda tensor: f"a tensor of {tuple(tensor.shape)}", spec.settings)
     return {
         "chip": torch.get_device_module(device).get_device_name(device),
         "dry_run": in_dry_run(),
@@ -59,6 +59,6 @@ def key_of(order: Order, off: frozenset[str]) -> dict[str, Any]:
             **_below_torch(device),
         },
         "variables": {name: os.environ[name] for name in _VARIABLES if name in os.environ},
-        "model": digest(b"".join(map(Path.read_bytes, _configs_of(order.folder))))[:16],
-        "settings": {"dtype": order.dtype, **order.forms, **settings, "off": sorted(off)},
+        "model": digest(b"".join(map(Path.read_bytes, _configs_of(spec.folder))))[:16],
+        "settings": {"dtype": spec.dtype, **spec.forms, **settings, "off": sorted(off)},
     }

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from npu_tts import ops
 from npu_tts.errors import InputError
 from npu_tts.ops.contract import Operator
-from npu_tts.ops.referee import FUSED, GRAPHS, form_path, graph_path
+from npu_tts.ops.policy import FUSED, GRAPHS, form_path, graph_path
 
 CHECK_VARIABLE = "NPU_TTS_SELF_CHECK"
 STRICT_VARIABLE = "NPU_TTS_STRICT"

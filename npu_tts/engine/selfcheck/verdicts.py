@@ -1,4 +1,4 @@
-"""What the self-check has found, and what follows from a rehearsal that failed."""
+"""What the self-check has found, and what follows from a trial process that failed."""
 
 import re
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from pathlib import Path
 from npu_tts.engine.selfcheck.journal import STARTING, UNKNOWN, Entry
 from npu_tts.engine.selfcheck.switches import CHECK_VARIABLE, DEADLINE_VARIABLE
 from npu_tts.errors import InputError, NpuTtsError
-from npu_tts.ops.referee import FUSED, GRAPHS, graph_path
+from npu_tts.ops.policy import FUSED, GRAPHS, graph_path
 
 # CANN's codes, and the words that vllm-ascend's acl_graph.py looks for.
 _NO_MEMORY = re.compile(r"out of memory|MemoryError|\b207001\b", re.IGNORECASE)
@@ -57,7 +57,7 @@ class Verdicts:
         return [*(f"{path} {reason}" for path, reason in self.barred.items()), *streams]
 
     def add(self, entry: Entry, fused: bool, log: Path) -> None:
-        """Take one step down for the rehearsal that ended with `entry`. Raises where there is no step left."""
+        """Take one step down for the trial process that ended with `entry`. Raises where there is no step left."""
         if entry.outcome not in ("wrong", "raised", "hung", "killed", "died"):
             raise (InputError if entry.outcome == InputError.__name__ else NpuTtsError)(entry.message)
         if _NO_STREAMS.search(entry.message) and (self.graph_limit is None or entry.graphs < self.graph_limit):

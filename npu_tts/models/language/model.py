@@ -1,4 +1,4 @@
-"""A language model as two steps over fixed buffers: read a stretch of a prompt, and make one token for every row."""
+"""A language model as two steps over fixed buffers: read a chunk of a prompt, and make one token for every row."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from npu_tts.errors import InputError
 from npu_tts.graph import Buckets, Graphed, GraphPool
-from npu_tts.graph.buckets import Stretch
+from npu_tts.graph.buckets import PrefillChunk
 from npu_tts.layers import sampler
 from npu_tts.layers.kv_cache import PagedCache
 from npu_tts.layers.linear import Linear
@@ -100,21 +100,21 @@ class Backbone:
 
     def capture_prefill(self, pool: GraphPool) -> None:
         blank, penalties = self._table[:1], torch.ones(1, self._choices, dtype=torch.float32)
-        examples = [self._prefill_inputs(0, stretch, blank, penalties) for stretch in self._buckets.every_stretch()]
+        examples = [self._prefill_inputs(0, chunk, blank, penalties) for chunk in self._buckets.prefill_shapes()]
         self._prefill = Graphed(self._read, examples, pool=pool, name="prefill")
 
     def start(self, slot: int, prompt: Tensor, seen: Sequence[int], sampling: Sampling, seed: int) -> None:
         """Read a prompt (positions, width) into a slot. `seen` are the choices in it, for the repetition penalty."""
         penalties = torch.ones(1, self._choices, dtype=torch.float32)
         penalties[0, list(seen)] = sampling.repetition_penalty
-        for stretch in self._buckets.stretches(len(prompt)):
-            self._prefill(*self._prefill_inputs(slot, stretch, prompt, penalties))
+        for chunk in self._buckets.prefill_chunks(len(prompt)):
+            self._prefill(*self._prefill_inputs(slot, chunk, prompt, penalties))
         within = replace(sampling, top_k=min(sampling.top_k, self._choices))
         self._requests[slot] = within, np.random.default_rng(seed % 2**64)
 
-    def _prefill_inputs(self, slot: int, stretch: Stretch, prompt: Tensor, penalties: Tensor) -> tuple[object, ...]:
-        x = prompt[stretch.span].to(self._dtype)
-        return *stretch.placement(slot), F.pad(x, (0, 0, 0, stretch.size - len(x)))[None], penalties, stretch.length
+    def _prefill_inputs(self, slot: int, chunk: PrefillChunk, prompt: Tensor, penalties: Tensor) -> tuple[object, ...]:
+        x = prompt[chunk.span].to(self._dtype)
+        return *chunk.placement(slot), F.pad(x, (0, 0, 0, chunk.size - len(x)))[None], penalties, chunk.length
 
     def inputs(self, turns: Sequence[Turn]) -> tuple[Tensor, Tensor, Tensor]:
         """For one `step`. It draws each request's next noise."""

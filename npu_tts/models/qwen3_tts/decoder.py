@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from npu_tts.graph import Buckets, Graphed, GraphPool
-from npu_tts.graph.buckets import Stretch
+from npu_tts.graph.buckets import PrefillChunk
 from npu_tts.layers import sampler
 from npu_tts.layers.sampler import Sampling
 from npu_tts.models.decoder import Decoder
@@ -43,30 +43,30 @@ class Qwen3Decoder(Decoder):
         super().__init__(self._talker, vocoder, pool, buckets)
 
     def _capture_prefill(self, pool: GraphPool) -> None:
-        examples = [self._prefill_inputs(0, stretch, [], [], None) for stretch in self._buckets.every_stretch()]
+        examples = [self._prefill_inputs(0, chunk, [], [], None) for chunk in self._buckets.prefill_shapes()]
         self._prefill = Graphed(self._talker.prefill, examples, pool=pool, name="prefill")
 
     def _start(self, slot: int, prompt: Qwen3Prompt) -> Stream:
-        for stretch in self._buckets.stretches(prompt.length):
-            text, rows = prompt.text_ids[stretch.span], prompt.codec_rows[stretch.span]
-            self._prefill(*self._prefill_inputs(slot, stretch, text, rows, prompt.speaker))
+        for chunk in self._buckets.prefill_chunks(prompt.length):
+            text, rows = prompt.text_ids[chunk.span], prompt.codec_rows[chunk.span]
+            self._prefill(*self._prefill_inputs(slot, chunk, text, rows, prompt.speaker))
         self._sampling[slot] = first, rest = Sampling(**prompt.first_sampling), Sampling(**prompt.rest_sampling)
         noise = None if first.greedy and rest.greedy else np.random.default_rng(prompt.seed % 2**64)
         return Stream(prompt, noise, np.array(prompt.ref_codes))
 
     def _prefill_inputs(
-        self, slot: int, stretch: Stretch, text: list[int], rows: list[list[int]], speaker: list[float] | None
+        self, slot: int, chunk: PrefillChunk, text: list[int], rows: list[list[int]], speaker: list[float] | None
     ) -> tuple[Tensor | int, ...]:
         config = self._config
-        padded = np.full((1, stretch.size, config.groups), config.blank_row, np.int64)
+        padded = np.full((1, chunk.size, config.groups), config.blank_row, np.int64)
         for place, given in zip(padded[0], rows, strict=False):
             place[: len(given)] = given
         return (
-            *stretch.placement(slot),
-            torch.tensor([text + [config.tokens.text_pad] * (stretch.size - len(text))]),
+            *chunk.placement(slot),
+            torch.tensor([text + [config.tokens.text_pad] * (chunk.size - len(text))]),
             torch.from_numpy(padded),
             torch.tensor(speaker or [0.0] * config.talker.width, dtype=torch.float32),
-            stretch.length,
+            chunk.length,
         )
 
     def _frame_inputs(self, rows: list[Row]) -> tuple[Tensor, ...]:

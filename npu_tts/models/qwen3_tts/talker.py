@@ -59,7 +59,7 @@ class Talker:
     def prefill(
         self, slot: Tensor, positions: Tensor, last: Tensor, text: Tensor, rows: Tensor, speaker: Tensor, length: int
     ) -> None:
-        """Read one stretch of a prompt, at its placement: text (1, size), rows (1, size, groups), speaker (width,)."""
+        """Read one chunk of a prompt, at its placement: text (1, size), rows (1, size, groups), speaker (width,)."""
         self._table[-1].copy_(speaker)
         states = self._advance(slot, positions, text, rows, None, length)
         self._states.index_copy_(0, slot, states[0].index_select(0, last))

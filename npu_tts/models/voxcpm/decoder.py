@@ -8,7 +8,7 @@ from torch import Tensor
 
 from npu_tts.errors import InputError
 from npu_tts.graph import Buckets, Graphed, GraphPool
-from npu_tts.graph.buckets import LONG_STRETCH, Stretch
+from npu_tts.graph.buckets import LONG_PREFILL, PrefillChunk
 from npu_tts.models.decoder import Decoder
 from npu_tts.models.probe import Probed
 from npu_tts.models.stages import Row, Stream
@@ -46,7 +46,7 @@ class VoxDecoder(Decoder):
     def _capture_prefill(self, pool: GraphPool) -> None:
         blank = self._vox.blank_frame
         examples = [
-            self._prefill_inputs(0, stretch, torch.tensor([0]), blank) for stretch in self._buckets.every_stretch()
+            self._prefill_inputs(0, chunk, torch.tensor([0]), blank) for chunk in self._buckets.prefill_shapes()
         ]
         self._prefill = Probed(self._vox.prefill, examples, pool=pool, name="prefill")
         block = torch.arange(CLIP_BLOCK), blank.expand(CLIP_BLOCK, -1, -1)
@@ -55,14 +55,14 @@ class VoxDecoder(Decoder):
     def _start(self, slot: int, prompt: VoxPrompt) -> Stream:
         tokens, blank = torch.tensor(prompt.tokens), self._vox.blank_frame
         audio = tokens == AUDIO
-        patches = blank.new_zeros(prompt.length + LONG_STRETCH, *blank.shape)  # by position, with room for padding
+        patches = blank.new_zeros(prompt.length + LONG_PREFILL, *blank.shape)  # by position, with room for padding
         patches[: prompt.length][audio] = torch.tensor(prompt.patches)
-        for stretch in self._buckets.stretches(prompt.length):
-            for start in range(stretch.span.start, stretch.span.stop, CLIP_BLOCK):
+        for chunk in self._buckets.prefill_chunks(prompt.length):
+            for start in range(chunk.span.start, chunk.span.stop, CLIP_BLOCK):
                 if audio[start : start + CLIP_BLOCK].any():  # text needs no encoder
-                    self._embed(torch.arange(CLIP_BLOCK) + start - stretch.span.start, patches[start:][:CLIP_BLOCK])
-            inputs = self._prefill_inputs(slot, stretch, tokens[stretch.span], patches[prompt.length - 1])
-            self._prefill.run_for([prompt], *inputs, positions=len(tokens[stretch.span]))
+                    self._embed(torch.arange(CLIP_BLOCK) + start - chunk.span.start, patches[start:][:CLIP_BLOCK])
+            inputs = self._prefill_inputs(slot, chunk, tokens[chunk.span], patches[prompt.length - 1])
+            self._prefill.run_for([prompt], *inputs, positions=len(tokens[chunk.span]))
 
         stream = Stream(prompt, torch.Generator().manual_seed(prompt.seed % 2**64), prompt.patches[:0])
         for _ in range(prompt.drawn):
@@ -72,11 +72,11 @@ class VoxDecoder(Decoder):
         return stream
 
     def _prefill_inputs(
-        self, slot: int, stretch: Stretch, tokens: Tensor, previous: Tensor
+        self, slot: int, chunk: PrefillChunk, tokens: Tensor, previous: Tensor
     ) -> tuple[Tensor | int, ...]:
-        padded = torch.cat([tokens, tokens.new_zeros(stretch.size - len(tokens))])[None]
+        padded = torch.cat([tokens, tokens.new_zeros(chunk.size - len(tokens))])[None]
         audio = (padded == AUDIO)[:, :, None]
-        return *stretch.placement(slot), padded.clamp(min=0), audio, previous[None], stretch.length
+        return *chunk.placement(slot), padded.clamp(min=0), audio, previous[None], chunk.length
 
     def _draw(self, stream: Stream) -> Tensor:
         """As the makers draw it, channels first, so that a seed gives their noise."""

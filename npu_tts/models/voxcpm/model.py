@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from npu_tts.graph import Buckets
-from npu_tts.graph.buckets import LONG_STRETCH, SHORT_STRETCH
+from npu_tts.graph.buckets import LONG_PREFILL, SHORT_PREFILL
 from npu_tts.layers.kv_cache import PagedCache
 from npu_tts.layers.transformer import Rotary, Rotation, Stack
 from npu_tts.models.checkpoint import Weights
@@ -15,7 +15,7 @@ from npu_tts.models.voxcpm.flow import Flow
 from npu_tts.ops import CacheView, Target
 from npu_tts.profiler import stage
 
-CLIP_BLOCK = SHORT_STRETCH  # patches of a prompt that one call embeds
+CLIP_BLOCK = SHORT_PREFILL  # patches of a prompt that one call embeds
 
 
 def quantise(x: Tensor, steps: int) -> Tensor:
@@ -61,10 +61,10 @@ class VoxModel:
         self.caches = [PagedCache(target, shape, slots, buckets.capacity) for shape in (config.base, config.residual)]
         self._states = [target.zeros(slots, width) for _ in self.caches]  # each model's, at a slot's last position
         self._previous = target.zeros(slots, *patch)
-        self._heard = target.zeros(LONG_STRETCH, width)  # the embedded patches of the stretch being read
+        self._heard = target.zeros(LONG_PREFILL, width)  # the embedded patches of the chunk being read
 
     def hear(self, places: Tensor, patches: Tensor) -> None:
-        """Embed patches (CLIP_BLOCK, patch, latent) for the next `prefill`, at their places in its stretch."""
+        """Embed patches (CLIP_BLOCK, patch, latent) for the next `prefill`, at their places in its chunk."""
         self._heard.index_copy_(0, places, self._embed(patches.to(self._heard.dtype)))
 
     def prefill(
@@ -77,7 +77,7 @@ class VoxModel:
         previous: Tensor,
         length: int,
     ) -> None:
-        """Read one stretch of a prompt, at its placement.
+        """Read one chunk of a prompt, at its placement.
 
         tokens (1, size); audio (1, size, 1), True where a position holds a patch; previous (1, patch, latent).
         """

@@ -38,7 +38,7 @@ def _cut(scores, weights, goal):
 
 @triton.jit(do_not_specialize=["work", "noise_stride"])
 def next_token(
-    work, logits, coldness, top_k, top_p, noise, factors, bans, ids, noise_stride,
+    work, logits, inverse_temperature, top_k, top_p, noise, factors, bans, ids, noise_stride,
     VOCABULARY: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     """An item is a row."""
@@ -51,7 +51,7 @@ def next_token(
             scores = tl.where(scores > 0, scores / factor, scores * factor)
         if bans is not None:
             scores += tl.load(bans + tokens, mask=index < VOCABULARY, other=0.0)
-        scores *= tl.load(coldness + row)
+        scores *= tl.load(inverse_temperature + row)
 
         k, p, top = tl.load(top_k + row), tl.load(top_p + row), tl.max(scores, axis=0)
         cut = tl.where(k == 1, top, -float("inf"))

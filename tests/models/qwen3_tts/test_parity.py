@@ -12,7 +12,7 @@ from npu_tts.layers.sampler import Sampler
 from tests.support import CLOCK, NPU_TTS, assert_same_audio, differ, read_wav, run, write_clip
 
 TEXT = "Hello there, the user said: 你好世界!"
-LONG_TEXT = "The quick brown fox jumps over the lazy dog. " * 7  # a prompt of two prefill stretches
+LONG_TEXT = "The quick brown fox jumps over the lazy dog. " * 7  # a prompt of two prefill chunks
 GREEDY = {"do_sample": False, "subtalker_dosample": False}
 TOLERANCE = 2e-3
 

@@ -121,8 +121,8 @@ def test_clips_are_encoded_alike(checkpoint, on_cpu, tmp_path, name, seconds, ra
     np.testing.assert_allclose(on_cpu(name).encode_clip(path).arrays["continuation"], theirs, atol=2e-4)
 
 
-def test_a_clip_across_prefill_stretches(checkpoint, on_cpu, tmp_path):
-    """Its patches fill several blocks, and run from one stretch into the next."""
+def test_a_clip_across_prefill_chunks(checkpoint, on_cpu, tmp_path):
+    """Its patches fill several blocks, and run from one chunk into the next."""
     folder, path = checkpoint("voxcpm-0.5b", frames=0), write_clip(tmp_path / "clip.wav", 12, 16000)
     settings = {"ref_audio": path, "ref_text": "abcdefg " * 20}
     speech = npu_tts.load(folder, device="cpu", batch_size=1).speak(TEXT, seed=2, max_frames=4, **settings)

@@ -19,7 +19,7 @@ def graph_path(function: str) -> str:
 
 
 @dataclass
-class Referee:
+class FastPathPolicy:
     """Holds the fast paths that may not be used. In the self-check's own process, a subclass tries the others."""
 
     barred: Mapping[str, str] = field(default_factory=dict)  # why, by path

@@ -10,7 +10,7 @@ from npu_tts.errors import InputError
 from npu_tts.graph import GraphPool
 from npu_tts.ops import Target
 from npu_tts.ops.contract import dtype_name
-from npu_tts.ops.referee import GRAPHS, Referee, graph_path
+from npu_tts.ops.policy import GRAPHS, FastPathPolicy, graph_path
 
 
 class Built(Protocol):
@@ -22,7 +22,7 @@ E = TypeVar("E", bound=Built)
 
 
 @dataclass(frozen=True)
-class Order(Generic[E]):
+class EngineSpec(Generic[E]):
     build: Callable[..., E]  # a class, given the folder, a target and the settings
     folder: Path
     device: str
@@ -33,19 +33,19 @@ class Order(Generic[E]):
     @classmethod
     def of(
         cls, build: Callable[..., E], folder: Path, target: Target, settings: dict[str, Any], off: frozenset[str]
-    ) -> "Order[E]":
+    ) -> "EngineSpec[E]":
         forms = {"fused": target.fused, "triton": target.triton != TRITON_OFF, "int8": target.int8, "nz": target.nz}
         forms |= dict.fromkeys(off.intersection(forms), False)
         graphs = bool(settings.get("graphs", True)) and GRAPHS not in off
         return cls(build, folder, str(target.device), dtype_name(target.dtype), forms, settings | {"graphs": graphs})
 
-    def target(self, referee: Referee) -> Target:
-        return open_target(self.device, self.dtype, **self.forms, referee=referee)
+    def target(self, policy: FastPathPolicy) -> Target:
+        return open_target(self.device, self.dtype, **self.forms, policy=policy)
 
     def engine(self, target: Target) -> E:
         engine = self.build(self.folder, target, **self.settings)
         known = [graph_path(grant.name) for grant in engine.pool.grants]
-        for path in target.referee.barred:
+        for path in target.policy.barred:
             if path.startswith(graph_path("")) and path not in known:
                 raise InputError(f"This model has no {path} to switch off. It has: {', '.join(known)}.")
         return engine

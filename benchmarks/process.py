@@ -31,7 +31,7 @@ class Setting:
     threads: int = 1
 
 
-class Entrant:
+class ContenderProcess:
     def __init__(self, name: str, model: str, part: Part, checkpoint: Path, setting: Setting) -> None:
         self.name, self.model = name, model
         self._home = setting.scratch / f"{part.name}-{model}-{name}"

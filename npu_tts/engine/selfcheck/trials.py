@@ -12,16 +12,16 @@ import torch
 
 from npu_tts.engine.selfcheck import attention, forms, graphs
 from npu_tts.engine.selfcheck.journal import UNKNOWN, Disagreement, Journal
-from npu_tts.engine.selfcheck.order import Order
+from npu_tts.engine.selfcheck.spec import EngineSpec
 from npu_tts.errors import NpuTtsError
 from npu_tts.graph import GraphPool
 from npu_tts.layers.kv_cache import Placement, placements
 from npu_tts.ops.contract import Call, Form, Kernel, Operator
-from npu_tts.ops.referee import GRAPHS, Referee, form_path, graph_path
+from npu_tts.ops.policy import GRAPHS, FastPathPolicy, form_path, graph_path
 
 
-class Examiner(Referee):
-    def __init__(self, known: Referee, journal: Journal) -> None:
+class Examiner(FastPathPolicy):
+    def __init__(self, known: FastPathPolicy, journal: Journal) -> None:
         super().__init__(known.barred, known.graph_limit, checked=True)
         self._journal = journal
         self._tried: set[Hashable] = set()
@@ -30,16 +30,16 @@ class Examiner(Referee):
         self._stirred = False  # a warm-up is on zeros, where every form agrees and every draw is a tie
 
     @torch.inference_mode()
-    def examine(self, order: Order) -> None:
-        target = order.target(self)
+    def examine(self, spec: EngineSpec) -> None:
+        target = spec.target(self)
         self._device = device = target.device
         self._journal.wait = torch.get_device_module(device).synchronize
         self._journal.write(path=UNKNOWN, doing="loading the model")
-        self._most_graphs = GraphPool(device, referee=self).limit if order.settings["graphs"] else 0
+        self._most_graphs = GraphPool(device, policy=self).limit if spec.settings["graphs"] else 0
         if self._most_graphs:
             with self._journal.trial(GRAPHS, "capturing a sum"):
                 graphs.try_any_graph(device)
-        engine = order.engine(target)
+        engine = spec.engine(target)
         # Only now, since a later capture could spoil an earlier graph's memory.
         self._stirred, generator = True, torch.Generator().manual_seed(0)
         with self._journal.trial(UNKNOWN, "filling the KV caches"):
@@ -108,12 +108,12 @@ class Examiner(Referee):
         return new
 
 
-def main(order_file: str, journal_file: str) -> None:
+def main(spec_file: str, journal_file: str) -> None:
     journal = Journal(Path(journal_file))
     gc.freeze()  # each capture collects garbage, and would search all of torch for it
     try:
-        order, known = pickle.loads(Path(order_file).read_bytes())
-        Examiner(known, journal).examine(order)
+        spec, known = pickle.loads(Path(spec_file).read_bytes())
+        Examiner(known, journal).examine(spec)
         journal.write(outcome="passed")
     except Disagreement as error:
         journal.write(outcome="wrong", message=str(error))

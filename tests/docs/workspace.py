@@ -73,7 +73,7 @@ class Hub:
                 pytest.skip(f"run `hf download {played_by}` first")
 
 
-class Desk(ExitStack):
+class Workspace(ExitStack):
     def __init__(self, folder, hub, as_a_user):
         """`as_a_user` starts with no cache, and leaves the self-check on."""
         super().__init__()

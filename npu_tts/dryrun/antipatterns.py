@@ -1,4 +1,4 @@
-"""Finds, in each operator's call, the habits that cost little on CUDA and much on Ascend."""
+"""Finds, in each operator's call, the antipatterns that cost little on CUDA and much on Ascend."""
 
 import sys
 import traceback

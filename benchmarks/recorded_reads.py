@@ -32,12 +32,12 @@ def _answering(answer: Callable[[Line, Tensor, Any], Any]) -> AbstractContextMan
     return mock.patch.multiple(Tensor, **{name: wrap(getattr(Tensor, name)) for name in _READS})
 
 
-class Rehearsal:
+class RecordedReads:
     def __init__(self, on_cpu: Speak) -> None:
         self._on_cpu = on_cpu
-        self._notes = functools.cache(self._rehearse)
+        self._notes = functools.cache(self._record)
 
-    def _rehearse(self, frames: int) -> dict[Line, list[Any]]:
+    def _record(self, frames: int) -> dict[Line, list[Any]]:
         notes = defaultdict(list)
 
         def note(line: Line, tensor: Tensor, value: Any) -> Any:
@@ -50,7 +50,7 @@ class Rehearsal:
 
     @contextmanager
     def prompting(self, frames: int) -> Iterator[None]:
-        """For one call with this many frames. The rehearsal, if it is still due, comes before the block."""
+        """For one call with this many frames. The run on the CPU, if it is still due, comes before the block."""
         left = defaultdict(deque, {line: deque(values) for line, values in self._notes(frames).items()})
 
         def answer(line: Line, tensor: Tensor, value: Any) -> Any:
