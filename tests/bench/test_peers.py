@@ -122,6 +122,7 @@ def ours(name):
 
 
 @pytest.mark.dryrun
+@pytest.mark.slow
 def test_with_values_off_the_launches_are_still_those_of_the_dry_run(tmp_path):
     shown, parts = compared(tmp_path, "--part", "host", "--model", "voxcpm-0.5b")
     assert counts(parts["host"]["voxcpm-0.5b"]["ours"]) == ours("voxcpm-0.5b")

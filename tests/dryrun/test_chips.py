@@ -11,8 +11,9 @@ FILES = sorted(path for path in (ROOT / "tests").rglob("test_*.py") if re.search
 
 
 # The grids of batch sizes, lengths and arrivals are the same code on each chip, so `make test` runs them on one.
-ONE_SEED = "not solo_run or [1-"
+ONE_SEED = "not (solo_run or every_prefill) or [1-voxcpm2] or -65] or -256] or -257] or -513]"
 CORNERS = "not (staggered_batch or every_prefill or solo_run) or alone[qwen3_tts-3] or it[voxcpm-257]"
+OPERATORS = "not (test_equivalence or test_arrivals or test_checks) or replay_equals_eager"  # A3 differs in no more
 
 
 def device_tests(folder, chip, python, chosen=""):
@@ -34,7 +35,7 @@ def test_on_torch_npu_2_13(checkpoint, tmp_path, chip):
 @pytest.mark.dryrun
 @pytest.mark.server
 def test_a3_on_torch_npu_2_10(checkpoint, tmp_path):
-    device_tests(tmp_path, "A3", serving_python(), CORNERS)
+    device_tests(tmp_path, "A3", serving_python(), OPERATORS)
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ from tests.support import NPU_TTS, dry_run
 
 pytestmark = pytest.mark.dryrun
 
-QUICK = {("customvoice", 1), ("voxcpm-0.5b", 8), ("voxcpm2", 1)}
+QUICK = {("customvoice", 8), ("voxcpm2", 1)}  # the tests of the server count two more
 FIRST_AUDIO = """
 import json, sys, npu_tts
 from npu_tts.dryrun import counting

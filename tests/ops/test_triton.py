@@ -49,7 +49,9 @@ def test_in_the_interpreter(checkpoint, upstream):
 
 
 @pytest.mark.triton
-@pytest.mark.parametrize("family", sorted(TRITON.keys() - {"cuda"}))
+@pytest.mark.parametrize(
+    "family", [pytest.param(name, marks=[pytest.mark.slow] * (name != "910B")) for name in TRITON if name != "cuda"]
+)
 def test_huaweis_compiler_takes_every_kernel_for_each_family_that_is_listed(family):
     """This is what entitles the dry run to count them."""
     assert len(passed(in_triton_env(CHECK, "--chip", family))) == 9 * 3

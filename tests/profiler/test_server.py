@@ -18,6 +18,7 @@ from tests.support import NPU_TTS, ROOT, run
 
 
 @pytest.mark.server
+@pytest.mark.slow
 def test_record_a_running_server(checkpoint, tmp_path, monkeypatch):
     config, raw = yaml.safe_load((ROOT / "stage_configs" / "qwen3_tts.yaml").read_text()), tmp_path / "raw"
     profiler = {"profiler": "torch", "torch_profiler_dir": str(raw), "torch_profiler_with_stack": False}

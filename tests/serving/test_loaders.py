@@ -69,7 +69,10 @@ class Release:
         return answer
 
 
-@pytest.fixture(scope="module", params=[16, 24, 28, 30, 32], ids=lambda minor: f"0.{minor}")
+RELEASES = [pytest.param(minor, marks=[pytest.mark.slow] * (minor != 30)) for minor in (16, 24, 28, 30, 32)]
+
+
+@pytest.fixture(scope="module", params=RELEASES, ids=lambda minor: f"0.{minor}")
 def release(request, tmp_path_factory, checkpoint):
     return Release(request.param, tmp_path_factory.mktemp("release"), checkpoint)
 

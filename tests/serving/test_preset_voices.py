@@ -39,7 +39,6 @@ def embedded(model, tmp_path_factory):
         "hello": as_request(HELLO),
         "tuned": as_request(HELLO) | TUNED | {"instruct": "Sad", "force_instruct": True, "whole_text": False},
         "first part": as_request(HELLO | {"input": SENTENCE}),
-        "whole": {"text": "To its own end", "seed": 1},
         **{f"crowd{n}": as_request(body) for n, body in enumerate(CROWD)},
     }
     return embedded_audio(model, tmp_path_factory.mktemp("embedded"), requests, max_length=512)
@@ -77,7 +76,6 @@ def test_plain_requests(server, embedded):
     audio, rate = soundfile.read(io.BytesIO(response.read()))
     assert rate == 24000
     assert_same_audio(audio, embedded["hello"])
-    assert_same_audio(server.audio(input="To its own end", seed=1), embedded["whole"])
     tuned = server.audio(**HELLO, extra_params=TUNED, instructions="Sad", non_streaming_mode=False)
     assert_same_audio(tuned, embedded["tuned"])
 
@@ -107,6 +105,12 @@ def test_streams(server, embedded, first, ramp):
     assert done["type"] == "speech.audio.done"
     assert_same_audio(samples(b"".join(chunks)), embedded["hello"])
     assert_same_audio(server.audio(**fields, stream_format="audio"), embedded["hello"])
+
+
+@pytest.mark.slow
+def test_a_speech_to_its_own_end(server, model, tmp_path):
+    whole = embedded_audio(model, tmp_path, {"whole": {"text": "To its own end", "seed": 1}}, max_length=512)["whole"]
+    assert_same_audio(server.audio(input="To its own end", seed=1), whole)
 
 
 def test_a_client_is_told_of_a_cap(server):

@@ -207,9 +207,10 @@ def test_a_frame_of_speak(checkpoint, tmp_path):
     """With the 101 steps before its first sound, 160 frames take 103 more steps than 60 do: chunks are rounded up."""
     reports = []
     for frames in FRAMES:
-        flags = "--voice", 248, "--seed", 1, "--max-frames", frames, "--max-length", 512, "-o", tmp_path / "a.wav"
+        out = tmp_path / f"{frames}.wav"
+        flags = "--voice", 248, "--seed", 1, "--max-frames", frames, "--max-length", 512, "-o", out
         reports.append(dry_run(tmp_path, *NPU_TTS, "speak", checkpoint("spark-tts", "deep", 240), "Hi", *flags)[1])
-        assert soundfile.info(tmp_path / "a.wav").frames == 320 * frames
+        assert soundfile.info(out).frames == 320 * frames
     assert per_frame(*reports) == {"host_launches": 2.66, "syncs": 0.12, "device_kernels": 329.31, "cpu_fallbacks": 0}
 
 
