@@ -1,13 +1,15 @@
 """Our pipeline on the other releases of vLLM-Omni that it supports, and no patch on one that it does not know."""
 
+import base64
 import os
 import shutil
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from npu_tts.platform.releases import MAIN, WITH_OUR_PIPELINE
-from tests.serving.server import embedded_audio, events, inline, serve
+from tests.serving.server import clip_host, embedded_audio, events, inline, samples, serve
 from tests.support import ROOT, assert_same_audio, dry_run, release_home, serving_python
 
 pytestmark = [pytest.mark.server, pytest.mark.slow]
@@ -23,7 +25,7 @@ def test_it_speaks_as_the_embedded_engine(checkpoint, poisoned, clip, tmp_path, 
     wanted = embedded_audio(model, tmp_path, requests)
     asked |= {"max_new_tokens": 5, "ref_audio": inline(clip)}
     with (
-        serve(model, tmp_path, SIZES, PYTHONPATH=f"{ROOT}:{release_home(minor)}") as server,
+        serve(model, tmp_path, SIZES, PYTHONPATH=f"{ROOT}:{release_home(minor)}", NPU_TTS_STEP_TIMEOUT="15") as server,
         ThreadPoolExecutor() as pool,
     ):
         assert f"0.{minor}." in server.open("/version").read().decode() and "on its own pipeline" in server.log
@@ -40,6 +42,31 @@ def test_it_speaks_as_the_embedded_engine(checkpoint, poisoned, clip, tmp_path, 
             == "speech.audio.error"
         )
         assert_same_audio(server.audio(input="Two", **asked), wanted["Two"])
+        check_the_guards(server, clip, asked, wanted["Two"])
+
+
+def check_the_guards(server, clip, asked, two):
+    """Each leans on a part of vLLM-Omni that is not public."""
+    with clip_host(clip) as (port, fetched):
+        assert "loopback" in server.refusal(input="Two", **asked | {"ref_audio": f"http://127.0.0.1:{port}/a"})
+    assert fetched == []
+    assert server.upload({"name": "me", "consent": "test"}, {"audio_sample": clip}).status == 200
+    (heard,) = server.websocket("Two", asked | {"stream_audio": True, "response_format": "pcm"})
+    assert heard["audio.done"]["finish_reason"] == "length" and heard["audio.start"]["sample_rate"] in (24000, 48000)
+    (stage := server.stage).suspend()
+    try:
+        assert "The server hangs" in server.refusal(500, input="Two", **asked)
+        stage.resume()
+        server.await_health(200)
+        running = server.speech(input="Two", stream=True, response_format="pcm", **asked)
+        first = running.readline() + running.readline()  # the stage has the request
+        stage.suspend()
+        os.killpg(server.pid, signal.SIGTERM)
+        assert "shutting down" in server.await_health(503)["reason"]
+    finally:
+        stage.resume()
+    *deltas, _ = events([*first.splitlines(), *running])
+    assert_same_audio(samples(b"".join(base64.b64decode(delta["audio"]) for delta in deltas)), two)
 
 
 @pytest.mark.parametrize(
