@@ -21,11 +21,10 @@ from benchmarks.comparison import Comparison
 from benchmarks.contenders import SERVED
 from benchmarks.plan import MODELS, PARTS, TITLES, Part
 from benchmarks.process import ROOT, ContenderProcess, Setting
-from npu_tts.bench import facts
 from npu_tts.bench.result import check_writable, write
 from npu_tts.bench.traces import Json
 from npu_tts.errors import InputError, NpuTtsError
-from npu_tts.platform import outputs
+from npu_tts.platform import facts, outputs
 from npu_tts.platform.host import has_card, hide_unusable_torch_npu
 
 logger = logging.getLogger("benchmarks")

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from benchmarks.sentences import SENTENCES
-from npu_tts.bench import facts
 from npu_tts.bench.traces import Json
 from npu_tts.platform.host import hide_unusable_torch_npu
 from npu_tts.platform.model_files import read_json
+from npu_tts.tracing import facts
 
 VOICES = tuple(
     f"rhasspy/piper-voices:{name}" for name in ("en_US-ljspeech-medium", "en_US-john-medium", "en_GB-cori-high")

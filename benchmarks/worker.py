@@ -16,10 +16,10 @@ from typing import Any
 
 from benchmarks import contenders
 from benchmarks.contenders import Speak
-from npu_tts.bench import facts
 from npu_tts.bench.traces import Json
 from npu_tts.dryrun import counting
 from npu_tts.platform.host import hide_unusable_torch_npu, in_dry_run
+from npu_tts.tracing import facts
 
 _PEERS = ("qwen-tts", "qwen-tts-hf", "voxcpm", "faster-qwen3-tts")
 

@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from npu_tts.errors import InputError, NpuTtsError, SynthesisError
-from npu_tts.profiler import stage
+from npu_tts.tracing import stage
 
 if TYPE_CHECKING:
     from npu_tts.engine import Completion, LanguageModel, Speech, Synthesizer, load, load_language_model

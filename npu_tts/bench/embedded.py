@@ -4,7 +4,6 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from npu_tts.bench import facts
 from npu_tts.bench.traces import Json, Load, Trace
 from npu_tts.bench.work import Work
 from npu_tts.dryrun import counting
@@ -13,6 +12,7 @@ from npu_tts.engine.synthesizer import accepts, prepare
 from npu_tts.errors import InputError
 from npu_tts.models import Prompt, Request
 from npu_tts.platform.host import in_dry_run
+from npu_tts.tracing import facts
 
 logger = logging.getLogger(__name__)
 

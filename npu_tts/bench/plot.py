@@ -4,10 +4,11 @@ import importlib.util
 from pathlib import Path
 from typing import Any
 
-from npu_tts.bench import facts, text
+from npu_tts.bench import text
 from npu_tts.bench.traces import Json
 from npu_tts.errors import InputError
 from npu_tts.platform.outputs import whole_file
+from npu_tts.tracing import facts
 
 _FORMATS = (".png", ".svg", ".pdf")
 _COLOURS = ("#0072b2", "#d55e00")  # distinct to colour-blind readers too

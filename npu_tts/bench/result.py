@@ -6,17 +6,17 @@ from dataclasses import asdict
 from datetime import datetime, timezone
 from pathlib import Path
 
-from npu_tts.bench import facts
-from npu_tts.bench.sweep import Plan
+from npu_tts.bench.sweep import SweepSettings
 from npu_tts.bench.traces import Json
 from npu_tts.bench.work import Work
 from npu_tts.errors import InputError
 from npu_tts.platform.outputs import write_text
+from npu_tts.tracing import facts
 
 FORMAT_VERSION = 1
 
 
-def begin(work: Work, plan: Plan, label: str | None = None) -> Json:
+def begin(work: Work, plan: SweepSettings, label: str | None = None) -> Json:
     """`runs` is filled as they are measured."""
     return {
         "version": FORMAT_VERSION,

@@ -12,10 +12,10 @@ from typing import Any
 
 import httpx
 
-from npu_tts.bench import facts
 from npu_tts.bench.traces import Json, Load, Trace
 from npu_tts.bench.work import Work
 from npu_tts.errors import InputError, NpuTtsError, SynthesisError
+from npu_tts.tracing import facts
 
 MAX_CLIP_BYTES = 32 << 20
 _SPEECH_PATH = "/v1/audio/speech"

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
-from npu_tts.bench import facts
 from npu_tts.bench.traces import AUDIBLE_GAP, Json, Load
 from npu_tts.bench.work import Source
 from npu_tts.errors import SynthesisError
+from npu_tts.tracing import facts
 
 MAX_STREAMS = 256
 
@@ -16,7 +16,7 @@ Progress = Callable[[str, int], AbstractContextManager[Callable[[], object]]]
 
 
 @dataclass(frozen=True)
-class Plan:
+class SweepSettings:
     concurrency: tuple[int, ...] = ()  # none: search for the limit
     max_streams: int = 32  # where that search stops
     requests: int | None = None  # measured in each load
@@ -54,7 +54,7 @@ def _quiet(title: str, count: int) -> AbstractContextManager[Callable[[], object
     return nullcontext(lambda: None)
 
 
-def measure(source: Source, plan: Plan, progress: Progress = _quiet) -> Iterator[Json]:
+def measure(source: Source, plan: SweepSettings, progress: Progress = _quiet) -> Iterator[Json]:
     """Yields the run as it stands after each load, so that an interrupt loses nothing finished."""
 
     def serve(title: str, streams: int, count: int) -> Load:

@@ -2,8 +2,8 @@
 
 from collections import Counter
 
-from npu_tts.bench import facts
 from npu_tts.bench.traces import Json
+from npu_tts.tracing import facts
 
 DRY_RUN_WARNING = "DRY RUN: these times are this host's, playing a card. They say nothing about one."
 _MISSES = {"failed": "failures", "rtf": "RTF over 1", "first_packet_s": "late first packets", "gap_s": "gaps"}

@@ -60,7 +60,7 @@ def _json_object(ctx: click.Context, param: click.Parameter, value: str | None) 
 @click.argument("model", required=False)
 @click.option("--url", help="Measure this server. MODEL is then the name that it serves, and may be left out.")
 @click.option("-c", "--concurrency", callback=_concurrency, help="Streams, as in 1,4,16. [default: find the limit]")
-@click.option("--max-streams", type=_STREAMS, help=f"Where that search stops. [default: {sweep.Plan.max_streams}]")
+@click.option("--max-streams", type=_STREAMS, help=f"The most to try. [default: {sweep.SweepSettings.max_streams}]")
 @click.option("--requests", type=click.IntRange(1), help="Measured per load. [default: 4 a stream, at least 16]")
 @click.option("--warmup", type=click.IntRange(0), default=1, help="Unmeasured requests a stream, before each load.")
 @click.option("--max-first-packet", default=800.0, callback=_positive, help="Real time: p95 of first packet, in ms.")
@@ -158,10 +158,10 @@ def _check_outputs(output: Path | None, picture: Path | None, inputs: tuple[Path
         plot.check(picture)
 
 
-def _plan(options: Json) -> sweep.Plan:
-    most = max(options["concurrency"], default=options["max_streams"] or sweep.Plan.max_streams)
+def _plan(options: Json) -> sweep.SweepSettings:
+    most = max(options["concurrency"], default=options["max_streams"] or sweep.SweepSettings.max_streams)
     limits = options["max_first_packet"] / 1000, options["max_gap"] / 1000
-    return sweep.Plan(options["concurrency"], most, options["requests"], options["warmup"], *limits)
+    return sweep.SweepSettings(options["concurrency"], most, options["requests"], options["warmup"], *limits)
 
 
 def _work(options: Json, embedded: bool) -> Work:
@@ -188,14 +188,14 @@ def _progress(title: str, count: int) -> Iterator[Callable[[], object]]:
     logger.info("%s: %d request%s in %.1f s", title, count, "s" * (count > 1), time.perf_counter() - started)
 
 
-def _measure(name: str, source: Source, plan: sweep.Plan, facts: Json) -> Runs:
+def _measure(name: str, source: Source, plan: sweep.SweepSettings, facts: Json) -> Runs:
     if source.work.texts is TEXTS:  # a text that the user gave is never left out
         source.work = replace(source.work, texts=texts_for(source.accepts))
     for run in sweep.measure(source, plan, _progress):
         yield name, source.work, run | facts
 
 
-def _served(url: str, model: str | None, work: Work, plan: sweep.Plan, options: Json) -> Runs:
+def _served(url: str, model: str | None, work: Work, plan: sweep.SweepSettings, options: Json) -> Runs:
     from npu_tts.bench.server import Server
 
     source = Server(
@@ -204,7 +204,7 @@ def _served(url: str, model: str | None, work: Work, plan: sweep.Plan, options: 
     yield from _measure("server", source, plan, {"body": options["body"]})
 
 
-def _embedded(model: str, work: Work, plan: sweep.Plan, options: Json) -> Runs:
+def _embedded(model: str, work: Work, plan: sweep.SweepSettings, options: Json) -> Runs:
     from npu_tts.bench.embedded import Embedded
     from npu_tts.engine import load
     from npu_tts.models import Request

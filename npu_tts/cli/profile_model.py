@@ -14,11 +14,11 @@ from npu_tts.engine.audio import pcm16
 from npu_tts.engine.synthesizer import prepare
 from npu_tts.errors import SynthesisError
 from npu_tts.models import Request
-from npu_tts.profiler import notes, stage
 from npu_tts.profiler.facts import Run
 from npu_tts.profiler.readers.layout import captures_in
 from npu_tts.profiler.recorders import timed, warmed_up
 from npu_tts.profiler.recorders.process import recording
+from npu_tts.tracing import notes, stage
 
 logger = logging.getLogger(__name__)
 

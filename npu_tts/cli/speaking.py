@@ -20,7 +20,7 @@ from npu_tts.engine.synthesizer import capped
 from npu_tts.errors import InputError, NpuTtsError, SynthesisError
 from npu_tts.models import Request
 from npu_tts.platform.host import in_dry_run
-from npu_tts.profiler import stage
+from npu_tts.tracing import stage
 
 logger = logging.getLogger(__name__)
 

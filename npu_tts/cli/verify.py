@@ -63,7 +63,7 @@ def verify(model: str, output: Path, as_json: bool, **given: Any) -> None:
     report = run.verify(
         model,
         output,
-        run.Plan(**plan, settings=settings, options=given),
+        run.VerifySettings(**plan, settings=settings, options=given),
         lambda entry, number, cases: logger.info("[%d/%d] %s", number, cases, text.line(entry)),
     )
     click.echo(result.dumps(report).rstrip() if as_json else text.summary(report))

@@ -19,7 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from npu_tts.dryrun import ledger
 from npu_tts.dryrun.report import MODULE, STEP, STEPS_VARIABLE
 from npu_tts.dryrun.runtime import this_thread
-from npu_tts.profiler import ranges
+from npu_tts.tracing import ranges
 
 
 class _Open(threading.local):

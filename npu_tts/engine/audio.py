@@ -15,7 +15,7 @@ from npu_tts.errors import InputError
 from npu_tts.models.clips import MAX_SECONDS, MIN_SECONDS, Clip, checked
 from npu_tts.platform.model_files import require
 from npu_tts.platform.outputs import AUDIO_SUFFIXES, STAMP_START, holds, stamp, whole_file
-from npu_tts.profiler import stage
+from npu_tts.tracing import stage
 
 MAX_CLIP_BYTES = 256 << 20
 _MAX_CLIP_SAMPLES = 1 << 26  # of all channels, whatever the rate

@@ -21,7 +21,7 @@ from npu_tts.engine.summary import describe, setup
 from npu_tts.errors import InputError
 from npu_tts.models import Chunk, Prompt, family_of
 from npu_tts.ops import Target
-from npu_tts.profiler import ranges
+from npu_tts.tracing import ranges
 
 logger = logging.getLogger(__name__)
 

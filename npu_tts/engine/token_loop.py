@@ -22,7 +22,7 @@ from npu_tts.layers.sampler import Sampling
 from npu_tts.models.language import Backbone, Head, Turn, open_weights, read_config
 from npu_tts.models.lora import find_adapter
 from npu_tts.ops import Target
-from npu_tts.profiler import stage
+from npu_tts.tracing import stage
 
 logger = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from npu_tts.graph.pool import GraphPool
-from npu_tts.profiler.ranges import STAGE_PREFIX, stage, watching
+from npu_tts.tracing.ranges import STAGE_PREFIX, stage, watching
 
 
 class _Boundaries:

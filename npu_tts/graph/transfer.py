@@ -6,7 +6,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from npu_tts.profiler import stage
+from npu_tts.tracing import stage
 
 _ALIGNMENT = 512  # what the device allocators give a tensor of its own
 

@@ -24,7 +24,7 @@ from safetensors.numpy import save
 from npu_tts.errors import InputError
 from npu_tts.models.recent import Recent
 from npu_tts.platform.outputs import whole_file
-from npu_tts.profiler import stage
+from npu_tts.tracing import stage
 
 MIN_SECONDS, MAX_SECONDS = 0.25, 60.0
 FORMAT_VERSION = "1"

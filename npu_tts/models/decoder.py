@@ -14,7 +14,7 @@ from npu_tts.models.probe import Probed
 from npu_tts.models.prompt_runner import PromptRunner
 from npu_tts.models.recent import Recent
 from npu_tts.models.stages import ChunkStage, FrameModel, PromptStage, Row, Stream, Vocoder
-from npu_tts.profiler import stage
+from npu_tts.tracing import stage
 
 _CONTEXTS_KEPT = 32
 # A vocoder's last layers hold tens of channels for each sample. A batch goes through in turns, to bound that memory.

@@ -7,7 +7,7 @@ from torch import Tensor
 from npu_tts.graph import Buckets, Graphed, GraphPool
 from npu_tts.models.decoder import Decoder
 from npu_tts.models.stages import FrameModel, Vocoder
-from npu_tts.profiler import stage
+from npu_tts.tracing import stage
 
 
 class LookaheadDecoder(Decoder):

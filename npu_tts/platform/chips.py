@@ -7,7 +7,7 @@ from npu_tts.errors import InputError
 
 
 @dataclass(frozen=True)
-class Family:
+class ChipFamily:
     """Chips that share their operators."""
 
     name: str
@@ -22,23 +22,23 @@ class Family:
 
 
 # Each graph holds a stream. vllm-ascend 0.13 spent up to 1,800 of them on these two; we stay far below.
-A2 = Family("910B", ("bfloat16", "float16", "float32"), max_graphs=256)
-A3 = Family("A3", ("bfloat16", "float16", "float32"), max_graphs=256)
+A2 = ChipFamily("910B", ("bfloat16", "float16", "float32"), max_graphs=256)
+A3 = ChipFamily("A3", ("bfloat16", "float16", "float32"), max_graphs=256)
 # Ascend 950. It has graph capture and as many streams as those two (hicann/runtime, docs/zh/api_ref).
-A5 = Family("950", ("bfloat16", "float16", "float32"), max_graphs=256, fp8=True)
+A5 = ChipFamily("950", ("bfloat16", "float16", "float32"), max_graphs=256, fp8=True)
 MANY_GRAPHS = (A2, A3, A5)
 # No bfloat16 (op-plugin's operator pages). It has fewer streams and no figure is published, so this limit is a guess.
-P310 = Family("310P", ("float16", "float32"), max_graphs=8)
+P310 = ChipFamily("310P", ("float16", "float32"), max_graphs=8)
 # The first Ascend 910. It has no bfloat16 (torch-npu, NpuVariables.cpp), and vllm-ascend does not support it.
-FIRST = Family("first-generation 910", ("float16", "float32"), max_graphs=0)
-UNKNOWN = Family("unknown", ("float16", "bfloat16", "float32"), max_graphs=0)
+FIRST = ChipFamily("first-generation 910", ("float16", "float32"), max_graphs=0)
+UNKNOWN = ChipFamily("unknown", ("float16", "bfloat16", "float32"), max_graphs=0)
 
 
 @dataclass(frozen=True)
 class Chip:
     name: str
     soc: str  # as torch.npu.get_device_name() gives it
-    family: Family
+    family: ChipFamily
     memory_gib: int
     bandwidth: float | None = None  # peak, of its memory, in bytes a second; None where no figure is published
 
@@ -99,7 +99,7 @@ def reported(name: str) -> Chip:
     return Chip(name, name, UNKNOWN, 0)
 
 
-def family_of(soc: str) -> Family:
+def family_of(soc: str) -> ChipFamily:
     """The family of the chip that torch-npu calls `soc`."""
     return reported(soc).family
 

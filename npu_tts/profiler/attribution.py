@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from npu_tts.profiler import notes
 from npu_tts.profiler.capture import NONE, Capture, Names
 from npu_tts.profiler.intervals import containing, covered_before, disjoint, groups, innermost, take, totals, union
-from npu_tts.profiler.ranges import REQUEST, STAGE_PREFIX
+from npu_tts.tracing import notes
+from npu_tts.tracing.ranges import REQUEST, STAGE_PREFIX
 
 COMMUNICATION = "(communication)"  # a row of its own, since a collective mostly waits for other cards
 

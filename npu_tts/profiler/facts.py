@@ -6,8 +6,8 @@ import msgspec
 import numpy as np
 from msgspec import Meta, Struct, field
 
-from npu_tts.profiler import notes
 from npu_tts.profiler.capture import Capture
+from npu_tts.tracing import notes
 
 Positive = Annotated[float, Meta(gt=0)]
 

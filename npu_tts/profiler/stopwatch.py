@@ -7,12 +7,13 @@ from contextlib import contextmanager
 from typing import Any
 
 from npu_tts.platform.host import in_dry_run
-from npu_tts.profiler import ranges, terminal
+from npu_tts.profiler import terminal
 from npu_tts.profiler.attribution import Attribution, stage_rows, with_shares
 from npu_tts.profiler.capture import SPAN, Capture, Rows
 from npu_tts.profiler.facts import facts_of
 from npu_tts.profiler.report import DRY_RUN
 from npu_tts.profiler.tables import Table, stage_table
+from npu_tts.tracing import ranges
 
 
 class _StreamClock:

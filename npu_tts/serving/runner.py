@@ -10,11 +10,11 @@ from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT
 from vllm_omni.engine.serialization import deserialize_additional_information
 from vllm_omni.outputs import OmniModelRunnerOutput
 
-from npu_tts.bench.facts import of_engine
 from npu_tts.engine import Job
-from npu_tts.profiler import stage
 from npu_tts.serving import logger, startup, wire
 from npu_tts.serving.signals import DeferredSignals
+from npu_tts.tracing import stage
+from npu_tts.tracing.facts import of_engine
 
 _FOREIGN = "This server runs npu-tts, which takes speech requests only. Use /v1/audio/speech, or set NPU_TTS_DISABLE=1."
 

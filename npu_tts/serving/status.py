@@ -5,8 +5,8 @@ from typing import Any
 
 from fastapi import HTTPException, Request
 
-from npu_tts.bench.facts import STATUS_PATH
 from npu_tts.serving.api import runs_ours
+from npu_tts.tracing.facts import STATUS_PATH
 
 
 async def _status(request: Request) -> dict[str, Any]:

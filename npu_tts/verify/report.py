@@ -5,9 +5,9 @@ import math
 from datetime import datetime, timezone
 from pathlib import Path
 
-from npu_tts.bench import facts
 from npu_tts.bench.traces import Json
 from npu_tts.engine import Engine
+from npu_tts.tracing import facts
 from npu_tts.verify.checks import Case
 from npu_tts.verify.measures import Outcome
 

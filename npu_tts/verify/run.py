@@ -29,7 +29,7 @@ _WHOLE_FRAMES = 160  # past every vocoder's memory. A cap also keeps a model fro
 
 
 @dataclass(frozen=True)
-class Plan:
+class VerifySettings:
     frames: int = 16
     speeches: int = 8
     max_frames: int | None = None
@@ -56,7 +56,7 @@ def _outcome(case: Case) -> Outcome:
         return Outcome(error=f"{type(error).__name__}: {error}")
 
 
-def _stated(plan: Plan, work: Work, tolerance: float) -> Json:
+def _stated(plan: VerifySettings, work: Work, tolerance: float) -> Json:
     return {
         "frames": plan.frames,
         "max_frames": plan.max_frames,
@@ -69,7 +69,7 @@ def _stated(plan: Plan, work: Work, tolerance: float) -> Json:
     }
 
 
-def verify(model: str, output: Path, plan: Plan, show: Callable[[Json, int, int], None]) -> Json:
+def verify(model: str, output: Path, plan: VerifySettings, show: Callable[[Json, int, int], None]) -> Json:
     """Fills `output` and returns the report. `show` gets each case's entry, its number, and how many there are.
 
     The report is written before each case, so one that kills the process is named in it.

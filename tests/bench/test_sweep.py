@@ -3,7 +3,7 @@
 import pytest
 
 from npu_tts.bench import text
-from npu_tts.bench.sweep import Plan, measure
+from npu_tts.bench.sweep import SweepSettings, measure
 from npu_tts.errors import SynthesisError
 
 FAULTS = {  # by the miss that each causes: when three packets of a second arrive, and the error
@@ -40,7 +40,7 @@ def holding(limit, fault="gap_s", **options):
 
 
 def final(device, **plan):
-    return list(measure(device, Plan(**plan)))[-1]
+    return list(measure(device, SweepSettings(**plan)))[-1]
 
 
 @pytest.mark.parametrize("limit", range(24))

@@ -94,7 +94,7 @@ def test_the_clients_host_is_not_passed_off_as_the_servers():
 
 
 def test_a_server_under_the_dry_run_gets_no_verdict(on_cpu):
-    from npu_tts.bench import facts
+    from npu_tts.tracing import facts
 
     status = facts.of_engine(on_cpu("voxcpm-0.5b").engine) | {"evidence": "dry run", "chip": "Ascend910B3"}
     status["config"]["device"] = "npu"

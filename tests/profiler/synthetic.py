@@ -7,8 +7,8 @@ import json
 import sqlite3
 from contextlib import closing
 
-from npu_tts.profiler import notes
 from npu_tts.profiler.capture import Names
+from npu_tts.tracing import notes
 
 EPOCH = 1_778_463_157_000_000_123
 MAIN, QUEUE, PYTHON, CANN, HARDWARE, OVERLAP = 4001, 4002, 4001, 9001, 9002, 9003

@@ -7,7 +7,8 @@ import shutil
 import pytest
 
 from npu_tts import InputError
-from npu_tts.profiler import diff, notes
+from npu_tts.profiler import diff
+from npu_tts.tracing import notes
 from tests.profiler import scale
 from tests.profiler.helpers import report_of, warned
 from tests.profiler.synthetic import Synthetic, speech

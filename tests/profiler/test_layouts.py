@@ -6,8 +6,8 @@ import json
 import pytest
 
 from npu_tts import InputError
-from npu_tts.profiler import notes
 from npu_tts.profiler.readers import events
+from npu_tts.tracing import notes
 from tests.profiler.helpers import column, report_of, warned
 from tests.profiler.synthetic import Synthetic, speech
 

@@ -17,9 +17,9 @@ from npu_tts.layers.transformer import Stack
 from npu_tts.models.qwen3_tts.codec import Codec
 from npu_tts.models.qwen3_tts.config import read_config
 from npu_tts.models.voxcpm.flow import Flow
-from npu_tts.profiler import ranges
 from npu_tts.profiler.diff import compare
 from npu_tts.profiler.stopwatch import Stopwatch
+from npu_tts.tracing import ranges
 from tests.profiler.helpers import column, report_of, warned
 from tests.support import NPU_TTS, ROOT, dry_run, run
 

@@ -22,7 +22,7 @@ from npu_tts.models.checkpoint import Weights
 from npu_tts.models.language.checkpoint import EMBEDDINGS, HEAD, LanguageConfig
 from npu_tts.models.probe import choose
 from npu_tts.ops import Guards, Target
-from npu_tts.profiler import stage
+from npu_tts.tracing import stage
 
 STAGE = "language model"
 _IDLE = Sampling(temperature=0.0)

@@ -9,7 +9,7 @@ from npu_tts.errors import InputError
 from npu_tts.models.interface import Frontend, Prompt, Request
 from npu_tts.models.piper.phonemes import Phonemizer
 from npu_tts.models.piper.voice import read_voice
-from npu_tts.profiler import stage
+from npu_tts.tracing import stage
 
 _RANGES = {"noise_scale": (0, 2), "noise_w": (0, 2), "length_scale": (0.1, 10)}
 OPTIONS = tuple(_RANGES)

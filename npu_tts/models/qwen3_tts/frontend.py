@@ -12,7 +12,7 @@ from npu_tts.models.qwen3_tts.clips import Qwen3ClipEncoder
 from npu_tts.models.qwen3_tts.config import TASKS, read_config
 from npu_tts.models.qwen3_tts.prompt import Position, Qwen3Prompt, body, opening
 from npu_tts.models.qwen3_tts.tokenizer import read_tokenizer
-from npu_tts.profiler import stage
+from npu_tts.tracing import stage
 
 FIRST_OPTIONS = ("temperature", "top_k", "top_p", "repetition_penalty")
 REST_OPTIONS = ("temperature", "top_k", "top_p")

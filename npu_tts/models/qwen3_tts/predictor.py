@@ -12,7 +12,7 @@ from npu_tts.layers.transformer import Rotary, Stack
 from npu_tts.models.checkpoint import Weights
 from npu_tts.models.qwen3_tts.config import Config
 from npu_tts.ops import Target
-from npu_tts.profiler import stage
+from npu_tts.tracing import stage
 
 _PREFIX = "talker.code_predictor."
 

@@ -14,7 +14,7 @@ from npu_tts.models.probe import choose
 from npu_tts.models.qwen3_tts.config import Config
 from npu_tts.models.qwen3_tts.predictor import Predictor
 from npu_tts.ops import EMBEDDING_SUM, Guards, Target
-from npu_tts.profiler import stage
+from npu_tts.tracing import stage
 
 MIN_FRAMES = 2  # the makers forbid an earlier end
 

@@ -17,7 +17,7 @@ from npu_tts.models.spark_tts.config import codec_folder, read_config
 from npu_tts.models.spark_tts.layout import is_fine_tune, language_folder
 from npu_tts.models.spark_tts.prompt import SparkPrompt
 from npu_tts.models.text import read_qwen2_tokenizer, read_tokenizer
-from npu_tts.profiler import stage
+from npu_tts.tracing import stage
 
 _SAMPLING, _LABELS = tuple(vars(Sampling())), ("pitch", "speed")
 OPTIONS = *_SAMPLING, *_LABELS, "voice_codes", "by_sentence"

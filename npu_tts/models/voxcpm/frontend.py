@@ -13,7 +13,7 @@ from npu_tts.models.interface import SLOW_SECONDS_PER_TOKEN, Prompt, Request
 from npu_tts.models.text import read_tokenizer
 from npu_tts.models.voxcpm.clips import VoxClipEncoder
 from npu_tts.models.voxcpm.config import AUDIO_START, REFERENCE_END, REFERENCE_START, read_config
-from npu_tts.profiler import stage
+from npu_tts.tracing import stage
 
 AUDIO = -1  # in the place of a token: this position holds the next patch
 OPTIONS = ("guidance", "attempts", "with_reference")

@@ -13,7 +13,7 @@ from npu_tts.models.probe import choose
 from npu_tts.models.voxcpm.config import Config
 from npu_tts.models.voxcpm.flow import Flow
 from npu_tts.ops import CacheView, Target
-from npu_tts.profiler import stage
+from npu_tts.tracing import stage
 
 CLIP_BLOCK = SHORT_PREFILL  # patches of a prompt that one call embeds
 

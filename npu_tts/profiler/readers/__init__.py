@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 import numpy as np
 
 from npu_tts.errors import InputError
-from npu_tts.profiler import notes
 from npu_tts.profiler.capture import Capture
 from npu_tts.profiler.readers import checks
 from npu_tts.profiler.readers.database import read_database
@@ -16,6 +15,7 @@ from npu_tts.profiler.readers.layout import Layout, find
 from npu_tts.profiler.readers.table import infer_graphs, read_kernels
 from npu_tts.profiler.readers.timeline import Timeline
 from npu_tts.profiler.readers.trace import read_trace
+from npu_tts.tracing import notes
 
 T = TypeVar("T")
 

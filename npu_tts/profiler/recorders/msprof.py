@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from npu_tts.errors import InputError, NpuTtsError
-from npu_tts.profiler import notes
-from npu_tts.profiler.ranges import MSPROF_VARIABLE
 from npu_tts.profiler.readers.layout import captures_in, is_parsed
+from npu_tts.tracing import notes
+from npu_tts.tracing.ranges import MSPROF_VARIABLE
 
 OPTIONS = ("--task-time=l1", "--runtime-api=on", "--aicpu=on", "--msproftx=on")
 _LAUNCHER = "command.sh"

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from npu_tts.errors import NpuTtsError
-from npu_tts.profiler import ranges
 from npu_tts.profiler.readers.layout import captures_in
 from npu_tts.profiler.recorders import parse
+from npu_tts.tracing import ranges
 
 
 def _ascend(folder: Path) -> Any:

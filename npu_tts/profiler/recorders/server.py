@@ -14,10 +14,10 @@ import httpx
 import msgspec
 
 from npu_tts.errors import InputError, NpuTtsError
-from npu_tts.profiler import notes
 from npu_tts.profiler.facts import Run
 from npu_tts.profiler.readers.layout import captures_in
 from npu_tts.profiler.recorders import parse, timed, warmed_up
+from npu_tts.tracing import notes
 
 PATIENCE = 30  # seconds for a capture to appear once the server says that it has stopped
 _WAV_HEADER = 44

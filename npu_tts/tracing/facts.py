@@ -5,14 +5,15 @@ import platform
 import re
 import shutil
 import subprocess
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from npu_tts import __version__
-from npu_tts.bench.traces import Json
 from npu_tts.platform.releases import installed
 
 if TYPE_CHECKING:
     from npu_tts.engine import Engine
+
+Json = dict[str, Any]
 
 DRY_RUN, UNKNOWN = "dry run", "unknown"
 STATUS_PATH = "/v1/npu-tts/status"  # where a server gives `of_engine`. Under /v1, vLLM's --api-key guards it

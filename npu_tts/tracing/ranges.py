@@ -14,7 +14,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from npu_tts.profiler import notes
+from npu_tts.tracing import notes
 
 STAGE_PREFIX = "stage:"
 REQUEST = "npu-tts-request"
