@@ -24,8 +24,9 @@ from benchmarks.process import ROOT, ContenderProcess, Setting
 from npu_tts.bench.result import check_writable, write
 from npu_tts.bench.traces import Json
 from npu_tts.errors import InputError, NpuTtsError
-from npu_tts.platform import facts, outputs
+from npu_tts.platform import outputs
 from npu_tts.platform.host import has_card, hide_unusable_torch_npu
+from npu_tts.tracing import facts
 
 logger = logging.getLogger("benchmarks")
 
