@@ -1,101 +1,168 @@
-"""What each Ascend chip can do, as a table."""
+"""The table of Ascend chip families. To support a new family, add one row to `FAMILIES`."""
 
-import re
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from npu_tts.errors import InputError
 
+# Some chips of a family: their short name, the GiB of one device, its peak bytes a second (None if that is not
+# published), and the names that `torch.npu.get_device_name()` gives them.
+ChipGroup = tuple[str, int, float | None, list[str]]
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)
 class ChipFamily:
-    """Chips that share their operators."""
+    """Chips that share their operators. Other code reads these columns, and does not test for a family's name."""
 
     name: str
-    dtypes: tuple[str, ...]  # the default first
-    max_graphs: int
+    chips: tuple[ChipGroup, ...] = ()  # the usual one first
+    aliases: Mapping[str, str] = field(default_factory=dict)  # what people type, to a short name
+    series: tuple[str, ...] = ()  # a name that starts like this gets the same kernels from CANN, even if it is newer
+    dtypes: tuple[str, ...] = ("bfloat16", "float16", "float32")  # the default first
+    # Each graph holds a stream. vllm-ascend 0.13 used up to 1,800 of them on 910B and A3, and we stay far below that.
+    max_graphs: int = 256
+    # CANN's fused operators, by the pages of op-plugin, ops-nn and ops-transformer. "full" has fused attention and
+    # SDPA, the paged cache write and top-k/top-p. "reduced" has incremental attention only, and norms and SwiGLU
+    # with limits on their width. "none" means that we use no fused operator.
+    operators: Literal["full", "reduced", "none"] = "full"
+    triton: bool = False  # true only if `kernels/compile_check.py` passes for it
+    nz: bool = False  # whether weights get the tiled NZ layout by default, as they do in vllm-ascend
     fp8: bool = False
+    # vLLM-Omni's own stages. "patched" needs its patches for 310P: from 0.24, and for Qwen3-TTS only.
+    stock: Literal["supported", "patched", "unsupported"] = "supported"
+    sglang_graphs: bool = False  # whether sglang-omni's graphs have been tried on it
+    smallest_gib: int | None = None  # if its cards differ in memory: what to plan for when there is no card to ask
 
     @property
     def plain(self) -> bool:
-        """It gets no graphs, and no fused form lists it."""
+        """Whether it gets the plain path: no graphs and no fused operators."""
         return not self.max_graphs
 
+    @property
+    def many_graphs(self) -> bool:
+        """Whether it can hold a graph for each layer and batch size."""
+        return self.max_graphs >= 256
 
-# Each graph holds a stream. vllm-ascend 0.13 spent up to 1,800 of them on these two; we stay far below.
-A2 = ChipFamily("910B", ("bfloat16", "float16", "float32"), max_graphs=256)
-A3 = ChipFamily("A3", ("bfloat16", "float16", "float32"), max_graphs=256)
-# Ascend 950. It has graph capture and as many streams as those two (hicann/runtime, docs/zh/api_ref).
-A5 = ChipFamily("950", ("bfloat16", "float16", "float32"), max_graphs=256, fp8=True)
+
+def _socs(prefix: str, models: str) -> list[str]:
+    return [f"Ascend{prefix}{model}" for model in models.split()]
+
+
+_HBM = 1.6 * 2**40
+# Memory and bandwidth are from Ascend/msmodeling (tensor_cast/device.py). The 950 models and the 9363 are from
+# hicann/runtime (platform_config/*.ini).
+FAMILIES = (
+    ChipFamily(
+        "910B",
+        (
+            ("910B1", 64, None, ["Ascend910B1"]),
+            *((name, 64, _HBM, [f"Ascend{name}"]) for name in ("910B2", "910B2C", "910B3")),
+            ("910B4", 32, _HBM / 2, ["Ascend910B4"]),
+            ("910B4-1", 64, _HBM, ["Ascend910B4-1"]),
+        ),
+        aliases={"910B": "910B3", "A2": "910B3"},
+        triton=True,
+        sglang_graphs=True,
+    ),
+    ChipFamily(
+        "A3",  # one die. npu-smi calls every model Ascend910
+        (("A3", 64, _HBM, _socs("910_", "9391 9392 9381 9382 9372 9362")), ("A3", 32, None, ["Ascend910_9363"])),
+        aliases={"910C": "A3", "910": "A3"},
+        series=("910_93",),
+        triton=True,
+        sglang_graphs=True,
+    ),
+    ChipFamily(
+        "950",  # it has graph capture, and as many streams as those two (hicann/runtime, docs/zh/api_ref)
+        (
+            ("950PR", 128, None, _socs("950PR_", "9579 9589 9599")),
+            ("950PR", 112, None, _socs("950PR_", "957b 957bx 958b")),
+            ("950PR", 96, None, _socs("950PR_", "957d")),
+            ("950PR", 84, None, _socs("950PR_", "957c")),
+            ("950PR", 24, None, _socs("950PR_", "950z")),
+            ("950DT", 96, None, _socs("950DT_", "9582 9582x 9572 9575 9585 9592 9595 95A2")),
+            ("950DT", 144, None, _socs("950DT_", "9571 9581 9581x 9591 95A1")),
+            ("950DT", 126, None, _socs("950DT_", "9573 9583")),
+            ("950DT", 84, None, _socs("950DT_", "9574 9577 9584 9587")),
+            ("950DT", 64, None, _socs("950DT_", "9576 9586 9596")),
+            ("950DT", 56, None, _socs("950DT_", "9578 9588")),
+            ("950DT", 24, None, _socs("950DT_", "950x")),
+            ("950DT", 16, None, _socs("950DT_", "950y")),
+        ),
+        aliases={"A5": "950PR", "950": "950PR"},
+        series=("950PR", "950DT"),
+        fp8=True,
+    ),
+    ChipFamily(
+        "310P",
+        (("310P", 48, 204e9, _socs("310P", "3 1 2 4 5 7")),),  # half of an Atlas 300I Duo
+        dtypes=("float16", "float32"),
+        max_graphs=8,  # a guess: it has fewer streams, and no figure is published
+        operators="reduced",
+        nz=True,
+        stock="patched",
+        smallest_gib=21,  # as npu-smi shows an Atlas 300I Pro
+    ),
+)
+# The first Ascend 910 has no bfloat16 (torch-npu, NpuVariables.cpp). The B of its "910B" is only a grade.
+FIRST = ChipFamily(
+    "first-generation 910",
+    tuple((soc, 32, None, [soc]) for soc in _socs("910", "A B ProA ProB PremiumA")),
+    dtypes=("float16", "float32"),
+    max_graphs=0,
+    operators="none",
+    stock="unsupported",
+)
+UNKNOWN = ChipFamily(  # npu-smi shows 15 GiB on a 310B
+    "unknown", dtypes=("float16", "bfloat16", "float32"), max_graphs=0, operators="none", smallest_gib=15
+)
+A2, A3, A5, P310 = FAMILIES[:4]
 MANY_GRAPHS = (A2, A3, A5)
-# No bfloat16 (op-plugin's operator pages). It has fewer streams and no figure is published, so this limit is a guess.
-P310 = ChipFamily("310P", ("float16", "float32"), max_graphs=8)
-# The first Ascend 910. It has no bfloat16 (torch-npu, NpuVariables.cpp), and vllm-ascend does not support it.
-FIRST = ChipFamily("first-generation 910", ("float16", "float32"), max_graphs=0)
-UNKNOWN = ChipFamily("unknown", ("float16", "bfloat16", "float32"), max_graphs=0)
+
+
+def names(**columns: object) -> tuple[str, ...]:
+    """The names of the families that have these values, as in `names(triton=True)`. With no values, of all."""
+    return tuple(row.name for row in FAMILIES if all(getattr(row, key) == value for key, value in columns.items()))
 
 
 @dataclass(frozen=True)
 class Chip:
     name: str
     soc: str  # as torch.npu.get_device_name() gives it
-    family: ChipFamily
+    family: ChipFamily = field(repr=False)
     memory_gib: int
-    bandwidth: float | None = None  # peak, of its memory, in bytes a second; None where no figure is published
+    bandwidth: float | None = None  # the peak of its memory, in bytes a second; None if that is not published
 
 
-_HBM = 1.6 * 2**40
-# By product line and GiB, the usual one first. hicann/runtime, platform_config/*.ini, which also has the 9363.
-_950_MODELS = {
-    ("PR", 128): "9579 9589 9599",
-    ("PR", 112): "957b 957bx 958b",
-    ("PR", 96): "957d",
-    ("PR", 84): "957c",
-    ("DT", 96): "9582 9582x 9572 9575 9585 9592 9595 95A2",
-    ("DT", 144): "9571 9581 9581x 9591 95A1",
-    ("DT", 126): "9573 9583",
-    ("DT", 84): "9574 9577 9584 9587",
-    ("DT", 64): "9576 9586 9596",
-    ("DT", 56): "9578 9588",
-    ("PR", 24): "950z",
-    ("DT", 24): "950x",
-    ("DT", 16): "950y",
-}
-# Ascend/msmodeling, tensor_cast/device.py; half of an Atlas 300I Duo for 310P. An A3 is one die.
-CHIPS = (
-    Chip("910B1", "Ascend910B1", A2, 64),
-    Chip("910B2", "Ascend910B2", A2, 64, _HBM),
-    Chip("910B2C", "Ascend910B2C", A2, 64, _HBM),
-    Chip("910B3", "Ascend910B3", A2, 64, _HBM),
-    Chip("910B4", "Ascend910B4", A2, 32, _HBM / 2),
-    Chip("910B4-1", "Ascend910B4-1", A2, 64, _HBM),
-    *(Chip("A3", f"Ascend910_{model}", A3, 64, _HBM) for model in (9391, 9392, 9381, 9382, 9372, 9362)),
-    *(Chip("310P", f"Ascend310P{model}", P310, 48, 204e9) for model in (3, 1, 2, 4, 5, 7)),
-    Chip("A3", "Ascend910_9363", A3, 32),
-    *(
-        Chip(f"950{line}", f"Ascend950{line}_{model}", A5, gib)
-        for (line, gib), models in _950_MODELS.items()
-        for model in models.split()
-    ),
-)
-# npu-smi prints these without the "Ascend". The B of this 910B is a grade of the first generation.
-_FIRST_GENERATION = tuple(
-    Chip(f"Ascend910{grade}", f"Ascend910{grade}", FIRST, 32) for grade in ("A", "B", "ProA", "ProB", "PremiumA")
-)
-_BY_REPORTED_NAME = {
-    name.upper(): chip for chip in (*CHIPS, *_FIRST_GENERATION) for name in (chip.soc, chip.soc.removeprefix("Ascend"))
-} | {"ASCEND910": next(chip for chip in CHIPS if chip.family is A3)}  # npu-smi's name for any A3 die
-# Models that came after this table: CANN builds one set of kernels for each of these series.
-_SERIES = re.compile(r"(?:ASCEND)?(950(?:PR|DT|$)|910_93)")
-_ALIASES = {"910B": "910B3", "A2": "910B3", "910C": "A3", "910": "A3", "A5": "950PR", "950": "950PR"}
+def _chips_of(*families: ChipFamily) -> tuple[Chip, ...]:
+    return tuple(
+        Chip(name, soc, family, gib, bandwidth)
+        for family in families
+        for name, gib, bandwidth, socs in family.chips
+        for soc in socs
+    )
+
+
+CHIPS = _chips_of(*FAMILIES)
+_BY_SHORT_NAME = {chip.name: chip for chip in reversed(CHIPS)}
+_BY_SHORT_NAME |= {alias: _BY_SHORT_NAME[name] for family in FAMILIES for alias, name in family.aliases.items()}
+_BY_REPORTED_NAME = {  # npu-smi leaves out the "Ascend" of most names
+    name.upper(): chip for chip in _chips_of(*FAMILIES, FIRST) for name in (chip.soc, chip.soc.removeprefix("Ascend"))
+} | {"ASCEND910": _BY_SHORT_NAME["A3"]}
 
 
 def reported(name: str) -> Chip:
-    """The chip that npu-smi or torch-npu calls `name`. No alias applies. Any other is of the unknown family."""
+    """The chip that npu-smi or torch-npu calls `name`. Aliases do not apply. Any other chip is of the family UNKNOWN."""
     key = name.upper().replace(" ", "")
     if key in _BY_REPORTED_NAME:
         return _BY_REPORTED_NAME[key]
-    if series := _SERIES.match(key):
-        return replace(next(chip for chip in CHIPS if chip.soc.startswith(f"Ascend{series[1]}")), soc=name)
+    short = key.removeprefix("ASCEND")
+    for chip in CHIPS:
+        for series in chip.family.series:
+            in_series = short.startswith(series) or (short == chip.family.name and series.startswith(short))
+            if in_series and chip.soc.startswith(f"Ascend{series}"):
+                return replace(chip, soc=name)
     return Chip(name, name, UNKNOWN, 0)
 
 
@@ -105,13 +172,11 @@ def family_of(soc: str) -> ChipFamily:
 
 
 def any_chip(name: str) -> Chip:
-    """The chip that a person means: by a short name (`910B3`, `A3`), an alias (`910B`), or a reported name."""
+    """The chip that a person means by a short name (`910B3`, `A3`), an alias (`910B`) or a reported name."""
     typed = name.strip().upper()
     if typed.startswith("ASCEND") and typed in _BY_REPORTED_NAME:
         return _BY_REPORTED_NAME[typed]
-    short = typed.removeprefix("ASCEND").strip()
-    wanted = _ALIASES.get(short, short)
-    return next((chip for chip in CHIPS if chip.name == wanted), None) or reported(name.strip())
+    return _BY_SHORT_NAME.get(typed.removeprefix("ASCEND").strip()) or reported(name.strip())
 
 
 def parse_chip(name: str) -> Chip:
@@ -119,10 +184,6 @@ def parse_chip(name: str) -> Chip:
     chip = any_chip(name)
     if chip not in CHIPS:
         known = ", ".join(dict.fromkeys(chip.name for chip in CHIPS))
-        said = (
-            f"{name} is a first-generation chip, with no fast path"
-            if chip.family is FIRST
-            else f"Unknown chip {name!r}"
-        )
-        raise InputError(f"{said}. Use one of: {known}.")
+        first = f"{name} is a first-generation chip, with no fast path"
+        raise InputError(f"{first if chip.family is FIRST else f'Unknown chip {name!r}'}. Use one of: {known}.")
     return chip

@@ -9,8 +9,6 @@ from npu_tts.platform import chips, smi
 from npu_tts.platform.host import in_dry_run
 
 MAX_DEVICES = 64
-# With no card to ask, the smallest of a kind: npu-smi shows 21 GiB on an Atlas 300I Pro, and 15 on a 310B.
-_SMALLEST_GIB = {chips.P310: 21, chips.UNKNOWN: 15}
 
 
 @dataclass(frozen=True)
@@ -27,7 +25,7 @@ class Hardware:
 
     def with_free(self, gib: float) -> "Hardware":
         """Each device with this much free."""
-        if gib > self.total_gib and self.chip.family not in _SMALLEST_GIB:
+        if gib > self.total_gib and not self.chip.family.smallest_gib:
             raise InputError(f"A {self.chip.name} has {self.total_gib:g} GiB, so {gib:g} GiB cannot be free.")
         return replace(self, total_gib=max(gib, self.total_gib), free_gib=(gib,) * len(self.free_gib), idle_gib=gib)
 
@@ -35,7 +33,7 @@ class Hardware:
 def named(name: str) -> Hardware:
     """Idle cards of this chip."""
     chip = chips.any_chip(name)
-    return Hardware(chip, _SMALLEST_GIB.get(chip.family, chip.memory_gib))
+    return Hardware(chip, chip.family.smallest_gib or chip.memory_gib)
 
 
 def detect() -> Hardware | None:
