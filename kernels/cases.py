@@ -7,7 +7,7 @@ from npu_tts.platform.host import hide_unusable_torch_npu
 hide_unusable_torch_npu()
 
 from npu_tts import ops  # noqa: E402
-from npu_tts.ops.contract import Call, Form, Operator  # noqa: E402
+from npu_tts.ops.contract import Call, Implementation, Operator  # noqa: E402
 
 Sizes = dict[str, int]
 
@@ -64,16 +64,20 @@ CASES: dict[str, dict[str, Sizes]] = {
 }
 
 
-def triton_forms() -> Iterator[tuple[Operator, Form]]:
+def triton_implementations() -> Iterator[tuple[Operator, Implementation]]:
     for operator in (getattr(ops, name) for name in ops.__all__):
         if isinstance(operator, Operator):
-            yield from ((operator, form) for form in operator.forms if form.name == "triton")
+            yield from (
+                (operator, implementation)
+                for implementation in operator.implementations
+                if implementation.name == "triton"
+            )
 
 
-def cases(hardware: str, dtypes: list[str] | None = None) -> Iterator[tuple[Operator, Form, str, Call]]:
-    """Each Triton form that lists `hardware`, at each of its sizes and dtypes. A form with no sizes is an error."""
-    for operator, form in triton_forms():
-        for dtype in form.dtypes.get(hardware, ()):
+def cases(hardware: str, dtypes: list[str] | None = None) -> Iterator[tuple[Operator, Implementation, str, Call]]:
+    """Each Triton implementation that lists `hardware`, at each of its sizes and dtypes."""
+    for operator, implementation in triton_implementations():
+        for dtype in implementation.dtypes.get(hardware, ()):
             if dtypes is None or str(dtype).removeprefix("torch.") in dtypes:
                 for name, sizes in CASES[operator.name].items():
-                    yield operator, form, name, Call(hardware=hardware, dtype=dtype, **sizes)
+                    yield operator, implementation, name, Call(hardware=hardware, dtype=dtype, **sizes)

@@ -95,11 +95,11 @@ def cuda_fault(launch: Launch, architecture: str) -> str | None:
 def verdicts(chip: str, dtypes: list[str] | None, only: tuple[str, ...]) -> Iterator[tuple[str, str | None]]:
     on_cuda = chip.startswith("sm_")
     hardware, name = ("cuda", chip) if on_cuda else (parse_chip(chip).family.name, parse_chip(chip).soc)
-    for operator, form, case, call in cases(hardware, dtypes):
+    for operator, implementation, case, call in cases(hardware, dtypes):
         if only and operator.name not in only:
             continue
-        assert form.objection(call) is None, f"{operator.name}: {case} is outside the contract"
-        launches = [form.kernel(*args) for args in operator.calls(call)]
+        assert implementation.objection(call) is None, f"{operator.name}: {case} is outside the contract"
+        launches = [implementation.kernel(*args) for args in operator.calls(call)]
         faults = ((cuda_fault if on_cuda else ascend_fault)(launch, name) for launch in launches)
         title = f"{chip:<7} {operator.name:<17}{dtype_name(call.dtype):<10}{case}, {len(launches)} variants"
         yield title, next(filter(None, faults), None)

@@ -88,8 +88,17 @@ def main(model: str, device: str | None, dtype: str, tokens: int) -> None:
     want = exact(ids[None]).logits[0]
 
     def report(name: str, logits: Tensor, target: Target | None = None) -> None:
-        forms = {f"{choice.operator}: {choice.form}" for choice in target.choices} if target else ()
-        click.echo(json.dumps({"run": name, "tokens": len(ids), **errors(logits, want, ids), "forms": sorted(forms)}))
+        implementations = {f"{choice.operator}: {choice.implementation}" for choice in target.choices} if target else ()
+        click.echo(
+            json.dumps(
+                {
+                    "run": name,
+                    "tokens": len(ids),
+                    **errors(logits, want, ids),
+                    "forms": sorted(implementations),
+                }
+            )
+        )
 
     report("transformers float32", want)
     report(f"transformers {dtype}", AutoModelForCausalLM.from_pretrained(model, dtype=half.dtype)(ids[None]).logits[0])

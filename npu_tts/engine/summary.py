@@ -15,7 +15,7 @@ from npu_tts.platform.host import in_dry_run
 def describe(title: str, target: Target, pool: GraphPool, buckets: Buckets) -> str:
     sites = defaultdict(list)
     for choice in target.choices:
-        sites[choice.operator, choice.form, choice.reason].append(choice.site)
+        sites[choice.operator, choice.implementation, choice.reason].append(choice.site)
     operators = [operator for operator, _, _ in sites]
 
     lines = [
@@ -24,9 +24,9 @@ def describe(title: str, target: Target, pool: GraphPool, buckets: Buckets) -> s
         f"  {'self-check':<18}{target.policy.summary}",
         f"  {'Triton':<18}{target.triton}",
     ]
-    for (operator, form, reason), where in sorted(sites.items()):
+    for (operator, implementation, reason), where in sorted(sites.items()):
         scope = f" in {', '.join(where)}" if operators.count(operator) > 1 else ""
-        lines.append(f"  {operator:<18}{form}{scope}{f': {reason}' if reason else ''}")
+        lines.append(f"  {operator:<18}{implementation}{scope}{f': {reason}' if reason else ''}")
     for grant in pool.grants:
         outcome = f"eager: {grant.reason}" if grant.reason else f"{grant.graphs} graph{'s' * (grant.graphs > 1)}"
         lines.append(f"  {grant.name:<18}{outcome}")
@@ -36,7 +36,9 @@ def describe(title: str, target: Target, pool: GraphPool, buckets: Buckets) -> s
 def setup(target: Target, pool: GraphPool, buckets: Buckets) -> dict[str, Any]:
     """The same as JSON values."""
     device = target.device
-    forms = dict.fromkeys((choice.operator, choice.form, choice.reason) for choice in target.choices)
+    implementations = dict.fromkeys(
+        (choice.operator, choice.implementation, choice.reason) for choice in target.choices
+    )
     return {
         "device": device.type,
         "chip": None if device.type == "cpu" else torch.get_device_module(device).get_device_name(device),
@@ -50,6 +52,8 @@ def setup(target: Target, pool: GraphPool, buckets: Buckets) -> dict[str, Any]:
         "fallbacks": [*dict.fromkeys(target.policy.fallbacks)],
         "int8": target.int8,
         "stage_graphs": pool.stage_graphs,
-        "operators": [dict(zip(("operator", "form", "reason"), form, strict=True)) for form in forms],
+        "operators": [
+            dict(zip(("operator", "form", "reason"), implementation, strict=True)) for implementation in implementations
+        ],
         "graphs": [asdict(grant) for grant in pool.grants],
     }

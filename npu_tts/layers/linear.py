@@ -1,4 +1,4 @@
-"""The large matrices of a model, each kept in the form that is cheapest to read."""
+"""The large matrices of a model, each kept in the implementation that is cheapest to read."""
 
 from collections.abc import Iterator, Sequence
 
@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from npu_tts import ops
-from npu_tts.ops.contract import HALF, Call, Draw, Form, Kernel, Operator
+from npu_tts.ops.contract import HALF, Call, Draw, Implementation, Kernel, Operator
 from npu_tts.ops.int8_linear import quantise
 
 _FRACTAL_NZ = 29
@@ -70,8 +70,8 @@ def _examples(c: Call, draw: Draw) -> Iterator[tuple[Tensor, Tensor]]:
     yield draw(3, c.shape[1]), draw(*c.shape) / c.shape[1] ** 0.5
 
 
-# The layout as a form, so that the self-check tries it like any other.
-_NZ = Form("NZ", lambda x, weight: F.linear(x, _tiled(weight)), {}, in_graphs=False)
+# The layout as an implementation, so that the self-check tries it like any other.
+_NZ = Implementation("NZ", lambda x, weight: F.linear(x, _tiled(weight)), {}, in_graphs=False)
 _WEIGHTS = Operator("weights", lambda x, weight: F.linear(x, weight.to(x.dtype)), (_NZ,), examples=_examples)
 
 

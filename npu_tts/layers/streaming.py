@@ -87,7 +87,7 @@ class CausalUpsample:
 
 
 def snake(target: Target, kernel: Kernel, frequency: Tensor, gain: Tensor) -> Block:
-    """`kernel` is a form of the Snake operator. frequency and gain have a value for each channel."""
+    """`kernel` is an implementation of the Snake operator. frequency and gain have a value for each channel."""
     frequency, gain = target.put(frequency.view(-1, 1)), target.put(gain.view(-1, 1))
     return lambda x, slots: kernel(x, frequency, gain)
 

@@ -1,4 +1,4 @@
-"""Operators: each is a PyTorch reference, its fast forms and their contracts. `kernels/README.md` lists them."""
+"""Operators. Each has a PyTorch reference and fast implementations. `kernels/README.md` lists them."""
 
 from npu_tts.ops.add_layer_norm import ADD_LAYER_NORM
 from npu_tts.ops.add_rms_norm import ADD_RMS_NORM

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from npu_tts.ops.contract import EVERY_ASCEND, Call, Draw, Form, Operator
+from npu_tts.ops.contract import EVERY_ASCEND, Call, Draw, Implementation, Operator
 
 
 def reference(x: Tensor, residual: Tensor, gain: Tensor, bias: Tensor, eps: float) -> Tensor:
@@ -26,7 +26,7 @@ ADD_LAYER_NORM = Operator(
     "add_layer_norm",
     reference,
     (
-        Form(
+        Implementation(
             "npu_add_layer_norm",
             ascend,
             EVERY_ASCEND,

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from npu_tts.ops import rms_norm
-from npu_tts.ops.contract import CUDA, EVERY_ASCEND, NOT_ASCEND, Call, Draw, Form, Launch, Operator, tile
+from npu_tts.ops.contract import CUDA, EVERY_ASCEND, NOT_ASCEND, Call, Draw, Implementation, Launch, Operator, tile
 
 
 def reference(x: Tensor, residual: Tensor, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
@@ -39,9 +39,9 @@ ADD_RMS_NORM = Operator(
     "add_rms_norm",
     reference,
     (
-        Form("npu_add_rms_norm", ascend, EVERY_ASCEND),
-        Form("triton", plan, CUDA, {"a width of at most 8192": lambda c: c.width <= 8192}),
-        Form("torch", native, NOT_ASCEND),
+        Implementation("npu_add_rms_norm", ascend, EVERY_ASCEND),
+        Implementation("triton", plan, CUDA, {"a width of at most 8192": lambda c: c.width <= 8192}),
+        Implementation("torch", native, NOT_ASCEND),
     ),
     examples=examples,
 )

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from npu_tts.ops.contract import CUDA, HALF, NOT_ASCEND, Call, Draw, Form, Launch, Operator
+from npu_tts.ops.contract import CUDA, HALF, NOT_ASCEND, Call, Draw, Implementation, Launch, Operator
 
 PAGE = 128  # the one page size that Ascend's attention takes for both prefill and decode
 
@@ -155,11 +155,11 @@ ATTENTION = Operator(
     "attention",
     reference,
     (
-        Form("npu_fused_infer_attention_score", fused_infer, _FUSED_INFER, _HEAD_LIMITS),
-        Form("pse_shift", shifted, _FUSED_INFER, _HEAD_LIMITS, variant_of="npu_fused_infer_attention_score"),
-        Form("npu_incre_flash_attention", incremental, {"310P": (torch.float16,)}, _ONE_QUERY | _HEAD_LIMITS),
-        Form("triton", plan, CUDA, {**_ONE_QUERY, **COMMON_HEADS, "a paged cache": lambda c: c.paged}),
-        Form("torch", native, NOT_ASCEND),
+        Implementation("npu_fused_infer_attention_score", fused_infer, _FUSED_INFER, _HEAD_LIMITS),
+        Implementation("pse_shift", shifted, _FUSED_INFER, _HEAD_LIMITS, variant_of="npu_fused_infer_attention_score"),
+        Implementation("npu_incre_flash_attention", incremental, {"310P": (torch.float16,)}, _ONE_QUERY | _HEAD_LIMITS),
+        Implementation("triton", plan, CUDA, {**_ONE_QUERY, **COMMON_HEADS, "a paged cache": lambda c: c.paged}),
+        Implementation("torch", native, NOT_ASCEND),
     ),
     examples=examples,
 )

@@ -1,4 +1,4 @@
-"""What an operator is: a reference, and fast forms that each hold under a contract."""
+"""What an operator is: a reference, and fast implementations that each hold under a contract."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -49,10 +49,10 @@ class Launch:
 
 
 @dataclass(frozen=True)
-class Form:
-    """A fast form and its contract.
+class Implementation:
+    """A fast implementation and its contract.
 
-    `limits` maps a rule, in words, to its test. The `kernel` of the form named "triton" only plans: it returns a
+    `limits` maps a rule, in words, to its test. The `kernel` of the one named "triton" only plans: it returns a
     `Launch`.
     """
 
@@ -61,10 +61,12 @@ class Form:
     dtypes: Mapping[str, tuple[torch.dtype, ...]]
     limits: Mapping[str, Callable[[Call], bool]] = field(default_factory=dict)
     in_graphs: bool = True  # False if `kernel` includes work that a model does once, at load
-    variant_of: str = ""  # another form that launches the same vendor kernel. To switch that name off switches off both
+    variant_of: str = (
+        ""  # another implementation that launches the same vendor kernel. To switch that name off switches off both
+    )
 
     def objection(self, call: Call) -> str | None:
-        """Why this form cannot serve `call`, on hardware that it lists; None if it can."""
+        """Why this implementation cannot serve `call`, on hardware that it lists; None if it can."""
         if call.dtype not in self.dtypes[call.hardware]:
             return f"{self.name} has no {dtype_name(call.dtype)} on {call.hardware}"
         return next((f"{self.name} needs {rule}" for rule, holds in self.limits.items() if not holds(call)), None)
@@ -72,14 +74,14 @@ class Form:
 
 @dataclass(frozen=True)
 class Operator:
-    """`parts` builds it from smaller operators where no form holds, given a function that chooses each of those.
+    """`parts` builds it from smaller operators where no kernel fits, given a function that chooses each of those.
 
-    `examples` gives arguments to try its forms on. Between them they reach every variant of its Triton kernel.
+    `examples` gives arguments to try its implementations on. They reach every variant of its Triton kernel.
     """
 
     name: str
     reference: Kernel
-    forms: tuple[Form, ...]  # the best first
+    implementations: tuple[Implementation, ...]  # the best first
     parts: Callable[[Callable[..., Kernel], Call], Kernel] | None = None
     examples: Callable[[Call, Draw], Iterable[tuple[Any, ...]]] = lambda call, draw: ()
     writes: tuple[int, ...] = ()  # the arguments that it leaves results in

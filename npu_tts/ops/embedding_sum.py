@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from npu_tts.ops.contract import TRITON, Call, Draw, Form, Launch, Operator, pieces
+from npu_tts.ops.contract import TRITON, Call, Draw, Implementation, Launch, Operator, pieces
 
 _TILE = 512
 
@@ -37,4 +37,4 @@ def examples(c: Call, draw: Draw) -> Iterator[tuple[Any, ...]]:
     yield ids + offsets, table, None, draw(2, 1, c.width)
 
 
-EMBEDDING_SUM = Operator("embedding_sum", reference, (Form("triton", plan, TRITON),), examples=examples)
+EMBEDDING_SUM = Operator("embedding_sum", reference, (Implementation("triton", plan, TRITON),), examples=examples)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_tts.ops.contract import TRITON, Call, Draw, Form, Launch, Operator, tile
+from npu_tts.ops.contract import TRITON, Call, Draw, Implementation, Launch, Operator, tile
 
 
 def reference(velocity: Tensor, x: Tensor, guidance: Tensor, step: float) -> tuple[Tensor, Tensor]:
@@ -37,6 +37,6 @@ def examples(c: Call, draw: Draw) -> Iterator[tuple[Any, ...]]:
 FLOW_STEP = Operator(
     "flow_step",
     reference,
-    (Form("triton", plan, TRITON, {"rows of at most 2048": lambda c: c.size <= 2048}),),
+    (Implementation("triton", plan, TRITON, {"rows of at most 2048": lambda c: c.size <= 2048}),),
     examples=examples,
 )

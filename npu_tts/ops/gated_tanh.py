@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from npu_tts.ops.contract import TRITON, Call, Draw, Form, Launch, Operator, pieces, tile
+from npu_tts.ops.contract import TRITON, Call, Draw, Implementation, Launch, Operator, pieces, tile
 
 _TILE = 2048
 
@@ -33,6 +33,6 @@ def examples(c: Call, draw: Draw) -> Iterator[tuple[Any, ...]]:
 GATED_TANH = Operator(
     "gated_tanh",
     reference,
-    (Form("triton", plan, TRITON, {"a width of at most 1024": lambda c: c.width <= 1024}),),
+    (Implementation("triton", plan, TRITON, {"a width of at most 1024": lambda c: c.width <= 1024}),),
     examples=examples,
 )

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_tts.ops.contract import TRITON, Call, Draw, Form, Launch, Operator, pieces
+from npu_tts.ops.contract import TRITON, Call, Draw, Implementation, Launch, Operator, pieces
 
 _TILE = 1024
 
@@ -32,4 +32,4 @@ def examples(c: Call, draw: Draw) -> Iterator[tuple[Any, ...]]:
     yield uniform, torch.tensor([0.0, 1.0]).float()
 
 
-GUMBEL = Operator("gumbel", reference, (Form("triton", plan, TRITON),), examples=examples)
+GUMBEL = Operator("gumbel", reference, (Implementation("triton", plan, TRITON),), examples=examples)

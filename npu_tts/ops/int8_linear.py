@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from npu_tts.ops.contract import HALF, Call, Draw, Form, Launch, Operator, pieces
+from npu_tts.ops.contract import HALF, Call, Draw, Implementation, Launch, Operator, pieces
 
 _TILE = {"ROWS": 16, "COLUMNS": 32, "DEPTH": 128}
 
@@ -51,15 +51,17 @@ INT8_LINEAR = Operator(
     "int8_linear",
     reference,
     (
-        Form(
+        Implementation(
             "npu_weight_quant_batchmatmul",
             ascend,
             {"910B": HALF, "A3": HALF, "950": HALF, "310P": (torch.float16,)},
             {"at most 65535 inputs and outputs": lambda c: max(c.inputs, c.outputs) <= 65535},
         ),
-        Form("triton", plan, {"cuda": HALF}),
+        Implementation("triton", plan, {"cuda": HALF}),
         # PyTorch's kernel is vectorised only for bfloat16, and that loop has no tail.
-        Form("torch", native, {"cpu": (torch.bfloat16,)}, {"inputs in steps of 16": lambda c: c.inputs % 16 == 0}),
+        Implementation(
+            "torch", native, {"cpu": (torch.bfloat16,)}, {"inputs in steps of 16": lambda c: c.inputs % 16 == 0}
+        ),
     ),
     examples=examples,
 )

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from npu_tts.ops import sampling
-from npu_tts.ops.contract import TRITON, Call, Draw, Form, Kernel, Launch, Operator, tile
+from npu_tts.ops.contract import TRITON, Call, Draw, Implementation, Kernel, Launch, Operator, tile
 
 
 class Settings(NamedTuple):
@@ -70,7 +70,7 @@ _ONE_ROUND = {f"a vocabulary of at most {sampling.ONE_ROUND}": lambda c: c.vocab
 NEXT_TOKEN = Operator(
     "next_token",
     functools.partial(_in_steps, sampling.reference),
-    (Form("triton", plan, TRITON, _ONE_ROUND),),
+    (Implementation("triton", plan, TRITON, _ONE_ROUND),),
     parts,
     examples,
 )

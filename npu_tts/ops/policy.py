@@ -4,14 +4,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from npu_tts.ops.contract import Call, Form, Kernel, Operator
+from npu_tts.ops.contract import Call, Implementation, Kernel, Operator
 
-# Paths that hold many others. One form is named by `form_path`, and one function's graphs by `graph_path`.
+# Paths that stand for many others.
 FUSED, GRAPHS = "fused", "graphs"
 
 
-def form_path(operator: Operator, form: Form) -> str:
-    return f"{operator.name}:{form.name}"
+def implementation_path(operator: Operator, implementation: Implementation) -> str:
+    return f"{operator.name}:{implementation.name}"
 
 
 def graph_path(function: str) -> str:
@@ -28,9 +28,15 @@ class FastPathPolicy:
     summary: str = "not run"
     fallbacks: list[str] = field(default_factory=list)  # each slower path that nobody asked for
 
-    def against_form(self, operator: Operator, form: Form) -> str | None:
-        reason = self._against(form_path(operator, form), form.name, form.variant_of, operator.name, FUSED)
-        return reason and f"{form.name} {reason}"
+    def against_implementation(self, operator: Operator, implementation: Implementation) -> str | None:
+        reason = self._against(
+            implementation_path(operator, implementation),
+            implementation.name,
+            implementation.variant_of,
+            operator.name,
+            FUSED,
+        )
+        return reason and f"{implementation.name} {reason}"
 
     def against_graphs(self, function: str) -> str | None:
         reason = self._against(graph_path(function), GRAPHS)
@@ -39,8 +45,8 @@ class FastPathPolicy:
     def _against(self, *paths: str) -> str | None:
         return next((self.barred[path] for path in paths if path in self.barred), None)
 
-    def admit(self, operator: Operator, form: Form, call: Call, kernel: Kernel) -> Kernel:
-        """What the model calls for a form that has been chosen."""
+    def admit(self, operator: Operator, implementation: Implementation, call: Call, kernel: Kernel) -> Kernel:
+        """What the model calls for an implementation that has been chosen."""
         return kernel
 
     def warm_up(self, function: str, build: Callable[[], Any]) -> Any:

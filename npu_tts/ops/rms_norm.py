@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from npu_tts.ops.contract import EVERY_ASCEND, NOT_ASCEND, Call, Draw, Form, Operator
+from npu_tts.ops.contract import EVERY_ASCEND, NOT_ASCEND, Call, Draw, Implementation, Operator
 
 
 def reference(x: Tensor, gain: Tensor, eps: float) -> Tensor:
@@ -47,13 +47,13 @@ RMS_NORM = Operator(
     "rms_norm",
     reference,
     (
-        Form(
+        Implementation(
             "npu_rms_norm",
             ascend,
             EVERY_ASCEND,
             {"rows of 32 bytes on 310P": lambda c: c.hardware != "310P" or c.width * c.dtype.itemsize >= 32},
         ),
-        Form("torch", native, NOT_ASCEND),
+        Implementation("torch", native, NOT_ASCEND),
     ),
     examples=examples,
 )

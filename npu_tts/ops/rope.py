@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from npu_tts.ops.attention import COMMON_HEADS
-from npu_tts.ops.contract import EVERY_ASCEND, Call, Draw, Form, Operator
+from npu_tts.ops.contract import EVERY_ASCEND, Call, Draw, Implementation, Operator
 
 
 def reference(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
@@ -33,5 +33,8 @@ def examples(c: Call, draw: Draw) -> Iterator[tuple[Any, ...]]:
 
 
 ROPE = Operator(
-    "rope", reference, (Form("npu_apply_rotary_pos_emb", ascend, EVERY_ASCEND, COMMON_HEADS),), examples=examples
+    "rope",
+    reference,
+    (Implementation("npu_apply_rotary_pos_emb", ascend, EVERY_ASCEND, COMMON_HEADS),),
+    examples=examples,
 )

@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from npu_tts.ops.contract import FLOATS, Call, Draw, Form, Operator
+from npu_tts.ops.contract import FLOATS, Call, Draw, Implementation, Operator
 
 MAX_TOP_K = 1024  # npu_top_k_top_p's limit, held on every device so that a request is valid on all or on none
 ONE_ROUND = 4096  # the largest vocabulary with a number of noise for each id
@@ -73,8 +73,8 @@ SAMPLING = Operator(
     "sampling",
     reference,
     (
-        Form("npu_top_k_top_p", ascend, {"910B": FLOATS, "A3": FLOATS, "950": FLOATS}),
-        Form("topk", on_host, {"cpu": FLOATS}),
+        Implementation("npu_top_k_top_p", ascend, {"910B": FLOATS, "A3": FLOATS, "950": FLOATS}),
+        Implementation("topk", on_host, {"cpu": FLOATS}),
     ),
     examples=examples,
 )

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from npu_tts.ops import attention, split_qkv
 from npu_tts.ops.attention import CacheView
-from npu_tts.ops.contract import TRITON, Call, Draw, Form, Kernel, Launch, Operator, tile
+from npu_tts.ops.contract import TRITON, Call, Draw, Implementation, Kernel, Launch, Operator, tile
 from npu_tts.ops.split_qkv import Heads, Pair
 
 MAX_POSITIONS = 16
@@ -66,7 +66,7 @@ _LIMITS = {**split_qkv.HEAD_LIMITS, f"at most {MAX_POSITIONS} positions": lambda
 SHORT_ATTENTION = Operator(
     "short_attention",
     _joined(split_qkv.reference, attention.reference, attention.reference),
-    (Form("triton", plan, TRITON, _LIMITS),),
+    (Implementation("triton", plan, TRITON, _LIMITS),),
     parts,
     examples,
     writes=(3,),

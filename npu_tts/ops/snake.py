@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_tts.ops.contract import EVERY_ASCEND, NOT_ASCEND, TRITON, Call, Draw, Form, Launch, Operator, pieces
+from npu_tts.ops.contract import EVERY_ASCEND, NOT_ASCEND, TRITON, Call, Draw, Implementation, Launch, Operator, pieces
 
 _TILE = 2048
 _COLUMNS = (32, 256, _TILE)  # a vocoder goes from many short channels to a few long ones; each shape is a compilation
@@ -44,6 +44,6 @@ def examples(c: Call, draw: Draw) -> Iterator[tuple[Any, ...]]:
 SNAKE = Operator(
     "snake",
     reference,
-    (Form("triton", plan, TRITON), Form("addcmul", addcmul, EVERY_ASCEND | NOT_ASCEND)),
+    (Implementation("triton", plan, TRITON), Implementation("addcmul", addcmul, EVERY_ASCEND | NOT_ASCEND)),
     examples=examples,
 )

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from npu_tts.ops import kv_write, rms_norm, rope
 from npu_tts.ops.attention import COMMON_HEADS
-from npu_tts.ops.contract import NOT_ASCEND, TRITON, Call, Draw, Form, Kernel, Launch, Operator, tile
+from npu_tts.ops.contract import NOT_ASCEND, TRITON, Call, Draw, Implementation, Kernel, Launch, Operator, tile
 
 Pair = tuple[Tensor, Tensor]
 Split = tuple[Tensor, Tensor, Tensor]
@@ -136,7 +136,7 @@ HEAD_LIMITS = {**COMMON_HEADS, "at most 32 heads": lambda c: c.heads <= 32}
 SPLIT_QKV = Operator(
     "split_qkv",
     reference,
-    (Form("triton", plan, TRITON, HEAD_LIMITS), Form("torch", native, NOT_ASCEND)),
+    (Implementation("triton", plan, TRITON, HEAD_LIMITS), Implementation("torch", native, NOT_ASCEND)),
     parts,
     examples,
     writes=(3,),

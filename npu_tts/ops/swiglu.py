@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from npu_tts.ops.contract import CUDA, EVERY_ASCEND, Call, Draw, Form, Launch, Operator, pieces
+from npu_tts.ops.contract import CUDA, EVERY_ASCEND, Call, Draw, Implementation, Launch, Operator, pieces
 
 _TILE = 1024
 
@@ -37,13 +37,13 @@ SWIGLU = Operator(
     "swiglu",
     reference,
     (
-        Form(
+        Implementation(
             "npu_swiglu",
             ascend,
             EVERY_ASCEND,
             {"a width that 32 divides on 310P": lambda c: c.hardware != "310P" or c.width % 32 == 0},
         ),
-        Form("triton", plan, CUDA),
+        Implementation("triton", plan, CUDA),
     ),
     examples=examples,
 )

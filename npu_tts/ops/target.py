@@ -1,4 +1,4 @@
-"""The device and dtype that a model is built for, and the operator forms chosen on the way."""
+"""The device and dtype that a model is built for, and the operator implementations chosen on the way."""
 
 import math
 from collections.abc import Callable
@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from npu_tts.ops.contract import Call, Form, Kernel, Operator
+from npu_tts.ops.contract import Call, Implementation, Kernel, Operator
 from npu_tts.ops.policy import FastPathPolicy
 from npu_tts.ops.triton.runners import StandIn, Triton
 
@@ -17,8 +17,8 @@ from npu_tts.ops.triton.runners import StandIn, Triton
 class Choice:
     operator: str
     site: str  # the part of the model
-    form: str
-    reason: str  # why no better form was taken; empty if this is the best
+    implementation: str
+    reason: str  # why no better implementation was taken; empty if this is the best
 
 
 @dataclass
@@ -34,44 +34,48 @@ class Target:
     policy: FastPathPolicy = field(default_factory=FastPathPolicy)
 
     def choose(self, operator: Operator, site: str, dtype: torch.dtype | None = None, **sizes: int) -> Kernel:
-        """The best form of `operator` whose contract holds here. The choice is noted in `choices`."""
+        """The best implementation of `operator` whose contract holds here. The choice is noted in `choices`."""
         if not self.fused:
             self.note(operator.name, site, "reference", "fused operators are switched off")
             return operator.reference
         call = Call(hardware=self.hardware, dtype=dtype or self.dtype, **sizes)
         objections: list[str] = []
-        for form in (form for form in operator.forms if self.hardware in form.dtypes):
-            kernel = form.objection(call) or self.runnable(operator, form, call)
+        for implementation in (
+            implementation for implementation in operator.implementations if self.hardware in implementation.dtypes
+        ):
+            kernel = implementation.objection(call) or self.runnable(operator, implementation, call)
             if not isinstance(kernel, str):
-                self.note(operator.name, site, form.name, "; ".join(objections))
+                self.note(operator.name, site, implementation.name, "; ".join(objections))
                 return kernel
             objections.append(kernel)
         if operator.parts:
             self.note(operator.name, site, "in parts", "; ".join(objections) or f"no one kernel on {self.hardware}")
             return operator.parts(self.chooser(site), call)
-        self.note(operator.name, site, "reference", "; ".join(objections) or f"no fast form on {self.hardware}")
+        self.note(
+            operator.name, site, "reference", "; ".join(objections) or f"no fast implementation on {self.hardware}"
+        )
         return operator.reference
 
     def chooser(self, site: str) -> Callable[..., Kernel]:
         """`choose` for the operators of one site. `detail` tells two uses of an operator apart."""
         return lambda operator, dtype=None, detail="", **sizes: self.choose(operator, site + detail, dtype, **sizes)
 
-    def runnable(self, operator: Operator, form: Form, call: Call) -> Kernel | str:
-        """The form as a function, or why it may not be used."""
-        if barred := self.policy.against_form(operator, form):
+    def runnable(self, operator: Operator, implementation: Implementation, call: Call) -> Kernel | str:
+        """The implementation as a function, or why it may not be used."""
+        if barred := self.policy.against_implementation(operator, implementation):
             return barred
-        if form.name != "triton":
-            return self.policy.admit(operator, form, call, form.kernel)
+        if implementation.name != "triton":
+            return self.policy.admit(operator, implementation, call, implementation.kernel)
         if isinstance(self.triton, str):
             return self.triton
         # With no self-check, a kernel that nobody has run on this chip still gets a trial, in this process.
-        if not self.policy.checked and (fault := self.triton.fault(operator, form, call)):
+        if not self.policy.checked and (fault := self.triton.fault(operator, implementation, call)):
             self.policy.fallbacks.append(f"{operator.name}: {fault}")
             return fault
-        return self.policy.admit(operator, form, call, self.triton.bind(operator, form))
+        return self.policy.admit(operator, implementation, call, self.triton.bind(operator, implementation))
 
-    def note(self, operator: str, site: str, form: str, reason: str = "") -> None:
-        if (choice := Choice(operator, site, form, reason)) not in self.choices:
+    def note(self, operator: str, site: str, implementation: str, reason: str = "") -> None:
+        if (choice := Choice(operator, site, implementation, reason)) not in self.choices:
             self.choices.append(choice)
 
     def put(self, tensor: Tensor) -> Tensor:

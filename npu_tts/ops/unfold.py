@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from npu_tts.ops.contract import TRITON, Call, Draw, Form, Launch, Operator, pieces, tile
+from npu_tts.ops.contract import TRITON, Call, Draw, Implementation, Launch, Operator, pieces, tile
 
 _TILE = 2048
 
@@ -67,7 +67,7 @@ def examples(c: Call, draw: Draw) -> Iterator[tuple[Any, ...]]:
 UNFOLD = Operator(
     "unfold",
     reference,
-    (Form("triton", plan, TRITON, {"at most 1024 channels": lambda c: c.channels <= 1024}),),
+    (Implementation("triton", plan, TRITON, {"at most 1024 channels": lambda c: c.channels <= 1024}),),
     examples=examples,
     writes=(3,),
 )

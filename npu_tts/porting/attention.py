@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from npu_tts import ops
 from npu_tts.ops.contract import Kernel
-from npu_tts.porting import forms
+from npu_tts.porting import implementations
 from npu_tts.porting.probe import SHORT, Probe, agree, on_host, twin
 from npu_tts.porting.rebinding import InnerSwap, Overlay, constant
 from npu_tts.porting.swap import Declined, NothingToGain, require_inference, require_no_capture, settings
@@ -111,7 +111,7 @@ class _Attention(InnerSwap):
             raise Declined("its scale is not a number")
         self.confirm(heads, groups, dim, None if mask is None else mask.dtype, options)
         kernel = self._kernel(q, heads // groups, mask)
-        most_rows, most_keys = _LIMITS.get(forms.hardware(q.device), _USUAL_LIMITS)
+        most_rows, most_keys = _LIMITS.get(implementations.hardware(q.device), _USUAL_LIMITS)
 
         def run(*args: Any, **kwargs: Any) -> Any:
             q, k, v, mask, _ = self.step(*args, **kwargs)
@@ -131,8 +131,8 @@ class _Attention(InnerSwap):
         elif q.device.type == "npu":
             require_no_capture(q.device)
             sizes = {"tokens": 1, "heads": group, "kv_heads": 1, "head_dim": q.shape[3], "paged": False}
-            chosen = forms.choose(ops.ATTENTION, q.device, q.dtype, **sizes)
-            if chosen.form != "reference" or forms.hardware(q.device) == "310P":
+            chosen = implementations.choose(ops.ATTENTION, q.device, q.dtype, **sizes)
+            if chosen.implementation != "reference" or implementations.hardware(q.device) == "310P":
                 return self.choose(ops.ATTENTION, q.device, q.dtype, **sizes).kernel
             reason = chosen.reason
         self.note("SDPA on grouped heads", q.device, q.dtype, reason)

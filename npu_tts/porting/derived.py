@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_tts.porting.forms import capturing
+from npu_tts.porting.implementations import capturing
 
 _WITNESSES = 32
 

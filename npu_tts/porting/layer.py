@@ -92,7 +92,7 @@ class LayerSwap(Swap):
             return self.match(probe, double, shape, dtype)
 
     def attach(self) -> None:
-        """The form is chosen now where the weights tell the device, so that the report can name it."""
+        """The implementation is chosen now where the weights tell the device, so that the report can name it."""
         super().attach()
         weight = next(self.owner.parameters(), None)
         if weight is not None and weight.device.type in DEVICES and weight.dtype in FLOATS:

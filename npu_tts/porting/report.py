@@ -17,8 +17,8 @@ class Change:
 
     @property
     def forms(self) -> list[str]:
-        """Each form chosen so far, with its hardware and dtype, and why no better one was."""
-        return list(self.swap.forms)
+        """Each implementation chosen so far, with its hardware and dtype, and why no better one was."""
+        return list(self.swap.implementations)
 
     @property
     def fallbacks(self) -> list[str]:
@@ -46,7 +46,15 @@ class Report:
 
     def __repr__(self) -> str:
         changed = [
-            (c.operator, c.path, (c.detail, *(f"form: {f}" for f in c.forms), *(f"own code: {f}" for f in c.fallbacks)))
+            (
+                c.operator,
+                c.path,
+                (
+                    c.detail,
+                    *(f"implementation: {f}" for f in c.forms),
+                    *(f"own code: {f}" for f in c.fallbacks),
+                ),
+            )
             for c in self.changed
         ]
         skipped = [(skip.operator, skip.path, (skip.reason,)) for skip in self.skipped]

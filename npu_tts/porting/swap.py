@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from npu_tts.ops.compare import distance
 from npu_tts.ops.contract import FLOATS, Kernel, Operator, dtype_name
-from npu_tts.porting import forms
+from npu_tts.porting import implementations
 
 logger = logging.getLogger(__name__)
 
@@ -76,7 +76,7 @@ class Swap(Attached):
 
     def __init__(self, owner: Any, name: str = "forward") -> None:
         super().__init__(owner, name)
-        self.forms: list[str] = []
+        self.implementations: list[str] = []
         self.fallbacks: list[str] = []
         self.off = self.audited = self.failed_audit = False
         self._plans: dict[Hashable, Kernel | Declined] = {}
@@ -135,18 +135,22 @@ class Swap(Attached):
             if not isinstance(why, NothingToGain):
                 _warn_once(f"{self.operator} runs the model's own code for a call: {why}")
 
-    def choose(self, operator: Operator, device: torch.device, dtype: torch.dtype, **sizes: int) -> forms.Chosen:
+    def choose(
+        self, operator: Operator, device: torch.device, dtype: torch.dtype, **sizes: int
+    ) -> implementations.Chosen:
         require_no_capture(device)
-        chosen = forms.choose(operator, device, dtype, **sizes)
-        self.note(chosen.form, device, dtype, chosen.reason)
+        chosen = implementations.choose(operator, device, dtype, **sizes)
+        self.note(chosen.implementation, device, dtype, chosen.reason)
         if chosen.reason and device.type == "npu":
-            _warn_once(f"{self.operator} takes the form {chosen.form!r}: {chosen.reason}")
+            _warn_once(f"{self.operator} takes the implementation {chosen.implementation!r}: {chosen.reason}")
         return chosen
 
-    def note(self, form: str, device: torch.device, dtype: torch.dtype, reason: str = "") -> None:
-        text = f"{form} on {forms.hardware(device)} in {dtype_name(dtype)}" + f" ({reason})" * bool(reason)
-        if text not in self.forms:
-            self.forms.append(text)
+    def note(self, implementation: str, device: torch.device, dtype: torch.dtype, reason: str = "") -> None:
+        text = f"{implementation} on {implementations.hardware(device)} in {dtype_name(dtype)}" + f" ({reason})" * bool(
+            reason
+        )
+        if text not in self.implementations:
+            self.implementations.append(text)
 
     def refresh(self) -> None:
         """Forget all that was worked out from the weights."""
@@ -167,7 +171,7 @@ def declined(error: Exception) -> Declined:
 
 
 def require_no_capture(device: torch.device) -> None:
-    if forms.capturing(device):
+    if implementations.capturing(device):
         raise NotYet("it cannot be set up during a capture; call the model once before")
 
 

@@ -1,4 +1,4 @@
-"""Each fast form by itself, against its reference. In half precision, a whole step's rounding hides a small error."""
+"""Each fast implementation by itself. In half precision, a whole step's rounding hides a small error."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
@@ -7,15 +7,15 @@ from typing import Any
 
 import torch
 
-from npu_tts.engine.selfcheck import attention, forms
-from npu_tts.ops.contract import Call, Form, Kernel, Operator
-from npu_tts.ops.policy import FastPathPolicy, form_path
+from npu_tts.engine.selfcheck import attention, implementations
+from npu_tts.ops.contract import Call, Implementation, Kernel, Operator
+from npu_tts.ops.policy import FastPathPolicy, implementation_path
 from npu_tts.verify.measures import Measure, Outcome
 
 
 @dataclass
 class Use:
-    """One form at one set of sizes, and the arguments of its first call at each shape."""
+    """One implementation at one set of sizes, and the arguments of its first call at each shape."""
 
     operator: Operator
     call: Call
@@ -24,12 +24,12 @@ class Use:
 
     def note(self, args: tuple[Any, ...]) -> None:
         first, *rest = args
-        shapes = attention.paged_shape(self.operator, args) or forms.shapes_of(args)
+        shapes = attention.paged_shape(self.operator, args) or implementations.shapes_of(args)
         self.calls.setdefault(shapes, (first.to("meta") if first.is_floating_point() else first, *rest))
 
-    def errors(self, device: torch.device) -> Iterator[forms.Error]:
+    def errors(self, device: torch.device) -> Iterator[implementations.Error]:
         """A warm-up is on zeros, so each call's first argument is drawn from the values of the first example's."""
-        yield from forms.on_examples(self.operator, self.call, self.kernel, device, graph=False)
+        yield from implementations.on_examples(self.operator, self.call, self.kernel, device, graph=False)
         generator, example = torch.Generator().manual_seed(0), self.operator.calls(self.call)[0][0]
         for first, *rest in self.calls.values():
             if first.is_meta:
@@ -41,19 +41,21 @@ class Use:
             if attention.paged_shape(self.operator, (first, *rest)):
                 keys, values, view = rest
                 yield from attention.over_all_keys(self.kernel, first, keys, values, view, graph=False)
-            yield forms.in_place(self.operator, self.kernel, (first, *rest))[1]
+            yield implementations.in_place(self.operator, self.kernel, (first, *rest))[1]
 
 
 class Recorder(FastPathPolicy):
-    """Notes the forms that an engine takes, and how its warm-ups call them."""
+    """Notes the implementations that an engine takes, and how its warm-ups call them."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.uses: dict[str, dict[str, Use]] = defaultdict(dict)  # by path, then by sizes
         self._warming = False
 
-    def admit(self, operator: Operator, form: Form, call: Call, kernel: Kernel) -> Kernel:
-        use = self.uses[form_path(operator, form)].setdefault(repr(call), Use(operator, call, kernel))
+    def admit(self, operator: Operator, implementation: Implementation, call: Call, kernel: Kernel) -> Kernel:
+        use = self.uses[implementation_path(operator, implementation)].setdefault(
+            repr(call), Use(operator, call, kernel)
+        )
 
         def noted(*args: Any) -> Any:
             result = kernel(*args)

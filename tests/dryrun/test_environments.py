@@ -168,7 +168,7 @@ def test_the_import_of_torch_npu_does_not_walk_the_working_directory(tmp_path):
 def test_torch_npu_2_14_passes_the_tests_of_the_stand_in_and_of_our_operators(tmp_path):
     python = ROOT / ".venv-2.14/bin/python"
     assert python.exists(), "Run `make test-slow`, which installs it."
-    files = "tests/dryrun/test_stand_in.py", "tests/ops/test_forms.py", "tests/engine/test_equivalence.py"
+    files = "tests/dryrun/test_stand_in.py", "tests/ops/test_implementations.py", "tests/engine/test_equivalence.py"
     done, report = dry_run(tmp_path, python, "-m", "pytest", "-xq", "-m", "device", *files, cwd=ROOT)
     assert " passed" in done.stdout and report["replays"] > 100
 

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from npu_tts import ops
 from npu_tts.engine import Engine, Synthesizer
 from npu_tts.models import family_of
-from npu_tts.ops.contract import FLOATS, Call, Form, dtype_name
+from npu_tts.ops.contract import FLOATS, Call, Implementation, dtype_name
 from npu_tts.ops.triton.runners import Triton
 from tests.support import assert_same_audio
 
@@ -48,17 +48,23 @@ GRID = [
 ]
 
 
-def triton_form(operator):
-    return next((form for form in operator.forms if form.name == "triton"), None)
+def triton_implementation(operator):
+    return next(
+        (implementation for implementation in operator.implementations if implementation.name == "triton"), None
+    )
 
 
 def kernel_of(operator):
-    return Triton(CPU, PROGRAMS).bind(operator, triton_form(operator))
+    return Triton(CPU, PROGRAMS).bind(operator, triton_implementation(operator))
 
 
 def test_the_grid_has_every_kernel():
     operators = [getattr(ops, name) for name in ops.__all__]
-    ours = {operator.name for operator in operators if hasattr(operator, "forms") and triton_form(operator)}
+    ours = {
+        operator.name
+        for operator in operators
+        if hasattr(operator, "implementations") and triton_implementation(operator)
+    }
     assert ours == {operator.name for operator, _ in GRID}
 
 
@@ -67,7 +73,7 @@ def test_the_grid_has_every_kernel():
     [
         pytest.param(operator, sizes, dtype, id=f"{operator.name}-{[*sizes.values()]}-{dtype_name(dtype)}")
         for operator, sizes in GRID
-        for dtype in triton_form(operator).dtypes["cuda"]
+        for dtype in triton_implementation(operator).dtypes["cuda"]
     ],
 )
 def test_each_value_is_rounded_only_once(operator, sizes, dtype):
@@ -141,8 +147,13 @@ def target():
     ],
 )
 def test_a_kernel_that_fails_its_trial_is_switched_off_loudly(damage, reason, caplog):
-    form = triton_form(ops.FLOW_STEP)
-    broken = replace(ops.FLOW_STEP, forms=(Form("triton", lambda *args: damage(form.kernel(*args)), form.dtypes),))
+    implementation = triton_implementation(ops.FLOW_STEP)
+    broken = replace(
+        ops.FLOW_STEP,
+        implementations=(
+            Implementation("triton", lambda *args: damage(implementation.kernel(*args)), implementation.dtypes),
+        ),
+    )
     here = target()
     assert here.choose(broken, "here", size=64) is broken.reference
     assert reason in here.choices[0].reason
@@ -158,6 +169,6 @@ def test_a_whole_model_speaks_the_same(checkpoint, on_cpu, monkeypatch, name):
     model = Synthesizer(family_of(folder).frontend(folder), Engine(folder, here, slots=1, max_length=256))
     got = model.speak("Hi", seed=3, max_frames=2)
     assert not [choice for choice in here.choices if "trial" in choice.reason]
-    assert len({choice.operator for choice in here.choices if choice.form == "triton"}) >= 7
+    assert len({choice.operator for choice in here.choices if choice.implementation == "triton"}) >= 7
     np.testing.assert_allclose(got.latents, want.latents, atol=1e-4)
     assert_same_audio(got.audio, want.audio)

@@ -23,8 +23,8 @@ TRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LISTED = [chip for chip in CHIPS if chip.family.name in TRITON]
 OVERSIZED = """
 import dataclasses, compile_check as check
-operator, form, _, call = next(case for case in check.cases("910B") if case[0].name == "snake")
-launch = form.kernel(*operator.calls(call)[0])
+operator, implementation, _, call = next(case for case in check.cases("910B") if case[0].name == "snake")
+launch = implementation.kernel(*operator.calls(call)[0])
 print(check.ascend_fault(dataclasses.replace(launch, constants={"ROWS": 1, "COLUMNS": 32768}), "Ascend910B3"))
 """
 

@@ -9,13 +9,13 @@ import transformers
 
 import npu_tts
 from npu_tts.dryrun import counting
-from npu_tts.porting import forms
+from npu_tts.porting import implementations
 from tests.porting import language, parts
 from tests.porting.language import tiny, trained
 from tests.porting.parts import assert_all_ran, assert_close, optimized_beside, sample
 
 pytestmark = pytest.mark.usefixtures("no_grad")
-CHIP = forms.hardware(torch.device("npu:0"))
+CHIP = implementations.hardware(torch.device("npu:0"))
 HALF = torch.float16 if CHIP == "310P" else torch.bfloat16
 # SmolLM2's host launches per token in float32, before and after, by transformers' major version. docs/optimize.md too.
 LAUNCHES = {("910B", "4"): (1206, 541), ("A3", "5"): (1144, 539), ("310P", "4"): (1446, 631)}
@@ -54,7 +54,7 @@ def test_a_padded_batch_after_a_move(family, dtype, tolerance):
     vendors = ["npu_rms_norm", "npu_apply_rotary_pos_emb"]
     if dtype is HALF:
         vendors.append("npu_incre_flash_attention" if CHIP == "310P" else "npu_fused_infer_attention_score")
-    assert all(f"form: {name} on {CHIP}" in str(report) for name in vendors), report
+    assert all(f"implementation: {name} on {CHIP}" in str(report) for name in vendors), report
 
 
 def test_sizes_outside_a_contract_are_reported():

@@ -46,7 +46,7 @@ def test_the_launches_on_310p(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_vendor_form_that_fails_its_trial_is_not_used(tmp_path):
+def test_a_vendor_implementation_that_fails_its_trial_is_not_used(tmp_path):
     done = run(*NPU_TTS, "dry-run", "--fault", "wrong:npu_rms_norm", "--", sys.executable, "-c", _SPOILED)
-    assert "form: reference on 910B in float32 (npu_rms_norm was" in done.stdout
+    assert "implementation: reference on 910B in float32 (npu_rms_norm was" in done.stdout
     assert "from the reference in its trial run" in done.stderr

@@ -129,7 +129,7 @@ def test_a_copy_is_optimized_and_its_own(case, duplicate):
     report.undo()
     parts.shaken(model)
     assert_close(other(X), plain(X))
-    assert other[2].forward.forms and not npu_tts.optimize(other).changed
+    assert other[2].forward.implementations and not npu_tts.optimize(other).changed
     restore(other)
     assert torch.equal(other(X), plain(X))
     assert outline(other) == outline(plain)
@@ -222,7 +222,7 @@ def test_the_report_reads_well():
     assert str(report).splitlines() == [
         "Changed 2:",
         "  rms_norm    * (2): times weight, eps 1e-06",
-        "                form: torch on cpu in float32",
+        "                implementation: torch on cpu in float32",
         "Skipped 1:",
         "  swiglu      2: it differs from SwiGLU, with the gate first, on sample input",
     ]

@@ -48,7 +48,11 @@ def test_a_mistyped_switch_is_refused(checkpoint, monkeypatch, options, variable
 def test_a_kernels_name_switches_off_each_form_that_launches_it():
     def left(path):
         policy = FastPathPolicy({path: "is switched off"})
-        return [form.name for form in ops.ATTENTION.forms[:2] if not policy.against_form(ops.ATTENTION, form)]
+        return [
+            form.name
+            for form in ops.ATTENTION.implementations[:2]
+            if not policy.against_implementation(ops.ATTENTION, form)
+        ]
 
     assert left("npu_fused_infer_attention_score") == []
     assert left("attention:npu_fused_infer_attention_score") == ["pse_shift"]

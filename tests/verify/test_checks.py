@@ -15,7 +15,7 @@ from npu_tts.verify.measures import Outcome, of_audio, of_steps, tolerance_of
 from npu_tts.verify.paths import Recorded, plain_beside
 from npu_tts.verify.work import Work
 
-FAULTS = {}  # by operator: what is done to the result of its fast form
+FAULTS = {}  # by operator: what is done to the result of its fast implementation
 BOTH = pytest.mark.parametrize("name", ["base", "voxcpm2"])
 
 

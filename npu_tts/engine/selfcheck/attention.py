@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_tts.engine.selfcheck.forms import Error
+from npu_tts.engine.selfcheck.implementations import Error
 from npu_tts.graph import Graphed, GraphPool
 from npu_tts.ops import ATTENTION, CacheView
 from npu_tts.ops.compare import TOLERANCE

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from npu_tts import ops
 from npu_tts.errors import InputError
 from npu_tts.ops.contract import Operator
-from npu_tts.ops.policy import FUSED, GRAPHS, form_path, graph_path
+from npu_tts.ops.policy import FUSED, GRAPHS, graph_path, implementation_path
 
 CHECK_VARIABLE = "NPU_TTS_SELF_CHECK"
 STRICT_VARIABLE = "NPU_TTS_STRICT"
@@ -52,8 +52,14 @@ def _paths(given: str | Iterable[str]) -> frozenset[str]:
     lists = [given] if isinstance(given, str) or not isinstance(given, Iterable) else given
     paths = frozenset(filter(None, (path.strip() for names in lists for path in str(names).split(","))))
     operators = [value for value in vars(ops).values() if isinstance(value, Operator)]
-    names = sorted({name for operator in operators for name in (operator.name, *(f.name for f in operator.forms))})
-    known = {*WHOLE_PATHS, *names, *(form_path(operator, form) for operator in operators for form in operator.forms)}
+    names = sorted(
+        {name for operator in operators for name in (operator.name, *(f.name for f in operator.implementations))}
+    )
+    known = {
+        *WHOLE_PATHS,
+        *names,
+        *(implementation_path(operator, form) for operator in operators for form in operator.implementations),
+    }
     if unknown := sorted(path for path in paths - known if not path.startswith(graph_path(""))):
         raise InputError(
             f"There is no fast path {unknown[0]!r} to switch off. Use {', '.join(WHOLE_PATHS)}, graph:FUNCTION, "

@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 
-from npu_tts.engine.selfcheck import attention, forms, graphs
+from npu_tts.engine.selfcheck import attention, graphs, implementations
 from npu_tts.engine.selfcheck.journal import UNKNOWN, Disagreement, Journal
 from npu_tts.engine.selfcheck.spec import EngineSpec
 from npu_tts.errors import NpuTtsError
 from npu_tts.graph import GraphPool
 from npu_tts.layers.kv_cache import Placement, placements
-from npu_tts.ops.contract import Call, Form, Kernel, Operator
-from npu_tts.ops.policy import GRAPHS, FastPathPolicy, form_path, graph_path
+from npu_tts.ops.contract import Call, Implementation, Kernel, Operator
+from npu_tts.ops.policy import GRAPHS, FastPathPolicy, graph_path, implementation_path
 
 
 class Examiner(FastPathPolicy):
@@ -27,7 +27,7 @@ class Examiner(FastPathPolicy):
         self._tried: set[Hashable] = set()
         self._buckets: list[tuple[str, Any, graphs.State, list[Placement]]] = []
         self._paged_calls: list[tuple[str, Kernel, tuple[Any, ...]]] = []  # of the warm-up under way
-        self._stirred = False  # a warm-up is on zeros, where every form agrees and every draw is a tie
+        self._stirred = False  # a warm-up is on zeros, where every implementation agrees and every draw is a tie
 
     @torch.inference_mode()
     def examine(self, spec: EngineSpec) -> None:
@@ -51,24 +51,24 @@ class Examiner(FastPathPolicy):
             self._try_bucket(function, bucket, state)
         del engine
 
-    def admit(self, operator: Operator, form: Form, call: Call, kernel: Kernel) -> Kernel:
-        path = form_path(operator, form)
+    def admit(self, operator: Operator, implementation: Implementation, call: Call, kernel: Kernel) -> Kernel:
+        path = implementation_path(operator, implementation)
         if self._is_new(path, repr(call)):
             with self._journal.trial(path, "running its examples"):
-                replayed = self._most_graphs > 0 and form.in_graphs
-                forms.require(forms.on_examples(operator, call, kernel, self._device, replayed))
+                replayed = self._most_graphs > 0 and implementation.in_graphs
+                implementations.require(implementations.on_examples(operator, call, kernel, self._device, replayed))
 
         def watched(*args: Any) -> Any:
             """A capture follows a warm-up of the same shapes, so nothing here waits within one."""
-            if not self._is_new(path, self._stirred, forms.shapes_of(args)):
+            if not self._is_new(path, self._stirred, implementations.shapes_of(args)):
                 return kernel(*args)
             if (shape := attention.paged_shape(operator, args)) and self._is_new(path, shape):
                 self._paged_calls.append((path, kernel, args))
             with self._journal.trial(path, f"running at the shape {tuple(args[0].shape)}"):
                 if not self._stirred:
                     return kernel(*args)
-                result, error = forms.in_place(operator, kernel, args)
-                forms.require([error])
+                result, error = implementations.in_place(operator, kernel, args)
+                implementations.require([error])
                 return result
 
         return watched
@@ -81,7 +81,7 @@ class Examiner(FastPathPolicy):
             path, kernel, (q, keys, values, view) = self._paged_calls.pop()
             replayed = self._journal.entry.graphs < self._most_graphs
             with self._journal.trial(path, f"attending to {view.length} keys"):
-                forms.require(attention.over_all_keys(kernel, q, keys, values, view, replayed))
+                implementations.require(attention.over_all_keys(kernel, q, keys, values, view, replayed))
         return bucket
 
     def capture(self, function: str, record: Callable[[], None], graphs: int) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 from npu_tts.ops.compare import distance
-from npu_tts.ops.contract import Call, Form, Kernel, Launch, Operator
+from npu_tts.ops.contract import Call, Implementation, Kernel, Launch, Operator
 
 logger = logging.getLogger(__name__)
 
@@ -45,19 +45,19 @@ class Triton:
             f"{importlib.import_module('triton').__version__}; a kernel is used only after a trial run on this device"
         )
 
-    def bind(self, operator: Operator, form: Form) -> Kernel:
+    def bind(self, operator: Operator, implementation: Implementation) -> Kernel:
         def run(*args: Any) -> Any:
-            launch = form.kernel(*args)
+            launch = implementation.kernel(*args)
             source_of(launch)[(min(launch.work, self._programs),)](launch.work, *launch.args, **launch.constants)
             return launch.result
 
         return run
 
-    def fault(self, operator: Operator, form: Form, call: Call) -> str | None:
+    def fault(self, operator: Operator, implementation: Implementation, call: Call) -> str | None:
         """Why the kernel cannot be trusted here. It is compiled, run and compared with its reference to find out."""
         key = f"{operator.name} {call}"
         if key not in self._faults:
-            self._faults[key] = fault = self._trial(operator, self.bind(operator, form), call)
+            self._faults[key] = fault = self._trial(operator, self.bind(operator, implementation), call)
             if fault:
                 logger.warning("The Triton kernel for %s is switched off: %s.", operator.name, fault)
         return self._faults[key]
@@ -80,9 +80,9 @@ class StandIn:
     def __str__(self) -> str:
         return "the dry run counts each kernel as one launch, and computes its values with PyTorch"
 
-    def bind(self, operator: Operator, form: Form) -> Kernel:
+    def bind(self, operator: Operator, implementation: Implementation) -> Kernel:
         def run(*args: Any) -> Any:
-            result = form.kernel(*args).result
+            result = implementation.kernel(*args).result
             leaves, structure = tree_flatten((args, result))
 
             def step(*on_host: Any) -> None:
@@ -97,8 +97,8 @@ class StandIn:
 
         return run
 
-    def fault(self, operator: Operator, form: Form, call: Call) -> None:
-        """None: a form lists only the chips for which Huawei's compiler takes it."""
+    def fault(self, operator: Operator, implementation: Implementation, call: Call) -> None:
+        """None: an implementation lists only the chips for which Huawei's compiler takes it."""
 
 
 def installed(device: torch.device) -> Triton | str:

@@ -66,7 +66,7 @@ def test_fused_replay_equals_fused_eager(checkpoint):
 def test_what_stays_plain_or_eager(checkpoint, target):
     """docs/qwen3-tts.md lists these."""
     engine = npu_tts.load(checkpoint(), batch_size=4, max_length=4096 if target.hardware == "310P" else 256).engine
-    plain = {(choice.operator, choice.site) for choice in engine.target.choices if choice.form == "reference"}
+    plain = {(choice.operator, choice.site) for choice in engine.target.choices if choice.implementation == "reference"}
     eager = {grant.name for grant in engine.pool.grants if not grant.graphs}
     if target.hardware == "310P":
         several = {("attention", f"{site} (several tokens)") for site in ("talker", "predictor", "codec")}

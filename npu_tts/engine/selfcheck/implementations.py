@@ -1,4 +1,4 @@
-"""The trials of an operator's fast form: on its examples, and at each shape that the model gives it."""
+"""The trials of an operator's fast implementation: on its examples, and at each shape that the model gives it."""
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -13,13 +13,13 @@ from npu_tts.ops.compare import distance
 from npu_tts.ops.contract import Call, Kernel, Operator
 from npu_tts.ops.triton.runners import precise
 
-_ALLOWED = 2  # tolerances. A form may round more than once
+_ALLOWED = 2  # tolerances. An implementation may round more than once
 
 Outcome = tuple[Any, list[Any]]  # a call's result, and the arguments that it writes
 
 
 class Error(NamedTuple):
-    """How far a form was from its reference and how far it may be, in tolerances."""
+    """How far an implementation was from its reference and how far it may be, in tolerances."""
 
     value: float
     limit: float
@@ -33,7 +33,7 @@ def require(errors: Iterable[Error]) -> None:
 
 
 def shapes_of(args: Sequence[Any]) -> tuple[Hashable, ...]:
-    """Without what a form keeps in a dict for its later calls."""
+    """Without what an implementation keeps in a dict for its later calls."""
     leaves = tree_leaves(args, is_leaf=lambda node: isinstance(node, dict))
     return tuple(leaf.shape if isinstance(leaf, Tensor) else leaf for leaf in leaves if not isinstance(leaf, dict))
 
@@ -48,7 +48,7 @@ def _on_copies(operator: Operator, kernel: Kernel, args: Sequence[Any]) -> Outco
 
 
 def on_examples(operator: Operator, call: Call, kernel: Kernel, device: torch.device, graph: bool) -> Iterator[Error]:
-    """Against float64 on the host. With `graph` the first is also replayed, so that a form which cannot be captured
+    """Against float64 on the host. With `graph` the first is also replayed, so that a kernel which cannot be captured
     does not take the graphs of a whole frame with it.
     """
     for index, args in enumerate(operator.calls(call)):
@@ -77,7 +77,7 @@ def _apart(got: Outcome, want: Outcome, before: list[Any]) -> float:
 def in_place(operator: Operator, kernel: Kernel, args: Sequence[Any]) -> tuple[Any, Error]:
     """One of the model's own calls, against the reference in fp32 on the device. Returns the call's result too.
 
-    Trained weights can be ill-conditioned, so a form may be twice as far off as the plain one that would replace it.
+    Trained weights can be ill-conditioned, so a kernel may be twice as far off as the plain one that would replace it.
     """
     first, *rest = args
     before = tree_map_only(Tensor, lambda tensor: tensor.to("cpu", copy=True), [args[i] for i in operator.writes])

@@ -1,4 +1,4 @@
-"""The form of an operator for wherever a tensor happens to be."""
+"""The implementation of an operator for wherever a tensor happens to be."""
 
 import functools
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map_only
 from npu_tts.engine.device import triton_runner
 from npu_tts.ops import Target
 from npu_tts.ops.compare import distance
-from npu_tts.ops.contract import Call, Form, Kernel, Operator
+from npu_tts.ops.contract import Call, Implementation, Kernel, Operator
 from npu_tts.ops.policy import FastPathPolicy
 from npu_tts.ops.triton.runners import precise
 from npu_tts.platform.chips import family_of
@@ -18,25 +18,25 @@ from npu_tts.platform.chips import family_of
 
 class Chosen(NamedTuple):
     kernel: Kernel
-    form: str
-    reason: str  # why no better form was taken
+    implementation: str
+    reason: str  # why no better implementation was taken
 
 
 class _TriedTarget(Target):
-    """A foreign model has no self-check, so a vendor's form gets the trial run that a Triton kernel has."""
+    """A foreign model has no self-check, so a vendor's implementation gets the trial run that a Triton kernel has."""
 
-    def runnable(self, operator: Operator, form: Form, call: Call) -> Kernel | str:
-        kernel = super().runnable(operator, form, call)
-        if isinstance(kernel, str) or self.device.type != "npu" or form.name == "triton":
+    def runnable(self, operator: Operator, implementation: Implementation, call: Call) -> Kernel | str:
+        kernel = super().runnable(operator, implementation, call)
+        if isinstance(kernel, str) or self.device.type != "npu" or implementation.name == "triton":
             return kernel
         for args in operator.calls(call):
             there = tree_map_only(Tensor, lambda tensor: tensor.to(self.device), args)
             if (error := distance(kernel(*there), precise(operator, args))) > _TRIAL_TOLERANCES:
-                return f"{form.name} was {error:.3g} tolerances from the reference in its trial run"
+                return f"{implementation.name} was {error:.3g} tolerances from the reference in its trial run"
         return kernel
 
 
-_TRIAL_TOLERANCES = 4  # a form made of several kernels rounds several times
+_TRIAL_TOLERANCES = 4  # an implementation made of several kernels rounds several times
 _chosen: dict[tuple[object, ...], Chosen] = {}
 
 
@@ -60,7 +60,9 @@ def choose(operator: Operator, device: torch.device, dtype: torch.dtype, **sizes
         with torch.device("cpu"):  # for the trial's examples, whatever the user's default is
             kernel = _on(device, target.choose)(operator, "", **sizes)
         choice = target.choices[-1]
-        _chosen[key] = Chosen(_on(device, kernel) if choice.form == "triton" else kernel, choice.form, choice.reason)
+        _chosen[key] = Chosen(
+            _on(device, kernel) if choice.implementation == "triton" else kernel, choice.implementation, choice.reason
+        )
     return _chosen[key]
 
 

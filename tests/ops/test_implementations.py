@@ -1,4 +1,4 @@
-"""Each operator's fast form on this device against its reference on the CPU, and the contracts that choose forms."""
+"""Every fast implementation, against the definition of its operator."""
 
 from contextlib import nullcontext
 from dataclasses import replace
@@ -15,7 +15,7 @@ from npu_tts.ops.policy import FastPathPolicy
 from npu_tts.ops.triton.runners import deviation
 from npu_tts.platform.host import in_dry_run
 
-# Relative RMS error. The half-precision references round after every step, and a fused form only once.
+# Relative RMS error. The half-precision references round after every step, and a fused implementation only once.
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
 HEADS = {"heads": 4, "kv_heads": 2, "head_dim": 128}
 ON_910B = {
@@ -65,8 +65,8 @@ def compare(target, operator, *args, written=(), dtype=None, expected=None, **si
         got = kernel(*there)
     want = operator.reference(*here)
     if target.hardware in EXPECTED:
-        form, launched = expected or EXPECTED[target.hardware][operator.name]
-        assert target.choices[-1].form == form
+        implementation, launched = expected or EXPECTED[target.hardware][operator.name]
+        assert target.choices[-1].implementation == implementation
         assert ran is None or any(name.startswith(launched) for name in ran), ran
     if written:
         got, want = [there[i] for i in written], [here[i] for i in written]
@@ -174,19 +174,19 @@ def test_a_fusion_is_one_launch_where_it_compiles_and_the_same_without(target, o
         ("310P", torch.bfloat16, ops.ADD_RMS_NORM, {}, "has no bfloat16 on 310P"),
         ("310P", torch.float16, ops.RMS_NORM, {"width": 8}, "32 bytes"),
         ("310P", torch.float16, ops.SWIGLU, {"width": 48}, "32 divides"),
-        ("310P", torch.float32, ops.SAMPLING, {}, "no fast form on 310P"),
+        ("310P", torch.float32, ops.SAMPLING, {}, "no fast implementation on 310P"),
         ("910B", torch.float32, ops.INT8_LINEAR, {"inputs": 64, "outputs": 64}, "has no float32 on 910B"),
         ("910B", torch.bfloat16, ops.FLOW_STEP, {"size": 4096}, "triton needs rows of at most 2048"),
         ("910B", torch.bfloat16, ops.FLOW_STEP, {"size": 128}, "Triton is switched off"),
-        ("310P", torch.float16, ops.FLOW_STEP, {"size": 128}, "no fast form on 310P"),
-        ("unknown", torch.float16, ops.SNAKE, {}, "no fast form on unknown"),
+        ("310P", torch.float16, ops.FLOW_STEP, {"size": 128}, "no fast implementation on 310P"),
+        ("unknown", torch.float16, ops.SNAKE, {}, "no fast implementation on unknown"),
     ],
 )
 def test_a_broken_contract_gives_the_reference_and_the_reason(hardware, dtype, operator, sizes, reason):
     target = ops.Target(torch.device("cpu"), dtype, hardware)
     assert target.choose(operator, "here", None, **sizes) is operator.reference
     (choice,) = target.choices
-    assert (choice.site, choice.form) == ("here", "reference")
+    assert (choice.site, choice.implementation) == ("here", "reference")
     assert reason in choice.reason
 
 

@@ -1,4 +1,4 @@
-"""An error of 3% in one operator is lost in the rounding of a bfloat16 step, so each form is also judged alone."""
+"""The rounding of a bfloat16 step hides an error of 3% in one operator, so each kernel is also checked alone."""
 
 import functools
 import json
@@ -20,20 +20,20 @@ OFF = {}  # by path: which of its calls are 3% off
 IDS = ("next_token", "sampling")  # they give no numbers to be off
 
 
-def faulty(target, operator, form, call, runnable=Target.runnable):
-    path, admit = f"{operator.name}:{form.name}", target.policy.admit
+def faulty(target, operator, implementation, call, runnable=Target.runnable):
+    path, admit = f"{operator.name}:{implementation.name}", target.policy.admit
 
-    def planting(operator, form, call, kernel):
+    def planting(operator, implementation, call, kernel):
         def run(*args):
             result = kernel(*args)
             if path in OFF and OFF[path](args):
                 tree_leaves(args[operator.writes[0]] if result is None else result)[0].mul_(1.03)
             return result
 
-        return admit(operator, form, call, run)
+        return admit(operator, implementation, call, run)
 
     with mock.patch.object(target.policy, "admit", planting):
-        return runnable(target, operator, form, call)
+        return runnable(target, operator, implementation, call)
 
 
 @functools.cache
@@ -52,13 +52,13 @@ def require_each_found(cases, monkeypatch):
         del OFF[path]
 
 
-def test_each_form_on_the_cpu_in_bfloat16(checkpoint, monkeypatch):
+def test_each_implementation_on_the_cpu_in_bfloat16(checkpoint, monkeypatch):
     cases = cases_of(checkpoint(), device="cpu", dtype="bfloat16")
     assert {"attention:torch", "rms_norm:torch", "split_qkv:torch", "snake:addcmul"} <= set(cases)
     require_each_found(cases, monkeypatch)
 
 
-def test_a_form_that_is_off_at_one_of_the_models_shapes(checkpoint, monkeypatch):
+def test_an_implementation_that_is_off_at_one_of_the_models_shapes(checkpoint, monkeypatch):
     monkeypatch.setitem(OFF, "rms_norm:torch", lambda args: args[0].shape[1] == 64)
     outcome = cases_of(checkpoint(), device="cpu", dtype="bfloat16")["rms_norm:torch"].run()
     assert outcome.status == "failed"
@@ -105,7 +105,7 @@ def on_the_device(folders, **options):
         ("310P", {}, "attention:npu_incre_flash_attention weights:NZ"),
     ],
 )
-def test_each_form_of_each_family(checkpoint, tmp_path, chip, options, expected):
+def test_each_implementation_of_each_family(checkpoint, tmp_path, chip, options, expected):
     folders = [*map(checkpoint, ("customvoice", "voxcpm2")), piper_voice()]
     program = f"from pathlib import *; from {__name__} import *; on_the_device({folders}, **{options})"
     assert set(expected.split()) <= set(dry_run(tmp_path, sys.executable, "-c", program, chip=chip)[0].stdout.split())
