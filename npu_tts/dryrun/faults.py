@@ -5,8 +5,9 @@ import re
 from dataclasses import dataclass
 
 from npu_tts.errors import InputError
+from npu_tts.platform.host import FAULTS_VARIABLE
 
-VARIABLE = "NPU_TTS_DRY_RUN_FAULTS"
+VARIABLE = FAULTS_VARIABLE
 CAPTURE, REPLAY, ATTENTION = "capture", "replay", "attention"
 _OF_KEYS = ("drop", "leak")  # the kinds that strike in ATTENTION, which is every vendor's kernel for it
 _ATTENTION_PLACES = (ATTENTION, *(f"{ATTENTION}.{part}" for part in ("mask", "decode", "prefill")))

@@ -2,9 +2,11 @@
 
 import importlib
 import os
+from pathlib import Path
 from typing import Any
 
-from npu_tts.dryrun import cuda_imports, transfer, wheels
+from npu_tts.dryrun import cuda_imports, report, transfer, wheels
+from npu_tts.platform import host
 from npu_tts.platform.imports import after_import
 
 
@@ -15,6 +17,9 @@ def _skip_the_search_for_cann(collect_env: Any) -> None:
 
 
 def start() -> None:
+    if folder := os.environ.pop(host.UNCOUNTED_VARIABLE, None):
+        os.environ.update(report.counted_apart(Path(folder)))
+    after_import("vllm.plugins")(lambda _: importlib.import_module("npu_tts.dryrun.vllm_patches").install())
     after_import("torch_npu.utils.collect_env")(_skip_the_search_for_cann)
     after_import("torch_npu")(lambda _: importlib.import_module("npu_tts.dryrun.shadow").attach())
     cuda_imports.watch()

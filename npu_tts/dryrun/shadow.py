@@ -27,6 +27,7 @@ from npu_tts.dryrun import (
 )
 from npu_tts.dryrun.hooks import after_import, follow
 from npu_tts.dryrun.values import leaves, on_device, on_host
+from npu_tts.platform import host
 
 aten = torch.ops.aten
 Key = torch._C.DispatchKey
@@ -209,5 +210,6 @@ def attach() -> tuple[Shadow, torch.library.Library]:
     transfer.attach(torch)
     for owner in (npu, npu.Stream, npu.Event):
         follow(owner, "synchronize", antipatterns.synchronized)
+    host.triton_launcher = launch_triton
     runtime.library.standin_attach()
     return Shadow().__enter__(), blind_spots.attach(Shadow)

@@ -153,7 +153,7 @@ _BY_REPORTED_NAME = {  # npu-smi leaves out the "Ascend" of most names
 
 
 def reported(name: str) -> Chip:
-    """The chip that npu-smi or torch-npu calls `name`. Aliases do not apply. Any other chip is of the family UNKNOWN."""
+    """The chip that npu-smi or torch-npu calls `name`. Aliases do not apply. Any other is of the family UNKNOWN."""
     key = name.upper().replace(" ", "")
     if key in _BY_REPORTED_NAME:
         return _BY_REPORTED_NAME[key]

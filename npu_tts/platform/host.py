@@ -8,11 +8,16 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-DRY_RUN_VARIABLE = "NPU_TTS_DRY_RUN"  # set by `npu-tts dry-run` to the folder of its run
+# These four names are all that the rest of npu-tts knows of the dry run.
+DRY_RUN_VARIABLE = "NPU_TTS_DRY_RUN"  # `npu-tts dry-run` sets it to the folder of its run
+FAULTS_VARIABLE = "NPU_TTS_DRY_RUN_FAULTS"
+UNCOUNTED_VARIABLE = "NPU_TTS_DRY_RUN_UNCOUNTED"  # a child that is given a folder here stays out of the run's totals
+triton_launcher: Callable[..., None] | None = None  # the dry run sets it when torch-npu is imported
+
 _DEVICE_FOLDER = Path("/dev")
 
 

@@ -1,0 +1,69 @@
+"""What vllm-ascend and vLLM-Omni need, beyond torch-npu, to start under the dry run. Never active on a card."""
+
+import os
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from npu_tts.platform.host import DRY_RUN_VARIABLE
+from npu_tts.platform.imports import after_import
+from npu_tts.platform.releases import installed, minor_of
+
+_LOOPBACK = "127.0.0.1"
+# CANN's Python binding and vllm-ascend's compiled parts. They are imported always, and these models never call them.
+_ABSENT = (
+    *("acl", "acl.rt", "fla_npu", "fla_npu.ops", "fla_npu.ops.ascendc"),
+    *("vllm_ascend.vllm_ascend_C", "vllm_ascend.meta_registration"),
+)
+
+
+class _Empty(ModuleType):
+    def __getattr__(self, name: str) -> None:
+        if name.startswith("__"):
+            raise AttributeError(name)
+
+
+def install() -> None:
+    _stay_on_this_machine()
+    sys.modules.update({name: _Empty(name) for name in _ABSENT})
+    if len({minor_of(installed(name) or "") for name in ("vllm", "vllm-ascend")}) > 1:
+        # No vllm-ascend goes with this vLLM. Its patches for other models do not import, and our runner needs none.
+        sys.modules["vllm_ascend.patch.worker"] = _Empty("vllm_ascend.patch.worker")
+    os.environ["VLLM_DISABLE_COMPILE_CACHE"] = "1"  # what is compiled around stand-ins must not reach a card
+
+    @after_import("torch_npu.op_plugin.atb._atb_ops")
+    def skip_atb_library(module: Any) -> None:
+        module._register_atb_extensions = lambda: None
+
+    @after_import("vllm_ascend.worker.worker")
+    def skip_atb_warm_up(module: Any) -> None:
+        module.NPUWorker._warm_up_atb = lambda worker: None
+
+    @after_import("vllm_omni.engine.stage_init_utils")
+    def lock_this_run_alone(module: Any) -> None:
+        """Each dry run has a card of its own."""
+        run = Path(os.environ[DRY_RUN_VARIABLE])
+        module.device_init_lock_path = lambda device, *args: str(run / f"device{device}.lock")
+
+    @after_import("vllm_ascend.utils")
+    def stand_in_for_kernels(module: Any) -> None:
+        from npu_tts.dryrun import stock_kernels
+
+        module._DEVICE_PRINT_OP_REGISTERED = True
+        stock_kernels.install()
+
+
+def _stay_on_this_machine() -> None:
+    """No usage statistics, and no socket to a public address, which is how upstream looks for its own."""
+    os.environ.update(
+        VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP=_LOOPBACK, VLLM_LOOPBACK_IP=_LOOPBACK, GLOO_SOCKET_IFNAME="lo"
+    )
+
+    @after_import("vllm_omni.engine.stage_engine_core_client")
+    def stage_address(module: Any) -> None:
+        module.StageEngineCoreClientBase._detect_local_ip = staticmethod(lambda: _LOOPBACK)
+
+    @after_import("vllm_ascend.distributed.weight_transfer.npu_ipc_engine")
+    def weight_transfer_address(module: Any) -> None:
+        module.get_ip = lambda: _LOOPBACK
