@@ -21,13 +21,19 @@ _SGLANG = click.option(
     "--sglang-omni-version", help=f"For sglang-omni. [default: the one installed, or {sglang.RELEASE}]"
 )
 _OUTPUT = click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="[default: stdout]")
+_ENCODING = click.option(
+    "--encoding", help="The encoding of FILE, such as gbk. [default: UTF-8]"
+)
 _FORCE = click.option("--force", is_flag=True, help=outputs.FORCE_HELP)
 
 
 def _about_the_host(command: Callable[..., None]) -> Callable[..., None]:
     for option in (
         click.option("--json", "as_json", is_flag=True, help="Print the result as JSON."),
-        click.option("--omni-version", help="Of vLLM-Omni, 0.16 to 0.32. [default: the one installed]"),
+        click.option(
+            "--omni-version",
+            help=f"The release of vLLM-Omni, from {releases.spell(releases.KNOWN)}. [default: the one installed]",
+        ),
         click.option("--free-memory", type=click.FloatRange(0, 4096), help="GiB on each device. [default: npu-smi's]"),
         click.option(
             "--chip",
@@ -42,6 +48,10 @@ def _about_the_host(command: Callable[..., None]) -> Callable[..., None]:
 @click.group()
 def config() -> None:
     """Write, check and migrate serving configs. These need no card and no torch."""
+
+
+def _read(file: Path, encoding: str | None) -> document.Section:
+    return document.read(file, encoding, "Save it as UTF-8, or name its encoding, as in --encoding gbk.")
 
 
 def _sglang_release(version: str | None) -> str:
@@ -121,8 +131,10 @@ def _report(findings: list[Finding], err: bool = False) -> None:
 @_MODEL
 @_about_the_host
 @_SGLANG
+@_ENCODING
 def lint(
     file: Path,
+    encoding: str | None,
     model: str | None,
     chip: str | None,
     free_memory: float | None,
@@ -132,7 +144,7 @@ def lint(
 ) -> None:
     """Judge the config that FILE would put in effect. Exits with 1 if it has an error."""
     assumed: list[str] = []
-    content, hardware = document.read(file), hosts.find_hardware(chip, free_memory, assumed)
+    content, hardware = _read(file, encoding), hosts.find_hardware(chip, free_memory, assumed)
     if sglang.is_config(content) or (sglang_omni_version and not omni_version):
         findings = sglang.lint(content, model, hardware, _sglang_release(sglang_omni_version))
     else:
@@ -152,8 +164,10 @@ def lint(
 @_about_the_host
 @_OUTPUT
 @_FORCE
+@_ENCODING
 def migrate(
     file: Path,
+    encoding: str | None,
     model: str | None,
     chip: str | None,
     free_memory: float | None,
@@ -163,7 +177,7 @@ def migrate(
     force: bool,
 ) -> None:
     """Turn a stage_args FILE into the schema of --deploy-config, and list what has no equivalent."""
-    content = document.read(file)
+    content = _read(file, encoding)
     assumed: list[str] = []
     hardware, release = hosts.find_hardware(chip, free_memory, assumed), hosts.find_release(omni_version, assumed)
     known = models.find(model) if model else None

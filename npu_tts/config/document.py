@@ -1,6 +1,5 @@
 """Reading a YAML file as people save it, keeping the line of every key."""
 
-import codecs
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from typing import Any
 import yaml
 
 from npu_tts.errors import InputError
-from npu_tts.platform.marks import marked_encoding
+from npu_tts.platform.text import decode
 
 MAX_BYTES = 256 << 10
 MAX_DEPTH = 32
@@ -19,7 +18,6 @@ MAX_VALUES = 50_000  # with every alias written out
 _Loader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _MERGE = "tag:yaml.org,2002:merge"
 _EXPONENT = re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+")  # a number to OmegaConf, a string to plain YAML 1.1
-_UNREADABLE = "\ufffd"
 
 
 @dataclass(frozen=True)
@@ -109,7 +107,8 @@ def plain(value: Any) -> Any:
     return [plain(item) for item in value] if isinstance(value, list | tuple) else value
 
 
-def read(path: Path) -> Section:
+def read(path: Path, encoding: str | None = None, advice: str = "Save it as UTF-8.") -> Section:
+    """`advice` ends the message for a file that is in another encoding."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -117,18 +116,7 @@ def read(path: Path) -> Section:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
     if len(data) > MAX_BYTES:
         raise InputError(f"{path} is larger than {MAX_BYTES >> 10} KiB, the limit for a config.")
-    return parse(_decode(data), str(path))
-
-
-def _decode(data: bytes) -> str:
-    """In a file that is not Unicode, such as GBK, what is not ASCII is blanked: it may stand in comments only."""
-    if (encoding := marked_encoding(data) or "utf-8") != "utf-8":
-        return data.decode(encoding, "replace")
-    data = data.removeprefix(codecs.BOM_UTF8)
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        return data.decode("ascii", "replace")
+    return parse(decode(data, path, encoding, advice), str(path))
 
 
 def parse(text: str, name: str) -> Section:
@@ -198,8 +186,6 @@ class _Builder:
         return self._scalar(node)
 
     def _scalar(self, node: Any) -> Any:
-        if _UNREADABLE in node.value:
-            raise InputError(f"{self._place(node)}: this value is not UTF-8. Save the file as UTF-8.")
         if not node.style and _EXPONENT.fullmatch(node.value):
             return float(node.value)
         if node.tag.endswith(":timestamp"):

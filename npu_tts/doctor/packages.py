@@ -8,16 +8,12 @@ from pathlib import Path
 from npu_tts.doctor.check import Check
 from npu_tts.platform import releases, torch_pair
 from npu_tts.platform.host import has_card, in_dry_run
-from npu_tts.platform.releases import SETS, PackageSet
+from npu_tts.platform.releases import RELEASES, OmniRelease
 
 _CANN_HOMES = "/usr/local/Ascend/cann", "/usr/local/Ascend/ascend-toolkit/latest"
 _SERVING = "vllm-omni", "vllm", "vllm-ascend"
 _REPORTS = "https://github.com/vllm-project/vllm-omni/issues"
-_KNOWN_FAULTS = {
-    18: f"Voice cloning with Qwen3-TTS Base fails on an NPU: {_REPORTS}/2323",
-    24: f"An uploaded voice on a CustomVoice checkpoint ends the server: {_REPORTS}/4800",
-    26: f"A chunk ramp crashes the fused RoPE under load: {_REPORTS}/5608",
-}
+_COMPLETE = [release for release in RELEASES if release.ascend]
 
 
 def cann_version() -> str | None:
@@ -36,24 +32,24 @@ def _agrees(version: str | None, wanted: str) -> bool:
     return version is not None and bool(re.match(rf"{re.escape(re.sub(r'rc[0-9]+$', '', wanted))}(?![0-9])", version))
 
 
-def _differences(known: PackageSet, found: dict[str, str | None]) -> dict[str, str]:
+def _differences(known: OmniRelease, found: dict[str, str | None]) -> dict[str, str]:
     return {name: wanted for name, wanted in known.packages.items() if not _agrees(found[name], wanted)}
 
 
-def nearest(found: dict[str, str | None]) -> PackageSet:
+def nearest(found: dict[str, str | None]) -> OmniRelease:
     """The fewest changes away, where the three serving packages weigh most. A tie goes to the newest."""
 
-    def distance(known: PackageSet) -> int:
+    def distance(known: OmniRelease) -> int:
         return sum(3 if name in _SERVING else 1 for name in _differences(known, found)) + (not known.transformers)
 
-    return min(reversed(SETS), key=distance)
+    return min(reversed(_COMPLETE), key=distance)
 
 
 def checks() -> Iterator[Check]:
-    found = {name: releases.installed(name) for name in SETS[-1].packages}
+    found = {name: releases.installed(name) for name in _COMPLETE[-1].packages}
     listed = ", ".join(f"{name} {version}" for name, version in found.items() if version) or "none of them"
     serving = any(found[name] for name in _SERVING)
-    known = nearest(found) if serving else SETS[-1]
+    known = nearest(found) if serving else _COMPLETE[-1]
     changes = _differences(known, found)
     facts = {"installed": found, "known_set": not changes, "nearest": known.packages}
     yield from _cann(known if serving else None)
@@ -72,7 +68,7 @@ def checks() -> Iterator[Check]:
     yield from _release(releases.minor_of(found["vllm-omni"] or ""))
 
 
-def _cann(known: PackageSet | None) -> Iterator[Check]:
+def _cann(known: OmniRelease | None) -> Iterator[Check]:
     version, needed = cann_version(), has_card() and not in_dry_run()
     if version is None:
         yield Check(
@@ -97,8 +93,10 @@ def _torch(torch: str | None, npu: str | None) -> Iterator[Check]:
 
 def _release(minor: int | None) -> Iterator[Check]:
     upgrade = f"Use vLLM-Omni {releases.spell(releases.WITH_OUR_PIPELINE)}."
-    if minor in _KNOWN_FAULTS:
-        yield Check("packages", "warning", f"A known fault of 0.{minor}. {_KNOWN_FAULTS[minor]}", upgrade)
+    for release in RELEASES:
+        if release.minor == minor and release.known_fault:
+            fault, report = release.known_fault
+            yield Check("packages", "warning", f"0.{minor} has a known fault. {fault}: {_REPORTS}/{report}", upgrade)
     if minor is not None and minor not in releases.WITH_OUR_PIPELINE:
         does = "gives the stock stages their NPU config" if minor in releases.KNOWN else "changes nothing"
         yield Check("packages", "note", f"On vLLM-Omni 0.{minor} the plugin {does}: it has no pipeline there.", upgrade)

@@ -79,6 +79,21 @@ def test_bad_input_exits_with_2(args, said):
     assert said in done.stderr and "Traceback" not in done.stderr
 
 
+@pytest.mark.parametrize("command", ["lint", "migrate"])
+def test_a_gbk_file_needs_its_encoding_named(tmp_path, command):
+    file, text = (
+        tmp_path / "my.yaml",
+        "\n# 我的配置\n" + legacy_text(talker={"tokenizer": "x"}).replace(": x", ": 声音"),
+    )
+    file.write_text(text, "utf-8")
+    wanted = config(command, file, "--json").stdout
+    file.write_text(text, "gbk")
+    with pytest.raises(InputError, match=r"Line 2 of .*my.yaml is not utf-8. .*--encoding gbk"):
+        config(command, file)
+    assert config(command, file, "--json", "--encoding", "gbk").stdout == wanted
+    assert ("声音" if command == "migrate" else "old-schema") in wanted
+
+
 def test_migration_keeps_values_and_lists_the_rest(tmp_path):
     old = tmp_path / "old.yaml"
     old.write_text(legacy_text(release=16, talker={"max_model_len": 3000, "gone": 1}, top={"async_chunk": None}))

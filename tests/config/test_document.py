@@ -24,8 +24,6 @@ def findings_of(tmp_path, data, name="my.yaml"):
         FAULTY.replace("\n", "\r\n").encode("utf-16"),
         codecs.BOM_UTF16_BE + FAULTY.encode("utf-16-be"),
         FAULTY.encode("utf-32"),
-        FAULTY.encode("gbk"),
-        b"# \xc2\x85 caf\xe9\n" + FAULTY.partition("\n")[2].encode(),  # that would be a line break, were it UTF-8
         (FAULTY + "\n\n  \n").encode(),
     ],
 )
@@ -77,7 +75,8 @@ MERGE_BOMB = "a0: &a0 {x: 1}\n" + "".join(
         (b"a: 1\n---\nb: 2\n", "my.yaml:2: not valid YAML"),
         (b"a: 1\nb: !!python/name:os.system ''\n", "my.yaml:2: not valid YAML"),
         (b"a: 1\nb: !!int x\n", "my.yaml:2: this value cannot be read"),
-        ("a: 1\ncustom_voice_dir: /声音\n".encode("gbk"), "my.yaml:2: this value is not UTF-8"),
+        ("a: 1\ncustom_voice_dir: /声音\n".encode("gbk"), "my.yaml is not utf-8. Save it as UTF-8."),
+        ("a: 1\n# 配置\n".encode("gbk"), "Line 2 of "),
         ("a: 1\n".encode("utf-16-le"), "NUL bytes"),
         (b"# nothing\n", "this file has none"),
         (b"- 1\n", "this file has none"),

@@ -8,7 +8,10 @@ import pytest
 from npu_tts.doctor import cards, environment, model, packages
 from npu_tts.errors import NpuTtsError
 from npu_tts.platform import hardware, releases, smi
+from scripts import write_releases
 from tests.support import NPU_TTS, ROOT, run, shared_data
+
+SETS = {release.minor: release for release in releases.RELEASES if release.ascend}
 
 
 def table(name):
@@ -75,7 +78,7 @@ def with_packages(monkeypatch, found):
     return list(packages.checks())
 
 
-@pytest.mark.parametrize("known", releases.SETS, ids=lambda known: known.omni)
+@pytest.mark.parametrize("known", SETS.values(), ids=lambda known: known.omni)
 def test_a_known_set_is_recognised(monkeypatch, known):
     checks = with_packages(monkeypatch, known.packages | {"torch": f"{known.torch}+cpu", "vllm": f"{known.vllm}+empty"})
     assert f"The known set of vLLM-Omni {known.omni}" in said(checks, "ok")[0]
@@ -92,14 +95,22 @@ def test_a_known_set_is_recognised(monkeypatch, known):
     ],
 )
 def test_the_nearest_set_is_named(monkeypatch, changes, status, needs):
-    assert needs in said(with_packages(monkeypatch, releases.SETS[-2].packages | changes), status)[0]
+    assert needs in said(with_packages(monkeypatch, SETS[28].packages | changes), status)[0]
 
 
-def test_the_constraints_files_are_the_known_sets():
-    for known in releases.SETS:
-        path = ROOT / f"constraints/vllm-omni-0.{releases.minor_of(known.omni)}.txt"
-        pins = dict(line.split("==") for line in path.read_text().splitlines() if "==" in line)
-        assert {name: pins[name].removesuffix(".*") for name in known.packages} == known.packages
+def test_the_constraints_and_the_manual_follow_the_table_of_releases():
+    """After a change to the table, run scripts/write_releases.py."""
+    files = write_releases.files()
+    assert {path: path.read_text("utf-8") for path in files} == files
+    assert set(ROOT.glob("constraints/vllm-omni-*.txt")) < files.keys()
+    assert all(
+        f"| {release.omni} | {release.vllm} |" in files[ROOT / "docs/serving.md"] for release in releases.RELEASES
+    )
+
+
+def test_a_known_fault_is_named(monkeypatch):
+    (warning,) = said(with_packages(monkeypatch, SETS[18].packages), "warning")
+    assert "Voice cloning" in warning and "issues/2323" in warning
 
 
 @pytest.mark.parametrize(("version", "status"), [("9.1.0", "ok"), ("8.5.0", "warning")])
@@ -108,7 +119,7 @@ def test_cann(monkeypatch, tmp_path, version, status):
     record = f"package_name=Ascend-cann-toolkit\nversion={version}\ninnerversion=V100\n"
     (tmp_path / "aarch64-linux/ascend_toolkit_install.info").write_text(record)
     monkeypatch.setenv("ASCEND_HOME_PATH", str(tmp_path))
-    check = with_packages(monkeypatch, releases.SETS[-1].packages)[0]
+    check = with_packages(monkeypatch, SETS[30].packages)[0]
     assert (check.topic, check.status, check.facts) == ("CANN", status, {"version": version})
 
 
@@ -172,4 +183,4 @@ def test_it_answers_when_imports_hang_crash_or_fail(tmp_path, checkpoint):
 def test_a_sound_machine_with_no_card_passes():
     printed = run(*NPU_TTS, "doctor").stdout
     assert "No Ascend card was found" in printed and "import torch works" in printed
-    assert "The nearest known set is vLLM-Omni 0.30.0" in printed
+    assert f"The nearest known set is vLLM-Omni {SETS[max(SETS)].omni}" in printed

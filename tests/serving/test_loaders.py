@@ -11,7 +11,7 @@ from npu_tts.config import document, models, omni
 from npu_tts.config.omni import case as cases
 from npu_tts.config.omni import chunks, deployment, schema
 from npu_tts.platform import hardware
-from npu_tts.platform.releases import WITH_OUR_PIPELINE
+from npu_tts.platform.releases import MAIN, TESTED, WITH_OUR_PIPELINE
 from tests.config.samples import A2, QWEN, legacy_text
 from tests.support import ROOT, dry_run, release_home, serving_python
 
@@ -69,7 +69,7 @@ class Release:
         return answer
 
 
-RELEASES = [pytest.param(minor, marks=[pytest.mark.slow] * (minor != 30)) for minor in (16, 24, 28, 30, 32)]
+RELEASES = [pytest.param(minor, marks=[pytest.mark.slow] * (minor != MAIN)) for minor in TESTED]
 
 
 @pytest.fixture(scope="module", params=RELEASES, ids=lambda minor: f"0.{minor}")
@@ -116,7 +116,7 @@ def without_plugin(release):
 def with_plugin(release):
     older = release.minor not in schema.DEPLOY
     own = legacy_text(talker={"enforce_eager": None, "max_model_len": 3000}, extra={"codec_left_context_frames": None})
-    own = release.write("own", "# 我的配置\n" + (own if older else THIN), "gbk")
+    own = release.write("own", "# 我的配置\n" + (own if older else THIN), "utf-16")
     broken = release.write(
         "broken", legacy_text(talker={"enforce_eager": False}) if older else f"quantization: fp8\n{THIN}"
     )
