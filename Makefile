@@ -51,7 +51,7 @@ test:
 	$(PYTEST_2) -m "not slow"
 
 test-quick: lint
-	$(PYTEST_2) -m "not slow and not server and not dryrun and not triton"
+	$(PYTEST_2) -m "not (slow or heavy or server or dryrun or triton)"
 
 test-all: test test-slow
 

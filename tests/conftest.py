@@ -2,35 +2,61 @@ import functools
 import json
 import os
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 from npu_tts.platform.host import hide_unusable_torch_npu
+from tests.startup import sitecustomize
 
 pytest.register_assert_rewrite("tests.support", "tests.budget", "tests.serving.server")
 os.environ["HF_HUB_OFFLINE"] = "1"
-os.environ["NPU_TTS_SELF_CHECK"] = "0"  # it would load each model twice; tests/selfcheck switches it on
+os.environ["NPU_TTS_SELF_CHECK"] = "0"  # it loads each model twice, so only the tests that need it switch it on
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, (os.environ.get("PYTHONPATH"), str(Path(sitecustomize.__file__).parent)))
+)
 hide_unusable_torch_npu()
 import torch  # noqa: E402
 
 os.environ.pop("TORCH_DEVICE_BACKEND_AUTOLOAD", None)  # the commands that the tests start must cope by themselves
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Runs the long files first, so that the short ones keep both workers busy at the end."""
+    weights = {"server": 30, "dryrun": 10, "triton": 10, "heavy": 2}
+    cost = Counter()
+    for item in items:
+        cost[item.path] += sum(weights.get(mark.name, 0) for mark in item.iter_markers())
+    items.sort(key=lambda item: (-cost[item.path], item.path))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_folder(tmp_path_factory):
+    """A folder that all workers of this run share, and also the pytest runs that a test starts."""
+    base = tmp_path_factory.getbasetemp()
+    default = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "shared"
+    folder = Path(os.environ.setdefault("NPU_TTS_TEST_SHARED", str(default)))
+    folder.mkdir(exist_ok=True)
+    return folder
+
+
 @pytest.fixture(scope="session")
-def checkpoint(tmp_path_factory):
-    """Gives the folder of a random checkpoint, made on first use. Test runs that a test starts share them."""
+def checkpoint(shared_folder):
+    """Gives the folder of a random checkpoint, which is made on first use. Copy it before you change it."""
     from npu_tts.models import make_checkpoint
     from tests.support import CLOCK, VOX_CLOCK
-
-    home = Path(os.environ.setdefault("NPU_TTS_TEST_CHECKPOINTS", str(tmp_path_factory.mktemp("checkpoints"))))
 
     def folder(name="customvoice", size="tiny", frames=None):
         if frames is None:
             frames = VOX_CLOCK if name.startswith("voxcpm") else CLOCK
-        path = home / f"{name}-{size}-{frames}"
-        if not path.exists():
-            make_checkpoint(name if name.startswith(("voxcpm", "spark")) else f"qwen-{name}", path, size, frames=frames)
+        path = shared_folder / f"{name}-{size}-{frames}"
+        with FileLock(f"{path}.lock"):
+            if not path.exists():
+                release = name if name.startswith(("voxcpm", "spark")) else f"qwen-{name}"
+                make_checkpoint(release, path, size, frames=frames)
         return path
 
     return folder

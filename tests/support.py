@@ -13,6 +13,9 @@ import numpy as np
 import pytest
 import soundfile
 
+from npu_tts.platform.host import cache_folder
+
+_CACHE = cache_folder()  # read before any test changes HOME
 ROOT = Path(__file__).parents[1]
 NPU_TTS = (sys.executable, "-m", "npu_tts")
 SERVING_ENV = Path(os.environ.get("SERVING_ENV", ROOT / ".venv-serving")).absolute()
@@ -41,6 +44,19 @@ def release_home(minor):
     if not (RELEASES_ENV / f"0.{minor}" / ".installed").exists():
         pytest.fail(f"vLLM-Omni 0.{minor} is not installed. Run `make release-envs`.")
     return RELEASES_ENV / f"0.{minor}"
+
+
+def python_path(*folders):
+    """A PYTHONPATH that starts with `folders`. It keeps tests/startup, which makes every Python start faster."""
+    return os.pathsep.join([*map(str, folders), os.environ["PYTHONPATH"]])
+
+
+def warm_caches(minor=30):
+    """Variables for a server that has a HOME of its own, so that it finds the caches of earlier servers.
+
+    Without them it compiles the dry run's runtime again, and vLLM starts one more Python to inspect the model class.
+    """
+    return {"NPU_TTS_CACHE": str(_CACHE), "VLLM_CACHE_ROOT": str(_CACHE / "tests" / f"vllm-0.{minor}")}
 
 
 def free_port():
