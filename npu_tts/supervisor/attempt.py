@@ -1,24 +1,30 @@
 """One life of the server: started, proved by canaries, and watched until it ends."""
 
 import logging
+import os
+import resource
 import signal
+import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
+
+import psutil
 
 from npu_tts.config.models import Model
 from npu_tts.config.omni.flags import DRAIN_SECONDS
 from npu_tts.errors import NpuTtsError, SynthesisError
+from npu_tts.platform.child import Child, end_with_parent, handling_signals
 from npu_tts.supervisor import canary
 from npu_tts.supervisor.arguments import Endpoint
-from npu_tts.supervisor.tree import GRACE_SECONDS, Tree
 
 logger = logging.getLogger(__name__)
 
+GRACE_SECONDS = 30  # how long the server may take to end after its drain
 _TICK_SECONDS = 0.2
 _HEALTH_SECONDS = 5
 _SILENCE_SECONDS = 60  # of /health, or the canary's deadline if that is shorter
@@ -57,8 +63,16 @@ class Attempt:
 
         `on_ready` is told whether the canaries could prove the server.
         """
-        with self._noting_signals():
-            self._tree = Tree(command, environment)
+        with (
+            handling_signals(self._signals.append, signal.SIGQUIT),
+            Child(
+                command,
+                adopt_orphans=True,
+                env={**environment, "PYTHONFAULTHANDLER": "1"},
+                stdout=sys.stderr,  # our stdout holds only the line that says "ready"
+                preexec_fn=lambda: end_with_parent(signal.SIGTERM),
+            ) as self._server,
+        ):
             try:
                 self._await("start", self._deadlines.start, self._client.is_up)
                 on_ready(self._prove())
@@ -69,32 +83,19 @@ class Attempt:
             except Failure as failure:
                 logger.error("%s", failure)
                 if failure.hung:
-                    self._tree.abort_with_stacks()
+                    _abort_with_stacks(self._server)
                 if self._signals:
                     return 128 + self._signals[0]
                 raise
             finally:
                 self._client.close()
-                if left := self._tree.stop(grace=0):
-                    raise NpuTtsError(f"The processes {left} cannot be killed. They may be stuck in the driver.")
-
-    @contextmanager
-    def _noting_signals(self) -> Iterator[None]:
-        numbers = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT
-        heeded = [number for number in numbers if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN]
-        before = {number: signal.signal(number, lambda number, _: self._signals.append(number)) for number in heeded}
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
 
     def _await(self, what: str, seconds: float, done: Callable[[], bool]) -> None:
         deadline = time.monotonic() + seconds
         while True:
             if self._signals:
                 raise _Stopped
-            if (status := self._tree.status) is not None:
+            if (status := self._server.shell_status) is not None:
                 raise Failure(
                     f"The server ended with status {status} during its {what}. Its log is above.", status=status
                 )
@@ -156,20 +157,35 @@ class Attempt:
             raise Failure(f"A stage of the server has died or hangs: {said}. Its log is above.", hung=True)
 
     def _shut_down(self) -> int:
-        self._tree.signal(self._signals[0])
+        self._server.send_signal(self._signals[0])
         return self._end_of_drain()
 
     def _end_of_drain(self) -> int:
         """A second signal to us ends the wait."""
         deadline = time.monotonic() + self._deadlines.drain + GRACE_SECONDS
-        while self._tree.status is None and len(self._signals) < 2 and time.monotonic() < deadline:
+        while self._server.shell_status is None and len(self._signals) < 2 and time.monotonic() < deadline:
             time.sleep(_TICK_SECONDS)
-        if (status := self._tree.status) is not None:
+        if (status := self._server.shell_status) is not None:
             return status
         if len(self._signals) < 2:
             logger.error("The server has not ended %g s after its drain, so it is killed.", GRACE_SECONDS)
-            self._tree.abort_with_stacks()
+            _abort_with_stacks(self._server)
         return 128 + self._signals[0] if self._signals else 1
+
+
+def _abort_with_stacks(server: Child) -> None:
+    """Python's fault handler prints each thread's stack, even if the thread is stuck in a call to the driver."""
+    for process in server.tree():
+        with suppress(psutil.Error):
+            if process.status() == psutil.STATUS_ZOMBIE or "resource_tracker" in " ".join(process.cmdline()):
+                continue
+            os.write(2, f"\nThe stacks of {process.name()} (pid {process.pid}):\n".encode())
+            process.rlimit(resource.RLIMIT_CORE, (0, 0))
+            process.send_signal(signal.SIGABRT)
+            process.resume()
+            deadline = time.monotonic() + 2
+            while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+                time.sleep(0.02)
 
 
 def _in_background(function: Callable[..., T], *args: Any) -> "Future[T]":

@@ -1,12 +1,12 @@
 """Three ways to make a capture: in this process, through a server's routes, or under msprof."""
 
-import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from npu_tts.errors import NpuTtsError, SynthesisError
+from npu_tts.platform import child
 from npu_tts.platform.outputs import require_empty
 from npu_tts.profiler.facts import Timed
 from npu_tts.profiler.readers.layout import is_parsed
@@ -42,7 +42,7 @@ def warmed_up(speak: Speak, warm_up: int) -> Timed:
 def parse(capture: Path) -> None:
     """torch_npu leaves its data raw when it ran in a daemon process, as a server's worker may be."""
     if not is_parsed(capture):
-        subprocess.run([sys.executable, "-c", _ANALYSE, capture], stdout=sys.stderr)
+        child.run([sys.executable, "-c", _ANALYSE, capture], stdout=sys.stderr, stderr=None)
     if not is_parsed(capture):
         raise NpuTtsError(
             f"The recording is in {capture}, but could not be parsed here. On a host with CANN, run "

@@ -4,12 +4,12 @@ import os
 import re
 import shlex
 import shutil
-import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from npu_tts.errors import InputError, NpuTtsError
+from npu_tts.platform import child
 from npu_tts.profiler.readers.layout import captures_in, is_parsed
 from npu_tts.tracing import notes
 from npu_tts.tracing.ranges import MSPROF_VARIABLE
@@ -29,19 +29,21 @@ def record(command: Sequence[str], output: Path, delay: int | None, duration: in
         (output / _LAUNCHER).write_text(f"exec {shlex.join(command)}\n", errors="surrogateescape")
         command = ["bash", str(output / _LAUNCHER)]
     window = [f"--{name}={value}" for name, value in (("delay", delay), ("duration", duration)) if value]
-    done = subprocess.run(
+    status, _ = child.run(
         [msprof, f"--output={output}", *OPTIONS, *window, *command],
         env=os.environ | {MSPROF_VARIABLE: str(output)},
+        foreground=True,
         stdout=sys.stderr,
+        stderr=None,
     )
-    if done.returncode:
-        raise NpuTtsError(f"msprof or the command failed with status {done.returncode}. What it left is in {output}.")
+    if status:
+        raise NpuTtsError(f"msprof or the command failed with status {status}. What it left is in {output}.")
     captures = [capture for capture in captures_in(output) if any(capture.glob("device_*"))]
     if not captures:
         raise NpuTtsError(f"msprof recorded no device in {output}. Did the command use one, after any --delay?")
     for capture in captures:
         if not is_parsed(capture):  # as with --delay or --duration
-            subprocess.run([msprof, "--export=on", f"--output={capture}"], stdout=sys.stderr)
+            child.run([msprof, "--export=on", f"--output={capture}"], stdout=sys.stderr, stderr=None)
         if (output / notes.FILE).exists():
             shutil.copy(output / notes.FILE, capture)
     return captures
