@@ -20,7 +20,7 @@ _COUNTS = ("host_launches", "syncs", "device_kernels", "cpu_fallbacks")
 
 
 def find_model(name: str, scratch: Path) -> Path:
-    """Where the hub refuses a release that can be made with random weights, those stand in for it."""
+    """If a release cannot be downloaded, use a random checkpoint in its layout."""
     from npu_tts.models import make_checkpoint
     from npu_tts.models.checkpoint import locate
 
@@ -37,7 +37,7 @@ def find_model(name: str, scratch: Path) -> Path:
 
 
 def needs(model: models.Model) -> dict[str, object]:
-    """What a checkpoint cannot speak without."""
+    """Return the settings that this checkpoint requires."""
     import numpy as np
 
     if model.needs == "ref_audio":
@@ -69,7 +69,7 @@ def demonstrate(name: str, scratch: Path) -> None:
     if counts is None:
         print(f"On this card: {elapsed:.2f} s, RTF {elapsed / speech.seconds:.3f}.")
         return
-    print("With the prompt's share (dry run: exact counts, no timing):")
+    print("Exact counts from the dry run, including the prompt (these are not timings):")
     print(f"  {'':<16}{'a frame':>9}{'a second':>11}")
     for key in _COUNTS:
         print(

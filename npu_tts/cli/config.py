@@ -21,9 +21,7 @@ _SGLANG = click.option(
     "--sglang-omni-version", help=f"For sglang-omni. [default: the one installed, or {sglang.RELEASE}]"
 )
 _OUTPUT = click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="[default: stdout]")
-_ENCODING = click.option(
-    "--encoding", help="The encoding of FILE, such as gbk. [default: UTF-8]"
-)
+_ENCODING = click.option("--encoding", help="The encoding of FILE, such as gbk. [default: UTF-8]")
 _FORCE = click.option("--force", is_flag=True, help=outputs.FORCE_HELP)
 
 

@@ -1,4 +1,4 @@
-"""The few sizes that get graphs. Every call is padded up to one of them."""
+"""The sizes that get graphs. Every call is padded up to one of them."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 _SHORTEST = 256
-# A prompt is read in chunks of the long size. One that fits the short size, as a sentence does, takes that.
+# A short prompt, such as one sentence, is read in one short chunk. Any other is read in long chunks.
 SHORT_PREFILL, LONG_PREFILL = 64, 256
 
 
-def _ladder(first: int, last: int, factor: int) -> tuple[int, ...]:
-    return (first, *_ladder(first * factor, last, factor)) if first < last else (last,)
+def _geometric_sizes(first: int, last: int, factor: int) -> tuple[int, ...]:
+    return (first, *_geometric_sizes(first * factor, last, factor)) if first < last else (last,)
 
 
 def _at_least(sizes: tuple[int, ...], needed: int) -> int:
@@ -25,11 +25,11 @@ class PrefillChunk:
     """The part of a prompt that one prefill call reads."""
 
     span: slice
-    size: int  # with its padding. What padding writes to a KV cache stays masked until it is overwritten
+    size: int  # with padding. The padding's KV entries stay masked until they are overwritten
     length: int  # the KV length bucket
 
     def placement(self, slot: int) -> tuple[Tensor, Tensor, Tensor]:
-        """The slot (1,), the positions (1, size), and the index (1,) of the last one that is not padding."""
+        """Return the slot (1,), the positions (1, size), and the index (1,) of the last position before the padding."""
         start, stop = self.span.start, self.span.stop
         return torch.tensor([slot]), torch.arange(start, start + self.size)[None], torch.tensor([stop - start - 1])
 
@@ -42,12 +42,12 @@ class Buckets:
 
     @classmethod
     def plan(cls, slots: int, capacity: int, chunk: int, max_graphs: int) -> "Buckets":
-        """Doubling sizes, spaced wider until one graph per batch and length fits in `max_graphs`."""
+        """Sizes double. If a graph for each batch and length would exceed `max_graphs`, they grow faster."""
         for factor in (2, 4, 16, max(slots, capacity)):
-            batches, lengths = _ladder(1, slots, factor), _ladder(_SHORTEST, capacity, factor)
+            batches, lengths = _geometric_sizes(1, slots, factor), _geometric_sizes(_SHORTEST, capacity, factor)
             if not max_graphs or len(batches) * len(lengths) <= max_graphs:
                 break
-        return cls(batches, lengths, _ladder(1, chunk, 2))
+        return cls(batches, lengths, _geometric_sizes(1, chunk, 2))
 
     @property
     def slots(self) -> int:
@@ -66,7 +66,7 @@ class Buckets:
         return [PrefillChunk(span, size, self.length(span.stop)) for span in spans]
 
     def prefill_shapes(self) -> list[PrefillChunk]:
-        """One of each shape that `prefill_chunks` can give."""
+        """Return one example of each shape that `prefill_chunks` can give."""
         longest_first = [PrefillChunk(slice(0, 1), LONG_PREFILL, length) for length in reversed(self.lengths)]
         return [*longest_first, *self.prefill_chunks(1)]
 
@@ -77,6 +77,6 @@ class Buckets:
         return _at_least(self.chunks, min(frames, self.chunks[-1]))
 
     def rows(self, active: Collection[int]) -> list[int]:
-        """The `active` slots, padded to a batch size with idle ones, so that no two rows write to one place."""
+        """Pad the `active` slots to a batch size with idle slots, so that no two rows write to the same place."""
         idle = (slot for slot in range(self.slots) if slot not in active)
         return [*active, *islice(idle, _at_least(self.batches, len(active)) - len(active))]

@@ -1,4 +1,4 @@
-"""A function, captured at start-up for a fixed set of shapes."""
+"""Captures a function at start-up, for a fixed set of shapes."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
@@ -69,14 +69,14 @@ class _Bucket:
 
 
 class Graphed:
-    """`function`, replayed as one graph per call.
+    """Runs `function` as one graph replay for each call.
 
-    Each of `examples` is a tuple of arguments and gets a graph now; nothing is captured later. Tensors are matched
-    by shape, dtype and device type, and other arguments by value. Host tensors reach the function on the device,
-    all in one copy. The function runs once on each example, side effects included, and may not read back to the
-    host. Where the pool has no graphs to give, calls run eagerly and `pool.grants` says why.
+    Each of `examples` is a tuple of arguments and gets a graph now; nothing is captured later. Tensors are matched by
+    shape, dtype and device type, and other arguments by value. Host tensors are moved to the device in one copy. The
+    function runs once on each example, with its side effects, and must not read values back to the host. If the pool
+    has too few graphs left, calls run eagerly and `pool.grants` says why.
 
-    Outputs are copies, safe to keep.
+    Outputs are copies, so they are safe to keep.
     """
 
     @torch.inference_mode()

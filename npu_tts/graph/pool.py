@@ -1,4 +1,4 @@
-"""The graphs of one device: their shared memory, their number, and the only calls that differ by vendor."""
+"""Manages the memory and the number of a device's graphs. Only this file has calls that differ by vendor."""
 
 import os
 import time
@@ -43,7 +43,7 @@ class GraphPool:
         policy: FastPathPolicy | None = None,
     ) -> None:
         self.device, self.stage_graphs, self.policy = torch.device(device), stage_graphs, policy or FastPathPolicy()
-        self.seconds = {"capture": 0.0, "warm_up": 0.0}  # that the host has spent on each so far
+        self.seconds = {"capture": 0.0, "warm_up": 0.0}  # the host's time in each phase so far
         self.grants: list[Grant] = []
         self._api: Any = torch.get_device_module(self.device)
         self._memory: object = None
@@ -93,7 +93,7 @@ class GraphPool:
         self.seconds[phase] += time.perf_counter() - started
 
     def phases(self, total: float) -> dict[str, float]:
-        """The seconds of a start-up by phase. What was neither warm-up nor capture was loading."""
+        """Split a start-up's seconds by phase. All time outside warm-up and capture counts as loading."""
         return {"load": total - sum(self.seconds.values()), **self.seconds}
 
     @cached_property

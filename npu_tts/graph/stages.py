@@ -1,4 +1,4 @@
-"""One graph per stage. No Python runs during a replay, so a profiler cannot see the stages within one graph."""
+"""Captures one graph for each stage. A replay runs no Python, so a profiler cannot see stages within one graph."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -9,10 +9,10 @@ from npu_tts.tracing.ranges import STAGE_PREFIX, stage, watching
 
 
 class _Boundaries:
-    """Calls `cut` wherever one outermost stage gives way to another.
+    """Calls `cut` wherever the outermost stage changes.
 
-    Work between two stages stays with the first, and work before any with the one that follows, so no part is empty
-    unless a stage is.
+    Work between two stages belongs to the earlier one, and work before the first stage belongs to that stage. So a part
+    is empty only if its stage is empty.
     """
 
     def __init__(self, cut: Callable[[], None] = lambda: None) -> None:
@@ -41,7 +41,7 @@ def stages_of(run: Callable[[], object]) -> list[str]:
 
 
 class StageGraphs:
-    """Stands in for the one graph of `run`. The parts share the pool, so each finds the last one's results in place."""
+    """Replaces the single graph of `run`. The parts share one memory pool, so each can read the earlier results."""
 
     def __init__(self, pool: GraphPool, run: Callable[[], Any]) -> None:
         graphs: list[Any] = []

@@ -1,4 +1,4 @@
-"""Copies between host and device that cost one launch, or one wait, however many tensors move."""
+"""Copies any number of tensors between host and device, with one launch or one wait."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -17,16 +17,17 @@ class Upload:
     def __init__(self, examples: Sequence[Tensor], device: torch.device) -> None:
         *self._starts, size = accumulate((-(-t.nbytes // _ALIGNMENT) * _ALIGNMENT for t in examples), initial=0)
         self._block = torch.empty(size, dtype=torch.uint8, device=device)
-        self.tensors = self._carve(self._block, examples)
+        self.tensors = self._views(self._block, examples)
 
-    def _carve(self, block: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
+    def _views(self, block: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
         return [block[at : at + t.nbytes].view(t.dtype).view(t.shape) for at, t in zip(self._starts, like, strict=True)]
 
     @stage("transfer")
     def send(self, tensors: Sequence[Tensor]) -> None:
-        # A new block each time: the last copy may still be reading its own, and the pinned allocator knows when not.
+        # Use a new block each time, because the last copy may still be reading its own. The pinned allocator tracks
+        # that.
         staging = torch.empty(len(self._block), dtype=torch.uint8, pin_memory=True)
-        for place, tensor in zip(self._carve(staging, tensors), tensors, strict=True):
+        for place, tensor in zip(self._views(staging, tensors), tensors, strict=True):
             place.copy_(tensor)
         self._block.copy_(staging, non_blocking=True)
 

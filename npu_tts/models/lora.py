@@ -1,4 +1,4 @@
-"""A LoRA adapter, merged into each weight as the loader reads it. It costs nothing once the model has loaded."""
+"""Merges a LoRA adapter into each weight as the loader reads it, so the adapter costs nothing afterwards."""
 
 import logging
 import math
@@ -15,16 +15,16 @@ from torch import Tensor
 
 from npu_tts.errors import InputError
 from npu_tts.layers.transformer import Shapes
-from npu_tts.models.checkpoint import TensorFile, Weights, locate, some
+from npu_tts.models.checkpoint import TensorFile, Weights, first_few, locate
 from npu_tts.platform.model_files import ADAPTER_FILES, adapter_in, first_of, read_json
 
 logger = logging.getLogger(__name__)
 
-# A tensor's module, and its part. PEFT's wrappers, its adapter's name and torch.compile each add to a name.
+# PEFT's wrappers, its adapter's name and torch.compile each add these parts to a tensor's name.
 _WRAPPERS = re.compile(r"^base_model\.model\.|_orig_mod\.|\.base_layer(?=\.)|\.default(?=\.|$)")
-_PART = re.compile(r"(.*?)\.(lora_.*|[^.]*)", re.DOTALL)
-_SAME = {f"lora_{part}.weight": f"lora_{part}" for part in ("A", "B", "magnitude_vector")}
-# From peft's LoraConfig. These change more than a weight. So may any other `use_` switch that we do not know.
+_PART = re.compile(r"(.*?)\.(lora_.*|[^.]*)", re.DOTALL)  # splits a name into its module and its part
+_PART_ALIASES = {f"lora_{part}.weight": f"lora_{part}" for part in ("A", "B", "magnitude_vector")}
+# These keys of PEFT's LoraConfig change more than a weight, and so may any `use_` key that we do not know.
 _REFUSED = ("alora_invocation_tokens", "arrow_config", "layer_replication", "target_parameters")
 _SWITCHES = ("use_rslora", "use_dora")
 _CHANGED_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")  # values of init_lora_weights
@@ -33,7 +33,7 @@ Change = Callable[[Tensor], Tensor]
 
 
 def find_adapter(lora: object, *folders: Path) -> "Adapter | None":
-    """The adapter that `lora` names, or else one that lies in a folder of the checkpoint."""
+    """Return the adapter that `lora` names, or else one that is in a folder of the checkpoint."""
     inside = [file for file in map(adapter_in, dict.fromkeys(folders)) if file]
     files = [*{file.resolve(): file for file in inside + ([] if lora is None else [_named(lora)])}.values()]
     if len(files) > 1:
@@ -57,14 +57,14 @@ def _named(lora: object) -> Path:
 
 
 class Adapter:
-    """`settings` are those of its config file, and `modules` has each module's tensors by their part."""
+    """`settings` holds the adapter's config file, and `modules` holds each module's tensors by part."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         names = [ADAPTER_FILES[path.name]] if path.name in ADAPTER_FILES else [*ADAPTER_FILES.values()]
         self._config = first_of(path.parent, names)
         if not self._config.exists():
-            raise InputError(f"{self._config} is missing, so the scale of {path.name} is unknown. Put it beside that.")
+            raise InputError(f"{self._config} is missing, so the scale of {path.name} is unknown. Keep them together.")
         content = read_json(self._config)
         self.settings: dict[str, Any] = inner if isinstance(inner := content.get("lora_config"), dict) else content
         self._refuse_settings()
@@ -74,8 +74,8 @@ class Adapter:
         for name in file.shapes:
             parts, tensor = _PART.fullmatch(_WRAPPERS.sub("", name)), file(name)
             if not parts or not tensor.is_floating_point() or not tensor.isfinite().all():
-                raise InputError(f"{path} has the tensor {name}, which is no finite weight of a layer.")
-            self.modules[parts[1]][_SAME.get(parts[2], parts[2])] = tensor
+                raise InputError(f"{path} has the tensor {name}, which is not a finite weight of a layer.")
+            self.modules[parts[1]][_PART_ALIASES.get(parts[2], parts[2])] = tensor
         if not self.modules:
             raise InputError(f"{path} holds no tensors.")
 
@@ -92,12 +92,12 @@ class Adapter:
             )
 
     def merge_into(self, weights: Weights, roots: Iterable[str] = ("",)) -> None:
-        """An adapter may have been trained on a part of the model. `roots` are those parts, the likeliest first."""
+        """An adapter may have been trained on a part of the model. `roots` names those parts, the most likely first."""
         layers = {name.rpartition(".")[0] for name in weights.shapes}
         root = min(roots, key=lambda root: sum(root + module not in layers for module in self.modules))
         if lost := [module for module in self.modules if root + module not in layers]:
             raise InputError(
-                f"{self.path} changes {some(lost)}, for which this model has no weight that can take an adapter. "
+                f"{self.path} changes {first_few(lost)}, for which this model has no weight that can take an adapter. "
                 "Give the model that it was trained on."
             )
         for module in self.modules:
@@ -145,7 +145,7 @@ class Adapter:
         return rank, alpha / (math.sqrt(rank) if settings.get("use_rslora") else rank)
 
     def _by_pattern(self, key: str, module: str, default: Any) -> Any:
-        """As in PEFT, the first pattern that matches the end of the module's name."""
+        """As in PEFT, use the first pattern that matches the end of the module's name."""
         patterns: Mapping[str, Any] = self.settings.get(key) or {}
         try:
             return next((value for end, value in patterns.items() if re.fullmatch(rf"(.*\.)?({end})", module)), default)
@@ -154,7 +154,7 @@ class Adapter:
 
 
 def _low_rank(left: Tensor, right: Tensor, scale: float, sizes: Tensor | None, weight: Tensor) -> Tensor:
-    """In fp32, so that the sum is rounded only once, to the model's dtype. DoRA gives the size of each row."""
+    """Add in fp32, so that the sum is rounded only once. With DoRA, `sizes` gives the norm of each row."""
     merged = torch.addmm(weight.float(), left.float(), right.float(), alpha=scale)
     return merged if sizes is None else merged.mul_(sizes.float()[:, None] / merged.norm(dim=1, keepdim=True))
 

@@ -1,10 +1,11 @@
-"""Teacher forcing that adds nothing to a graph.
+"""Teacher forcing that adds no operator to a graph.
 
-A model makes choices: it samples a code, or rounds its state. A last bit can tip one, and two right runs then go their
-own ways. So a probe records each choice of one engine with the scores behind it, and dictates them to another.
+A model makes choices: it samples a code, or rounds its state. A difference in the last bit can change a choice, and two
+correct runs then diverge. So a probe records each choice of one engine with its scores, and forces them on another
+engine.
 
-A graph leaves its scores in its own memory, and a probe only keeps that memory from being reused. So the recorded
-engine runs the kernels that it always does. The one dictated to must be eager.
+A graph leaves its scores in its own memory, and a probe only stops that memory from being reused. So the recorded
+engine runs its usual kernels. The forced engine must be eager.
 """
 
 from collections import defaultdict
@@ -24,37 +25,37 @@ class Choice(NamedTuple):
 
     name: str
     scores: Tensor
-    picked: Tensor | None  # None where the scores themselves are fed back. Under dictation, from the dictated scores
+    picked: Tensor | None  # None if the scores themselves are fed back. When forced, it comes from the forced scores
 
 
-Tape = list[Choice]  # of one request, in order
+Tape = list[Choice]  # the choices of one request, in order
 
 
 class Probe:
     def __init__(self) -> None:
         self.tapes: dict[int, Tape] | None = None
-        self.script: Iterator[Choice] = iter(())
-        self.made: list[Choice] = []  # by the call in progress
+        self.forced: Iterator[Choice] = iter(())
+        self.made: list[Choice] = []  # the choices of the call in progress
 
     @contextmanager
     def attaching(self) -> Iterator[None]:
-        """Attaches to the engine that is built in this block."""
+        """Attach this probe to the engine that is built in the block."""
         with _setting(_ATTACHING, self):
             yield
 
     @contextmanager
-    def recording(self, script: Iterable[Choice] = ()) -> Iterator[dict[int, Tape]]:
-        """Yields each request's tape by its seed, on the host once the block ends.
+    def recording(self, forced: Iterable[Choice] = ()) -> Iterator[dict[int, Tape]]:
+        """Yield each request's choices by its seed. They are moved to the host when the block ends.
 
-        A `script` is dictated to the block's one request, for as long as it lasts.
+        If `forced` is given, the block must run one request, which takes those choices until they run out.
         """
         tapes: dict[int, Tape] = defaultdict(list)
         self.tapes = tapes
-        self.script = iter(script)
+        self.forced = iter(forced)
         try:
             yield tapes
         finally:
-            self.tapes, self.script = None, iter(())
+            self.tapes, self.forced = None, iter(())
         tapes.update(tree_map_only(Tensor, Tensor.cpu, dict(tapes)))
 
 
@@ -72,9 +73,9 @@ def _setting(variable: ContextVar[Probe | None], probe: Probe) -> Iterator[None]
 
 
 def choose(name: str, scores: Tensor, pick: Callable[[Tensor], Tensor] | None = None) -> Tensor:
-    """`pick(scores)`, or with no `pick` the scores, unless a probe dictates otherwise."""
+    """Return `pick(scores)`, or the scores if there is no `pick`. A probe may force another result."""
     probe = _RUNNING.get()
-    given = next(probe.script, None) if probe else None
+    given = next(probe.forced, None) if probe else None
     basis = scores if given is None else given.scores.to(scores.device)
     picked = pick(basis) if pick else None
     if probe:
@@ -95,7 +96,7 @@ class Probed(Graphed):
         self, function: Callable[..., None], examples: Iterable[Sequence[Any]], *, pool: GraphPool, name: str
     ) -> None:
         self._probe = probe = _ATTACHING.get()
-        self._choices: dict[Hashable, list[Choice]] = {}  # a capture is the last call of its shapes that Python sees
+        self._choices: dict[Hashable, list[Choice]] = {}  # by input shapes: those of the last call that ran in Python
 
         def watched(*args: Any) -> None:
             assert probe
@@ -106,11 +107,11 @@ class Probed(Graphed):
         super().__init__(watched if probe else function, examples, pool=pool, name=name)
 
     def run_for(self, prompts: Iterable[Any], *args: Any, positions: int | None = None) -> None:
-        """Call, with a row for each prompt and then idle ones. A prefill's `positions` are those before its padding."""
+        """Call with a row for each prompt, then idle rows. For a prefill, `positions` is its length without padding."""
         self(*args)
         if self._probe is None or self._probe.tapes is None:
             return
-        # Copies on the device, so that the host runs as far ahead of it as it always does.
+        # Copy on the device, so that recording adds no wait.
         choices = tree_map_only(Tensor, lambda tensor: _kept(tensor, positions), self._choices[_shapes(args)])
         for row, prompt in enumerate(prompts):
             self._probe.tapes[prompt.seed] += [

@@ -1,4 +1,4 @@
-"""A tokenizer for users' text."""
+"""Loads tokenizers so that a chat marker in a user's text, such as <|im_end|>, stays plain text."""
 
 import re
 from collections.abc import Mapping
@@ -8,7 +8,9 @@ from typing import Any
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 
 from npu_tts.errors import InputError
-from npu_tts.models.checkpoint import parsing, read_json, require
+from npu_tts.models.checkpoint import parsing
+from npu_tts.platform.model_files import read_json, require
+from npu_tts.platform.text import decode
 
 _MARKER = re.compile(r"<\|.*\|>")
 _QWEN2_WORDS = (
@@ -17,13 +19,13 @@ _QWEN2_WORDS = (
 
 
 def read_tokenizer(path: Path) -> Tokenizer:
-    """From a tokenizer.json. A marker such as <|im_end|> in the text stays text."""
-    require(path)
+    """Read a tokenizer.json."""
+    text = decode(require(path).read_bytes(), path)
     try:
-        tokenizer = Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+        tokenizer = Tokenizer.from_str(text)
     except Exception as error:  # the Rust library raises the base class
         raise InputError(f"{path} is not a tokenizer: {error}") from None
-    added = tokenizer.get_added_tokens_decoder().values()  # a file need not call each marker special
+    added = tokenizer.get_added_tokens_decoder().values()  # a file may leave some markers without the special flag
     tokenizer.add_special_tokens([token.content for token in added if _MARKER.fullmatch(token.content)])
     tokenizer.encode_special_tokens = True
     tokenizer.no_truncation()
@@ -32,7 +34,7 @@ def read_tokenizer(path: Path) -> Tokenizer:
 
 
 def added_tokens(folder: Path) -> dict[str, int]:
-    """From whichever files list them. transformers 4 saves all three, and 5 only tokenizer.json."""
+    """Read the added tokens from each file that lists them. transformers 5 saves only tokenizer.json."""
 
     def read(name: str) -> dict[str, Any]:
         return read_json(folder / name) if (folder / name).exists() else {}
@@ -45,9 +47,9 @@ def added_tokens(folder: Path) -> dict[str, int]:
 
 
 def read_qwen2_tokenizer(folder: Path, words: Mapping[str, int]) -> Tokenizer:
-    """Byte-level BPE, from vocab.json and merges.txt or else from tokenizer.json.
+    """Read byte-level BPE from vocab.json and merges.txt, or else from tokenizer.json.
 
-    Of the added tokens it knows only `words`, so a chat marker in the user's text stays text.
+    `words` are the only added tokens that it gets.
     """
     path, fast = folder / "merges.txt", folder / "tokenizer.json"
     if fast.exists() and not (path.exists() and (folder / "vocab.json").exists()):
@@ -55,11 +57,9 @@ def read_qwen2_tokenizer(folder: Path, words: Mapping[str, int]) -> Tokenizer:
             path, model = fast, read_json(fast)["model"]
             vocab, lines = model["vocab"], model["merges"]
     else:
-        vocab, lines = read_json(folder / "vocab.json"), None
-        require(path)
+        vocab, text = read_json(folder / "vocab.json"), decode(require(path).read_bytes(), path)
+        lines = [line for line in re.split("[\r\n]+", text) if line and not line.startswith("#version")]
     try:
-        if lines is None:
-            lines = [line for line in path.read_text("utf-8-sig").split("\n") if line and line[:8] != "#version"]
         merges = [tuple(line.split(" ") if isinstance(line, str) else line) for line in lines]
         tokenizer = Tokenizer(models.BPE(vocab | dict(words), merges))
     except Exception as error:  # the Rust library raises the base class

@@ -91,7 +91,7 @@ def test_each_way_to_save_or_name_it_gives_the_same_weights(checkpoint, vox_tune
         ({"nowhere.lora_A": torch.ones(4, 4)}, {"target_proj_modules": None}, "changes nowhere, for which"),
         ({f"{LAYER}.lora_B": None}, {}, "lacks base_lm.*lora_B"),
         ({f"{LAYER}.lora_A": torch.ones(4, 7)}, {}, r"lora_A shaped \(4, 7\)"),
-        ({f"{LAYER}.lora_A": torch.full((4, 192), torch.nan)}, {}, "no finite weight"),
+        ({f"{LAYER}.lora_A": torch.full((4, 192), torch.nan)}, {}, "not a finite weight"),
         ({f"{LAYER}.lora_E": torch.ones(4)}, {}, "lora_E, which npu-tts cannot merge"),
         ({}, {"r": 8}, "with lora_config.json takes"),
         ({}, {"alpha": None}, "a finite alpha"),

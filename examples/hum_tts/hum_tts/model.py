@@ -4,7 +4,6 @@ import json
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NoReturn
 
 import numpy as np
 import torch
@@ -16,8 +15,8 @@ from npu_tts import InputError
 from npu_tts.graph import Buckets, GraphPool
 from npu_tts.layers.kv_cache import PagedCache
 from npu_tts.layers.streaming import StreamState
-from npu_tts.models import Decoder, Family, Prompt, Request
-from npu_tts.models.decoder import Row, Stream
+from npu_tts.models import Decoder, Family, Frontend, Prompt, Request
+from npu_tts.models.stages import Row, Stream
 from npu_tts.ops import Target
 
 
@@ -26,15 +25,11 @@ class HumPrompt(Prompt):
     notes: list[int]
 
 
-class HumFrontend:
+class HumFrontend(Frontend):
     frames_per_token = 1
 
     def __init__(self, folder: Path) -> None:
-        """A real one reads its tokenizer here."""
-
-    @property
-    def clips(self) -> NoReturn:
-        raise InputError("Hum cannot clone a voice.")
+        """A real frontend reads its tokenizer here."""
 
     def prepare(self, request: Request) -> HumPrompt:
         request.check_options("Hum", ())
@@ -46,11 +41,8 @@ class HumFrontend:
     def count_tokens(self, text: str) -> int:
         return len(text.encode())
 
-    def fixes_voice(self, request: Request) -> bool:
-        return True
 
-
-class Singer:
+class TokenLoop:
     """A frame is a pitch in hertz."""
 
     status_width = 1
@@ -79,13 +71,7 @@ class Oscillator:
 
 class HumDecoder(Decoder):
     def __init__(self, folder: Path, target: Target, pool: GraphPool, buckets: Buckets) -> None:
-        super().__init__(Singer(), Oscillator(target, buckets.slots), pool, buckets)
-
-    def _capture_prefill(self, pool: GraphPool) -> None:
-        """It reads its notes one at a time, so it has no prefill."""
-
-    def _start(self, slot: int, prompt: HumPrompt) -> Stream:
-        return Stream(prompt, noise=None, context=np.zeros(0))
+        super().__init__(TokenLoop(), Oscillator(target, buckets.slots), pool, buckets)
 
     def _frame_inputs(self, rows: list[Row]) -> tuple[Tensor, ...]:
         notes: list[list[int]] = [
@@ -99,7 +85,7 @@ class HumDecoder(Decoder):
 
 
 def write_checkpoint(release: str, folder: Path, size: str, seed: int, frames: int | None) -> None:
-    """For `npu-tts make-checkpoint`. vLLM wants a config that it can read and a tokenizer, whatever the model."""
+    """`npu-tts make-checkpoint` calls this. vLLM requires a config and a tokenizer for every model."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps({"model_type": "qwen2", "hums": True}))
     Tokenizer(BPE({"a": 0}, [])).save(str(folder / "tokenizer.json"))

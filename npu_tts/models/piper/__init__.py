@@ -1,6 +1,6 @@
 """Piper's voices: VITS on espeak-ng's phonemes. It has no token loop, so it predicts a sentence's durations at once.
 
-This file is its registration, so it imports no torch.
+This file registers the port, so it imports no torch.
 """
 
 from contextlib import suppress
@@ -13,7 +13,7 @@ from npu_tts.models.piper.voice import FRAME_STEPS, read_voice, voices_at
 
 _REPOSITORY = "rhasspy/piper-voices"
 _STEP_SAMPLES = 256
-# The parameters without the vocoder, and the vocoder's. A test holds these against the voices.
+# By quality: the parameters outside the vocoder, and in it. A test compares these with real voices.
 _SIZES = {"x_low": (3_528_571, 1_490_944), "medium": (13_987_483, 1_662_976), "high": (13_987_483, 14_327_424)}
 
 
@@ -29,7 +29,7 @@ _RELEASES = tuple(
 
 
 def _finds(path: Path) -> Release | None:
-    """A voice that is damaged is still ours, so that `_check` and the loader can say what is wrong with it."""
+    """A damaged voice is still recognised, so that `_check` and the loader can say what is wrong with it."""
     if not (files := voices_at(path)):
         return None
     with suppress(InputError):

@@ -1,6 +1,6 @@
 """Piper's three stages: the prompt gives durations, the chunk stage runs the flow, and HiFi-GAN makes the sound.
 
-A frame is FRAME_STEPS steps of latents. Each step has two more channels: whether it sounds, and the speaker's id.
+A frame is FRAME_STEPS steps of latents. Each step has two more channels: whether it is audible, and the speaker's id.
 """
 
 from dataclasses import replace
@@ -27,14 +27,14 @@ from npu_tts.models.vits.hifigan import HifiGan
 from npu_tts.models.vits.weights import VitsWeights
 from npu_tts.ops import Target
 
-# The parts that do not follow the model's dtype. Half precision changes durations, and it costs the flow far more than
-# the vocoder: `python -m benchmarks.speech --parts` measures both.
+# These parts do not use the model's dtype. Half precision changes durations, and it harms the flow far more than the
+# vocoder. `python -m benchmarks.speech --parts` measures both.
 DTYPES = {"prompt": torch.float32, "flow": torch.float32}
-_SOUNDS, _SPEAKER = -2, -1
+_AUDIBLE, _SPEAKER = -2, -1
 
 
-class _Sentences:
-    """The prompt stage. It leaves each phoneme's prior on the device, and sends only the durations to the host."""
+class _PromptStage:
+    """Leaves each phoneme's prior on the device, and sends only the durations to the host."""
 
     lengths: tuple[int, ...] = (64, 128, 256, 512, MAX_IDS)
 
@@ -51,32 +51,32 @@ class _Sentences:
         """A row with no stream reads every phoneme in turn, which gives the self-check something to compare."""
         places = np.array([[row.slot * MAX_IDS] for row in rows]) + np.arange(length)
         ids, speakers = (places + places // MAX_IDS) % self._phonemes, np.zeros(len(rows), np.int64)
-        pace, noise = np.ones((len(rows), length), np.float32), np.zeros((len(rows), length, 2), np.float32)
+        scale, noise = np.ones((len(rows), length), np.float32), np.zeros((len(rows), length, 2), np.float32)
         for index, stream in enumerate(row.stream for row in rows):
             if stream:
                 prompt, count = stream.prompt, self.length(stream.prompt)
-                ids[index], pace[index], speakers[index] = 0, 0, prompt.speaker
-                ids[index, :count], pace[index, :count] = prompt.sentences[0], prompt.length_scale
+                ids[index], scale[index], speakers[index] = 0, 0, prompt.speaker
+                ids[index, :count], scale[index, :count] = prompt.sentences[0], prompt.length_scale
                 noise[index, :count] = prompt.noise_w * stream.noise.standard_normal((count, 2), np.float32)
-        return tuple(map(torch.from_numpy, (places.ravel(), ids, pace, speakers, noise)))
+        return tuple(map(torch.from_numpy, (places.ravel(), ids, scale, speakers, noise)))
 
     def __call__(
-        self, slots: Tensor, places: Tensor, ids: Tensor, pace: Tensor, speakers: Tensor, noise: Tensor
+        self, slots: Tensor, places: Tensor, ids: Tensor, scale: Tensor, speakers: Tensor, noise: Tensor
     ) -> Tensor:
-        """pace (batch, length) is the length scale, and 0 for padding. Returns each phoneme's steps."""
-        mask = pace.sign()[:, :, None].to(self.priors.dtype)
+        """scale (batch, length) is the length scale, and 0 for padding. Returns each phoneme's steps."""
+        mask = scale.sign()[:, :, None].to(self.priors.dtype)
         states, prior = self._encoder(ids, mask)
         self.priors.index_copy_(0, places, choose("prior", prior * mask).flatten(0, 1))
         logs = self._durations(states, mask, speakers, noise.to(mask.dtype)).float() * mask[:, :, 0]
-        return choose("duration", logs, lambda logs: (logs.exp() * pace).ceil())
+        return choose("duration", logs, lambda logs: (logs.exp() * scale).ceil())
 
     def finish(self, stream: Stream, durations: np.ndarray) -> int:
         stream.notes = durations.cumsum(dtype=np.float64)  # the step at which each phoneme ends
         return int(stream.notes[-1]) * self._step_samples
 
 
-class _Latents:
-    """The chunk stage. The host names the phoneme of each step, and the device draws from that phoneme's prior."""
+class _ChunkStage:
+    """The host names the phoneme of each step, and the device draws from that phoneme's prior."""
 
     def __init__(self, target: Target, read: VitsWeights, slots: int, priors: Tensor) -> None:
         self.state, self._priors = StreamState(target, slots), priors
@@ -87,23 +87,23 @@ class _Latents:
     def inputs(self, rows: list[Row], count: int) -> tuple[Tensor, ...]:
         steps = np.arange(count * FRAME_STEPS)
         places = np.array([[row.slot * MAX_IDS] for row in rows]) + steps
-        sounding, speakers = np.ones(places.shape, np.float32), np.zeros(len(rows), np.int64)
+        audible, speakers = np.ones(places.shape, np.float32), np.zeros(len(rows), np.int64)
         noise = np.zeros((*places.shape, self._flow.channels), np.float32)
         for index, (slot, stream, frame, _) in enumerate(rows):
             if stream and stream.finite:
                 phonemes, ends = stream.notes.searchsorted(frame * FRAME_STEPS + steps, "right"), stream.notes
-                places[index], sounding[index] = slot * MAX_IDS + phonemes.clip(max=len(ends) - 1), phonemes < len(ends)
+                places[index], audible[index] = slot * MAX_IDS + phonemes.clip(max=len(ends) - 1), phonemes < len(ends)
                 speakers[index] = stream.prompt.speaker
                 noise[index] = stream.prompt.noise_scale * stream.noise.standard_normal(noise.shape[1:], np.float32)
-        return tuple(map(torch.from_numpy, (places.ravel(), sounding, speakers, noise)))
+        return tuple(map(torch.from_numpy, (places.ravel(), audible, speakers, noise)))
 
     def __call__(
-        self, slots: Tensor, frames: None, places: Tensor, sounding: Tensor, speakers: Tensor, noise: Tensor
+        self, slots: Tensor, frames: None, places: Tensor, audible: Tensor, speakers: Tensor, noise: Tensor
     ) -> Tensor:
-        mean, log_scale = self._priors.index_select(0, places).view(*sounding.shape, -1).chunk(2, 2)
-        latents, late = self._flow(slots, torch.addcmul(mean, noise, log_scale.exp()), sounding, speakers)
-        who = speakers.float().view(-1, 1, 1).expand_as(late)
-        return torch.cat([(latents * late).float(), late.float(), who], 2).unflatten(1, (-1, FRAME_STEPS))
+        mean, log_scale = self._priors.index_select(0, places).view(*audible.shape, -1).chunk(2, 2)
+        latents, mask = self._flow(slots, torch.addcmul(mean, noise, log_scale.exp()), audible, speakers)
+        speaker_ids = speakers.float().view(-1, 1, 1).expand_as(mask)
+        return torch.cat([(latents * mask).float(), mask.float(), speaker_ids], 2).unflatten(1, (-1, FRAME_STEPS))
 
 
 class _Vocoder:
@@ -115,7 +115,7 @@ class _Vocoder:
 
     def __call__(self, slots: Tensor, positions: Tensor, frames: Tensor) -> Tensor:
         steps, speakers = frames.flatten(1, 2), frames[:, 0, 0, _SPEAKER].clamp(0, self._last_speaker).long()
-        return self._hifigan(slots, steps[:, :, :_SOUNDS], steps[:, :, _SOUNDS], speakers).view(*positions.shape, -1)
+        return self._hifigan(slots, steps[:, :, :_AUDIBLE], steps[:, :, _AUDIBLE], speakers).view(*positions.shape, -1)
 
 
 class PiperDecoder(Decoder):
@@ -126,8 +126,8 @@ class PiperDecoder(Decoder):
         read, slots = VitsWeights(*read_onnx(voice)), buckets.slots
         vocoder = _Vocoder(target, read, slots, voice.sample_rate, max(1, voice.settings.num_speakers))
         prompt, flow = (replace(target, dtype=DTYPES.get(part, target.dtype)) for part in ("prompt", "flow"))
-        sentences = _Sentences(prompt, read, slots, vocoder.frame_samples // FRAME_STEPS)
-        latents = _Latents(flow, read, slots, sentences.priors)
+        sentences = _PromptStage(prompt, read, slots, vocoder.frame_samples // FRAME_STEPS)
+        latents = _ChunkStage(flow, read, slots, sentences.priors)
         super().__init__(None, vocoder, pool, buckets, prompt_stage=sentences, chunk_stage=latents)
 
     def _start(self, slot: int, prompt: PiperPrompt) -> Stream:
@@ -137,6 +137,6 @@ class PiperDecoder(Decoder):
         return np.where(np.arange(frame.shape[1]) == frame.shape[1] + _SPEAKER, frame, 0)
 
     def decode(self, slot: int, frames: np.ndarray) -> np.ndarray:
-        """Without the silent steps that fill a sentence's last frame."""
+        """Leave out the silent steps that pad a sentence's last frame."""
         steps = super().decode(slot, frames).reshape(len(frames), FRAME_STEPS, -1)
-        return steps[frames[:, :, _SOUNDS] > 0].ravel()
+        return steps[frames[:, :, _AUDIBLE] > 0].ravel()

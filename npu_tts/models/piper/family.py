@@ -1,4 +1,4 @@
-"""The parts that the engine builds."""
+"""The classes that the engine builds for Piper."""
 
 from npu_tts.models.interface import Family
 from npu_tts.models.piper import PORT

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from difflib import get_close_matches
 from numbers import Real
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from npu_tts.tracing import stage
 
 _RANGES = {"noise_scale": (0, 2), "noise_w": (0, 2), "length_scale": (0.1, 10)}
 OPTIONS = tuple(_RANGES)
-_RUNAWAY_FRAMES_PER_ID, _GRACE = 2, 32  # usual speech takes a third of a frame for an id
+_RUNAWAY_FRAMES_PER_ID, _RUNAWAY_FRAMES = 2, 32  # usual speech takes a third of a frame for an id
 _NAMES_SHOWN = 20
 
 
@@ -29,7 +30,7 @@ class PiperPrompt(Prompt):
     def split(self) -> tuple["PiperPrompt", ...]:
         per_id = math.ceil(_RUNAWAY_FRAMES_PER_ID * self.length_scale)
         return tuple(
-            replace(self, sentences=[ids], number=number, runaway_frames=_GRACE + per_id * len(ids))
+            replace(self, sentences=[ids], number=number, runaway_frames=_RUNAWAY_FRAMES + per_id * len(ids))
             for number, ids in enumerate(self.sentences, self.number)
         )
 
@@ -73,14 +74,16 @@ class PiperFrontend(Frontend):
             raise InputError(f"This voice speaks only {self._languages[0]}, not {request.language!r}.")
 
     def _speaker(self, voice: str | None) -> int:
-        """A name comes before a number, since many corpora name their speakers by numbers."""
+        """Names are tried before ids, because many corpora use numbers as their speakers' names."""
         name, count = (voice or "default").strip(), max(1, self._settings.num_speakers)
         folded = {known.lower(): speaker for known, speaker in self._speakers.items()}
         if (speaker := self._speakers.get(name, folded.get(name.lower()))) is not None:
             return speaker
         if name in map(str, range(count)):
             return int(name)
-        names = ", ".join(self.voices[:_NAMES_SHOWN]) + " and more" * (len(self.voices) > _NAMES_SHOWN)
+        names = ", ".join(self.voices)
+        if len(self.voices) > _NAMES_SHOWN:
+            names = ", ".join(get_close_matches(name[:100], self.voices, _NAMES_SHOWN, cutoff=0)) + " and more"
         raise InputError(f"Unknown voice {voice!r}. Use {names}" + f", or a number below {count}" * (count > 1) + ".")
 
     def _scale(self, request: Request, name: str) -> float:

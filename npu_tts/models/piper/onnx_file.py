@@ -33,7 +33,7 @@ _LAYERS = (
     *(rf"dec\.{part}" for part in ("conv_pre", r"ups\.\d+", r"resblocks\.\d+\.convs[12]?\.\d+", "conv_post")),
 )
 _SPEAKER_LAYERS = (r"dp\.cond", r"dec\.cond", *(rf"flow\.flows\.{n}\.enc\.cond_layer" for n in "0246"))
-_UNCHANGED = re.compile(r".*\.(gamma|beta|emb_rel_[kv])|dp\.flows\.0\.m")  # the export leaves these their names
+_UNCHANGED = re.compile(r".*\.(gamma|beta|emb_rel_[kv])|dp\.flows\.0\.m")  # these keep their names in the export
 
 
 class Contents(NamedTuple):
@@ -46,11 +46,11 @@ class _Graph:
     def __init__(self, model: Any) -> None:
         self.nodes, self._opsets = model.graph.node, {each.domain: each.version for each in model.opset_import}
         self.stored = {tensor.name: tensor for tensor in model.graph.initializer}
-        self.makers = {name: node for node in self.nodes for name in node.output}
+        self.producers = {name: node for node in self.nodes for name in node.output}
         self.inputs = {each.name for each in model.graph.input} - self.stored.keys()
 
     def constant(self, name: str) -> np.ndarray:
-        """A stored tensor, or one that the graph works out from stored ones, as where weight norm was not folded."""
+        """Return a stored tensor, or compute one from stored tensors. That is needed if weight norm was not folded."""
         from onnx import numpy_helper
         from onnx.reference import ReferenceEvaluator
 
@@ -58,12 +58,12 @@ class _Graph:
             if self.stored[name].external_data:
                 raise ValueError(f"{name} is kept in another file")
             return numpy_helper.to_array(self.stored[name])
-        node = self.makers[name]
+        node = self.producers[name]
         given = {each: self.constant(each) for each in node.input if each}
         return ReferenceEvaluator(node, opsets=self._opsets).run([name], given)[0]
 
-    def beside(self, kind: str, given: str) -> tuple[Any, str]:
-        """The first node of this kind that takes `given`, and its other input."""
+    def consumer(self, kind: str, given: str) -> tuple[Any, str]:
+        """Return the first node of this kind that takes `given`, and its other input."""
         for node in self.nodes:
             if node.op_type == kind and given in node.input:
                 return node, next(name for name in node.input if name != given)
@@ -73,10 +73,10 @@ class _Graph:
 def _contents(graph: _Graph) -> Contents:
     if graph.inputs - {"sid"} != _INPUTS:
         raise ValueError(f"its inputs are {', '.join(sorted(graph.inputs)) or 'none'}")
-    arrays = {name: graph.constant(name) for name in (*graph.stored, *graph.makers) if _UNCHANGED.fullmatch(name)}
+    arrays = {name: graph.constant(name) for name in (*graph.stored, *graph.producers) if _UNCHANGED.fullmatch(name)}
     dilations, strides = {}, {}
     for node in (node for node in graph.nodes if node.op_type in ("Conv", "ConvTranspose")):
-        # Folding weight norm costs a weight its name. The bias keeps its own.
+        # A weight loses its name when weight norm is folded, but the bias keeps its name.
         layer, sizes = node.input[-1].rpartition(".")[0], {each.name: each.ints for each in node.attribute}
         arrays |= {
             f"{layer}.{part}": graph.constant(name)
@@ -91,9 +91,9 @@ def _contents(graph: _Graph) -> Contents:
 
     # In the export of a single voice, the table of phonemes is the tensor that is called "sid".
     tables = {"enc_p.emb.weight": "input"} | ({"emb_g.weight": "sid"} if "sid" in graph.inputs else {})
-    arrays |= {name: graph.constant(graph.beside("Gather", index)[1]) for name, index in tables.items()}
-    shifted, _ = graph.beside("Sub", "dp.flows.0.m")
-    arrays["dp.flows.0.logs"] = -np.log(graph.constant(graph.beside("Mul", shifted.output[0])[1]))
+    arrays |= {name: graph.constant(graph.consumer("Gather", index)[1]) for name, index in tables.items()}
+    shifted, _ = graph.consumer("Sub", "dp.flows.0.m")
+    arrays["dp.flows.0.logs"] = -np.log(graph.constant(graph.consumer("Mul", shifted.output[0])[1]))
     return Contents(arrays, dilations, strides)
 
 
@@ -109,7 +109,7 @@ def read_onnx(voice: Voice) -> Contents:
         model = onnx.load_model_from_string(file.read_bytes())
     except DecodeError:
         model = None
-    if model is None or not model.opset_import:  # that comes after the graph, so any cut loses it
+    if model is None or not model.opset_import:  # opset_import is stored after the graph, so a truncated file lacks it
         raise InputError(f"{file} is cut short or damaged ({size:,} bytes, and not ONNX). Download it again.")
     try:
         contents = _contents(_Graph(model))

@@ -1,4 +1,4 @@
-"""From a text to each sentence's phoneme ids, by piper-tts's phonemizer, so that a voice reads as it was trained."""
+"""Turns a text into phoneme ids for each sentence. It uses piper-tts's phonemizer, on which the voices were trained."""
 
 import re
 from collections.abc import Iterator
@@ -29,7 +29,7 @@ class Phonemizer:
         self._piper.download_dir = cache_folder() / "piper"  # for the few languages that need a model of their own
 
     def __call__(self, text: str) -> list[list[int]]:
-        """Empty if there is no word. espeak-ng would name a lone mark, or say "Chinese letter" for each character."""
+        """Return nothing if there is no word. espeak-ng would name each punctuation mark, or say "Chinese letter"."""
         if not any(map(str.isalnum, text if self._reads_cjk else _CJK.sub("", text))):
             return []
         try:

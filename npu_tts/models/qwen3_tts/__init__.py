@@ -1,6 +1,6 @@
-"""Qwen3-TTS 12Hz: a talker picks each frame's first code, a predictor the other 15, and a codec makes the sound.
+"""Qwen3-TTS 12Hz: a talker picks each frame's first code, a predictor picks the other 15, and a codec makes audio.
 
-This file is its registration, so it imports no torch.
+This file registers the port, so it imports no torch.
 """
 
 from dataclasses import replace
@@ -25,7 +25,7 @@ def _release(size: str, task: str, parameters: int) -> Release:
     )
 
 
-# A test holds these sizes against the model's own tensor lists.
+# A test compares these sizes with the model's tensor lists.
 _RELEASES = {
     (size, task): _release(size, task, parameters)
     for size, task, parameters in (

@@ -1,4 +1,4 @@
-"""The speech API's fields, as Qwen3-TTS reads them. Upstream's adapter still checks them and keeps the voices."""
+"""Translates the speech API's fields for Qwen3-TTS. vLLM-Omni's adapter still checks them and stores the voices."""
 
 from typing import Any, ClassVar
 
@@ -39,10 +39,10 @@ class Qwen3Adapter(EngineAdapter, Qwen3TTSAdapter):
         options |= self.extra_options(request)
         if request.non_streaming_mode is not None:
             options["whole_text"] = request.non_streaming_mode
-        return options | {"force_instruct": True}  # upstream hands an instruction to any checkpoint
+        return options | {"force_instruct": True}  # vLLM-Omni passes an instruction to any checkpoint
 
     async def _reference(self, request: Any) -> tuple[Clip | EncodedClip, str | None]:
-        """The voice to clone, from the request itself, an upload or `custom_voice_dir`, and its transcript."""
+        """Return the voice to clone and its transcript. They come from the request, an upload or `custom_voice_dir`."""
         server, voice = self.ctx.server, request.voice
         source, vector, transcript = request.ref_audio, request.speaker_embedding, request.ref_text
         if source is None and vector is None and voice in server.uploaded_speakers:
@@ -64,7 +64,7 @@ class Qwen3Adapter(EngineAdapter, Qwen3TTSAdapter):
         return {"task_type": ["Base"], "ref_code_length": [len(prompt.ref_codes)]} if prompt.ref_codes else {}
 
     def _load_precomputed_speakers(self) -> dict[str, dict[str, Any]]:
-        """Upstream looks for its own adapter's name in the manifest."""
+        """The manifest has the name of vLLM-Omni's adapter, and not ours."""
         width = self._get_expected_speaker_embedding_dim()
         return load_precomputed_speakers(
             self.ctx.engine_client,

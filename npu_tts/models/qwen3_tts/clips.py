@@ -1,4 +1,4 @@
-"""A clip's two parts: the speaker's vector, and its codes, which go with a transcript."""
+"""Encodes a clip's two parts: the speaker's vector, and the codes, which are used with a transcript."""
 
 from pathlib import Path
 
@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from npu_tts.errors import InputError
-from npu_tts.models.clips import Clip, ClipEncoder, resample
+from npu_tts.models.clips import Clip, ClipEncoder, are_codes, resample
 from npu_tts.models.qwen3_tts import tensors
 from npu_tts.models.qwen3_tts.config import Config
 from npu_tts.models.qwen3_tts.mimi import MimiEncoder
@@ -14,8 +14,7 @@ from npu_tts.models.qwen3_tts.speaker import SpeakerEncoder
 
 
 def check_codes(codes: np.ndarray, config: Config) -> None:
-    shaped = codes.dtype.kind in "iu" and codes.shape[1:] == (config.groups,) and len(codes)
-    if not shaped or codes.min() < 0 or codes.max() >= config.code_vocab:
+    if codes.shape[1:] != (config.groups,) or not are_codes(codes, config.code_vocab):
         raise InputError(f"Each frame must be {config.groups} codes from 0 to {config.code_vocab - 1}.")
 
 

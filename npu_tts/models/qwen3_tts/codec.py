@@ -1,7 +1,6 @@
-"""The codec's decoder, as a stream: codes in, samples out, with every layer's context kept by slot."""
+"""The codec's streaming decoder. It turns codes into samples, and keeps each layer's context for each slot."""
 
 import math
-from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -12,12 +11,13 @@ from npu_tts.graph import Buckets
 from npu_tts.layers.kv_cache import WindowCache
 from npu_tts.layers.streaming import Block, CausalConv, CausalUpsample, StreamState, chain, residual, snake
 from npu_tts.layers.transformer import Rotary, Stack
+from npu_tts.models.checkpoint import Read, pair
+from npu_tts.models.dac import DILATIONS
 from npu_tts.models.qwen3_tts.config import CodecShape
-from npu_tts.models.qwen3_tts.tensors import RESIDUAL_DILATIONS
 
 
 class Codec:
-    def __init__(self, target: ops.Target, shape: CodecShape, read: Callable[[str], Tensor], buckets: Buckets) -> None:
+    def __init__(self, target: ops.Target, shape: CodecShape, read: Read, buckets: Buckets) -> None:
         self._target, self._shape, self._read = target, shape, lambda name: read(f"decoder.{name}").float()
         self.sample_rate, self.frame_samples = shape.sample_rate, math.prod((*shape.upsamplers, *shape.strides))
         self.state = StreamState(target, buckets.slots)
@@ -40,10 +40,10 @@ class Codec:
         blocks.append(self._conv("decoder.0"))
         for i, stride in enumerate(shape.strides, 1):
             blocks += [self._snake(f"decoder.{i}.block.0"), self._upsample(f"decoder.{i}.block.1", stride)]
-            blocks += [self._unit(f"decoder.{i}.block.{j}", d) for j, d in enumerate(RESIDUAL_DILATIONS, 2)]
+            blocks += [self._unit(f"decoder.{i}.block.{j}", d) for j, d in enumerate(DILATIONS, 2)]
         end = len(shape.strides) + 1
-        self._sound = chain(*blocks, self._snake(f"decoder.{end}"), self._conv(f"decoder.{end + 1}"))
-        del self._read  # lets the file go
+        self._to_wave = chain(*blocks, self._snake(f"decoder.{end}"), self._conv(f"decoder.{end + 1}"))
+        del self._read  # closes the file
 
     def __call__(self, slots: Tensor, positions: Tensor, codes: Tensor) -> Tensor:
         """slots (batch,), positions (batch, frames) and codes (batch, frames, groups) to (batch, frames, samples).
@@ -54,10 +54,10 @@ class Codec:
         x = self._pre_conv(self._embed(codes, self._table, self._offsets, None).transpose(1, 2), slots)
         x = F.linear(x.transpose(1, 2).contiguous(), *self._enter)  # a strided input would add its bias separately
         x = self._stack(x, self._rotary(positions), self._cache.layers, self._cache.view(slots, positions))
-        return self._sound(F.linear(x, *self._exit).transpose(1, 2), slots).float().view(*positions.shape, -1)
+        return self._to_wave(F.linear(x, *self._exit).transpose(1, 2), slots).float().view(*positions.shape, -1)
 
     def _codebooks(self) -> Tensor:
-        """All codebooks in one table, divided by their usage and with the output projection folded in."""
+        """Return all codebooks as one table, divided by their usage and with the output projection folded in."""
         books = []
         for name, count in (("quantizer.rvq_first", 1), ("quantizer.rvq_rest", self._shape.codebooks - 1)):
             projection = self._read(f"{name}.output_proj.weight")[:, :, 0]
@@ -66,17 +66,14 @@ class Codec:
                 books.append(F.linear(self._read(f"{book}.embedding_sum") / usage[:, None], projection))
         return torch.cat(books)
 
-    def _host_pair(self, name: str) -> tuple[Tensor, Tensor]:
-        return self._read(f"{name}.weight"), self._read(f"{name}.bias")
-
     def _pair(self, name: str) -> list[Tensor]:
-        return [self._target.put(tensor) for tensor in self._host_pair(name)]
+        return [self._target.put(tensor) for tensor in pair(self._read, name)]
 
     def _conv(self, name: str, dilation: int = 1, groups: int = 1) -> Block:
-        return CausalConv(self.state, *self._host_pair(f"{name}.conv"), dilation, groups)
+        return CausalConv(self.state, *pair(self._read, f"{name}.conv"), dilation, groups)
 
     def _upsample(self, name: str, stride: int) -> Block:
-        return CausalUpsample(self.state, *self._host_pair(f"{name}.conv"), stride)
+        return CausalUpsample(self.state, *pair(self._read, f"{name}.conv"), stride)
 
     def _snake(self, name: str) -> Block:
         frequency, divisor = (self._read(f"{name}.{part}").exp() for part in ("alpha", "beta"))
@@ -89,7 +86,7 @@ class Codec:
     def _convnext(self, name: str) -> Block:
         depthwise = self._conv(f"{name}.dwconv", groups=self._shape.latent)
         norm, widen = self._pair(f"{name}.norm"), self._pair(f"{name}.pwconv1")
-        gamma, (weight, bias) = self._read(f"{name}.gamma"), self._host_pair(f"{name}.pwconv2")
+        gamma, (weight, bias) = self._read(f"{name}.gamma"), pair(self._read, f"{name}.pwconv2")
         narrow = self._target.put(gamma[:, None] * weight), self._target.put(gamma * bias)
 
         def block(x: Tensor, slots: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""A checkpoint's config files, read into what inference needs."""
+"""Reads the values that inference needs from a checkpoint's config files."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,10 +7,10 @@ from typing import Any
 
 from npu_tts.layers.sampler import Sampling
 from npu_tts.layers.transformer import StackShape
-from npu_tts.models.checkpoint import parsing, read_json
+from npu_tts.models.checkpoint import parsing, read_json, require_values
 
 TASKS = {"custom_voice": "CustomVoice", "voice_design": "VoiceDesign", "base": "Base"}
-# Variants that Mimi has and that no release uses.
+# Mimi allows other values for these, but no release uses them.
 _MIMI_ONLY = {"pad_mode": "constant", "use_causal_conv": True, "use_conv_shortcut": False, "hidden_act": "gelu"}
 
 
@@ -34,7 +34,7 @@ class Tokens:
 
 @dataclass(frozen=True)
 class SpeakerShape:
-    """The releases give only `enc_dim` and `sample_rate`. The rest are the makers' defaults."""
+    """The releases give only `enc_dim` and `sample_rate`. The rest are the defaults of the reference implementation."""
 
     enc_dim: int = 1024
     sample_rate: int = 24000
@@ -89,20 +89,19 @@ class Config:
 
     @property
     def blank_row(self) -> int:
-        """The row after the codebooks, all zeros. The next and last one holds a cloned speaker."""
+        """The row after the codebooks is all zeros. The last row follows it, and holds a cloned speaker."""
         return self.first_vocab + (self.groups - 1) * self.code_vocab
 
 
 def rope_theta(raw: Mapping[str, Any]) -> float:
-    """transformers 5 saves it one level down."""
+    """transformers 5 saves it within `rope_parameters`."""
     return float((raw.get("rope_parameters") or {}).get("rope_theta") or raw["rope_theta"])
 
 
 def _stack(raw: Mapping[str, Any], **traits: Any) -> StackShape:
     sizes = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
     layers, width, ffn, heads, kv_heads = (int(raw[key]) for key in sizes)
-    if raw.get("hidden_act", "silu") != "silu":
-        raise ValueError(f"hidden_act is {raw['hidden_act']!r}, and only silu is supported")
+    require_values(raw, {"hidden_act": "silu"})
     if raw.get("attention_bias"):
         raise ValueError("attention_bias is set, and no release has it")
     numbers = float(raw["rms_norm_eps"]), rope_theta(raw)
@@ -120,11 +119,7 @@ def parse(main: Mapping[str, Any], codec: Mapping[str, Any], generation: Mapping
         raise ValueError("quantization_config is set. Give the checkpoint that this one was made from")
     if main["tts_model_type"] not in TASKS:
         raise ValueError(f"tts_model_type is {main['tts_model_type']!r}, not one of {', '.join(TASKS)}")
-    for key, supported in _MIMI_ONLY.items():
-        if codec["encoder_config"].get(key, supported) != supported:
-            raise ValueError(
-                f"the codec's {key} is {codec['encoder_config'][key]!r}, and only {supported!r} is supported"
-            )
+    require_values(codec["encoder_config"], _MIMI_ONLY)
     speaker = {k: v for k, v in (main.get("speaker_encoder_config") or {}).items() if hasattr(SpeakerShape, k)}
     codec_ids = ("bos", "eos_token", "pad", "think", "nothink", "think_bos", "think_eos")
     return Config(

@@ -1,4 +1,4 @@
-"""What each slot feeds the talker: its prompt, its sampling settings and its noise."""
+"""Builds the talker's inputs for each slot: its prompt, its sampling settings and its noise."""
 
 import functools
 from pathlib import Path
@@ -26,7 +26,7 @@ _IDLE = Sampling(temperature=0.0)
 
 @functools.lru_cache(1)
 def _packed(settings: tuple[tuple[Sampling, Sampling], ...]) -> Tensor:
-    """It changes only when a request comes or goes."""
+    """The result is cached, because it changes only when a request starts or ends."""
     return torch.stack([sampler.pack(column) for column in zip(*settings, strict=True)])
 
 
@@ -36,10 +36,10 @@ class Qwen3Decoder(Decoder):
     ) -> None:
         self._config = config = read_config(folder)
         model, codec = tensors.open_talker(folder, config, lora), tensors.open_codec(folder, config)
-        vocoder = Codec(target, config.codec, codec, buckets)  # first, for its large temporaries
+        vocoder = Codec(target, config.codec, codec, buckets)  # built first, because it needs large temporary tensors
         self._talker = Talker(target, config, model, buckets)
         self._sampling: dict[int, tuple[Sampling, Sampling]] = {}  # by slot: for the first code, and for the rest
-        del model, codec  # unmaps the files before the warm-up needs the room
+        del model, codec  # unmaps the files before the warm-up needs the memory
         super().__init__(self._talker, vocoder, pool, buckets)
 
     def _capture_prefill(self, pool: GraphPool) -> None:

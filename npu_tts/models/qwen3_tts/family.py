@@ -1,4 +1,4 @@
-"""The parts that the engine builds."""
+"""The classes that the engine builds for Qwen3-TTS."""
 
 from pathlib import Path
 
@@ -6,11 +6,10 @@ from npu_tts.models.interface import Family
 from npu_tts.models.qwen3_tts import PORT, tensors
 from npu_tts.models.qwen3_tts.config import read_config
 from npu_tts.models.qwen3_tts.decoder import Qwen3Decoder
-from npu_tts.models.qwen3_tts.frontend import Qwen3Frontend
+from npu_tts.models.qwen3_tts.frontend import Qwen3Frontend, read_tokenizer
 from npu_tts.models.qwen3_tts.prompt import Qwen3Prompt
 from npu_tts.models.qwen3_tts.releases import RELEASES
 from npu_tts.models.qwen3_tts.synthetic import write_checkpoint
-from npu_tts.models.qwen3_tts.tokenizer import read_tokenizer
 
 
 def check_tensors(folder: Path) -> None:
@@ -29,6 +28,6 @@ FAMILY = Family(
     decoder_options=("lora",),
     long_prompt_options={"whole_text": True},  # otherwise the text is fed frame by frame
     prompt=Qwen3Prompt,
-    releases={name: release.alias for name, release in RELEASES.items()},
+    releases=RELEASES,
     synthesise_checkpoint=write_checkpoint,
 )

@@ -4,23 +4,34 @@ import math
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from tokenizers import Tokenizer
+
 from npu_tts.errors import InputError
 from npu_tts.layers.sampler import Sampling
 from npu_tts.models.clips import ClipEncoder
 from npu_tts.models.interface import SLOW_SECONDS_PER_TOKEN, Request
 from npu_tts.models.qwen3_tts.clips import Qwen3ClipEncoder
-from npu_tts.models.qwen3_tts.config import TASKS, read_config
+from npu_tts.models.qwen3_tts.config import TASKS, Config, read_config
 from npu_tts.models.qwen3_tts.prompt import Position, Qwen3Prompt, body, opening
-from npu_tts.models.qwen3_tts.tokenizer import read_tokenizer
+from npu_tts.models.text import added_tokens, read_qwen2_tokenizer
 from npu_tts.tracing import stage
 
 FIRST_OPTIONS = ("temperature", "top_k", "top_p", "repetition_penalty")
 REST_OPTIONS = ("temperature", "top_k", "top_p")
 _OPTIONS = (*FIRST_OPTIONS, *(f"predictor_{name}" for name in REST_OPTIONS), "whole_text", "force_instruct")
 
-# The guard against speech that never stops. These are vLLM-Omni's figures for the same purpose.
+# Speech that is longer than these limits is a runaway. vLLM-Omni uses the same limits.
 _RUNAWAY_FRAMES = 192
 _RUNAWAY_FRAMES_PER_TOKEN = 12
+_LAST_MARKER = 151_675  # the id of the last added token in the releases
+
+
+def read_tokenizer(folder: Path, config: Config) -> Tokenizer:
+    """Tags that a fine-tune has added are single tokens. The releases' own added tokens stay plain text."""
+    tags = {tag: number for tag, number in added_tokens(folder).items() if number > _LAST_MARKER}
+    if beyond := [tag for tag, number in tags.items() if number >= config.text_vocab]:
+        raise InputError(f"The tokenizer in {folder} adds {beyond[0]}, for which the model has no embedding.")
+    return read_qwen2_tokenizer(folder, tags)
 
 
 class Qwen3Frontend:
@@ -88,7 +99,7 @@ class Qwen3Frontend:
         return self._tokenizer.encode(text).ids
 
     def _turn(self, role: str, text: str) -> list[int]:
-        """The opening of a chat turn, which is three tokens, then the text."""
+        """Return the three tokens that open a chat turn, and then the text."""
         return [self.config.tokens.im_start, *self._encode(f"{role}\n{text}")]
 
     def _check_task(self, request: Request) -> None:
@@ -120,7 +131,7 @@ class Qwen3Frontend:
         return merged(self.config.first_sampling, "", FIRST_OPTIONS), rest
 
     def _voice(self, name: str | None) -> str | None:
-        """With no name, the checkpoint's first voice, as in vLLM-Omni."""
+        """The default is the checkpoint's first voice, as in vLLM-Omni."""
         voices = self.config.voices
         if self.config.task != "custom_voice":
             return None

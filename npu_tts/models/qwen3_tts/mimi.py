@@ -39,12 +39,12 @@ class MimiEncoder:
         )
 
     def _conv(self, name: str, x: Tensor, stride: int = 1, padding: str = "constant") -> Tensor:
-        """Causal, over (channels, time). The end is padded to a whole stride."""
+        """A causal convolution over (channels, time). The end is padded to a whole stride."""
         weight, bias = self._weights[f"{name}.conv.weight"], self._weights.get(f"{name}.conv.bias")
         return F.conv1d(F.pad(x, (weight.shape[2] - stride, -x.shape[1] % stride), padding), weight, bias, stride)
 
     def _layer(self, name: str, x: Tensor) -> Tensor:
-        """Over (time, width). The makers pin transformers 4.57, which ignores the config's sliding window."""
+        """Over (time, width). There is no sliding window: `qwen-tts` pins transformers 4.57, which ignores it."""
         settings, heads = self._settings, self._settings["num_attention_heads"]
 
         def norm(part: str, x: Tensor) -> Tensor:
@@ -59,14 +59,14 @@ class MimiEncoder:
         rates = 1 / rope_theta(settings) ** (torch.arange(0, size, 2, dtype=torch.float32) / size)
         angles = (torch.arange(len(x))[:, None] * rates).repeat(1, 2)
         q, k = ops.ROPE.reference(q, k, angles.cos(), angles.sin())
-        heard = F.scaled_dot_product_attention(q, k, v, is_causal=True)
-        y = linear("self_attn.o_proj", heard[0].transpose(0, 1).flatten(1))
+        attended = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        y = linear("self_attn.o_proj", attended[0].transpose(0, 1).flatten(1))
         x = x + y * self._weights[f"{name}.self_attn_layer_scale.scale"]
         y = linear("mlp.fc2", F.gelu(linear("mlp.fc1", norm("post_attention_layernorm", x))))
         return x + y * self._weights[f"{name}.mlp_layer_scale.scale"]
 
     def _codes(self, kind: str, x: Tensor, books: int) -> Iterator[Tensor]:
-        """Each codebook takes what those before it have left."""
+        """Each codebook quantises the residual of the codebooks before it."""
         name = f"quantizer.{kind}_residual_vector_quantizer"
         rest = F.linear(x, self._weights[f"{name}.input_proj.weight"][..., 0])
         for book in (f"{name}.layers.{i}.codebook" for i in range(books)):

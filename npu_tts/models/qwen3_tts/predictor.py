@@ -1,4 +1,4 @@
-"""The code predictor: from the talker's state and a frame's first code, the other codes, one after another."""
+"""The code predictor. It takes the talker's state and a frame's first code, and predicts the other codes in order."""
 
 from collections.abc import Callable
 
@@ -9,7 +9,7 @@ from torch import Tensor
 from npu_tts.layers.kv_cache import ScratchCache
 from npu_tts.layers.linear import Linear
 from npu_tts.layers.transformer import Rotary, Stack
-from npu_tts.models.checkpoint import Weights
+from npu_tts.models.checkpoint import Weights, pair
 from npu_tts.models.qwen3_tts.config import Config
 from npu_tts.ops import Target
 from npu_tts.tracing import stage
@@ -27,7 +27,7 @@ class Predictor:
         self.weight_bytes = sum(self._stack.nbytes + head.nbytes for head in self._heads)
         self._narrow = None
         if shape.width != config.talker.width:
-            weight, bias = map(target.put, read.pair(f"{_PREFIX}small_to_mtp_projection"))
+            weight, bias = map(target.put, pair(read, f"{_PREFIX}small_to_mtp_projection"))
             self._narrow = weight, bias
             table = F.linear(table, weight, bias)  # once here, not at every step
         self._tables = table.tensor_split(config.code_offsets[1:])

@@ -17,11 +17,11 @@ class Qwen3Prompt(Prompt):
     text_ids: list[int]  # one for each position, then one for each frame until the text runs out
     codec_rows: list[list[int]]  # for each position
     speaker: list[float] | None  # fills the table's last row
-    ref_codes: list[list[int]]  # what the codec hears before the first frame
+    ref_codes: list[list[int]]  # the codec decodes these before the first frame, as its context
     first_sampling: dict[str, Any]
     rest_sampling: dict[str, Any]
     code_offsets: list[int]  # of each codebook in the stacked table
-    retries: int = 0  # that are left. A clone can fall into a loop, and vLLM-Omni too then makes it once more
+    retries: int = 0  # how many are left. A clone can loop forever, and vLLM-Omni also retries it once
 
     def retry(self, frames: int) -> "Qwen3Prompt | None":
         """The new seed follows from the old one, so a request's seed still gives the same speech each time."""
@@ -30,7 +30,7 @@ class Qwen3Prompt(Prompt):
         return replace(self, retries=self.retries - 1, seed=(self.seed + _RETRY_STRIDE) % 2**63)
 
     def after(self, latents: np.ndarray) -> "Qwen3Prompt":
-        """Each frame takes the position, and so the text id, that it would have had if it had been made here."""
+        """Each frame gets the position and the text id that it would have if this prompt had generated it."""
         return replace(
             self,
             length=self.length + len(latents),
@@ -40,7 +40,7 @@ class Qwen3Prompt(Prompt):
 
 
 def opening(config: Config, role: list[int], language: int | None, speaker: int | None) -> list[Position]:
-    """The assistant's role, then the language and the speaker."""
+    """Return the positions of the assistant's role, the language and the speaker."""
     ids = config.tokens
     if language is None:
         tags = [ids.nothink, ids.think_bos, ids.think_eos]
@@ -53,7 +53,7 @@ def opening(config: Config, role: list[int], language: int | None, speaker: int 
 def body(
     config: Config, text: list[int], ref_codes: list[list[int]], whole_text: bool
 ) -> tuple[list[Position], list[int]]:
-    """The rest of the prompt, and the text that is left to feed in with the frames.
+    """Return the rest of the prompt, and the remaining text, which is fed in with the frames.
 
     `text` starts with the transcript of `ref_codes`, if there are any. With `whole_text` the model reads it all
     before the audio starts. Otherwise text and audio run side by side.

@@ -1,24 +1,17 @@
-"""The five released checkpoints as config files, at their real size or shrunk."""
+"""The config files of the five releases, at their real size or a smaller one."""
 
-from dataclasses import dataclass
 from typing import Any
+
+from npu_tts.models.qwen3_tts.config import TASKS
 
 Json = dict[str, Any]
 
-
-@dataclass(frozen=True)
-class Release:
-    alias: str
-    size: str
-    task: str
-
-
 RELEASES = {
-    "Qwen3-TTS-12Hz-0.6B-CustomVoice": Release("qwen-customvoice", "0b6", "custom_voice"),
-    "Qwen3-TTS-12Hz-0.6B-Base": Release("qwen-base", "0b6", "base"),
-    "Qwen3-TTS-12Hz-1.7B-CustomVoice": Release("qwen-customvoice-1b7", "1b7", "custom_voice"),
-    "Qwen3-TTS-12Hz-1.7B-Base": Release("qwen-base-1b7", "1b7", "base"),
-    "Qwen3-TTS-12Hz-1.7B-VoiceDesign": Release("qwen-voicedesign", "1b7", "voice_design"),
+    "Qwen3-TTS-12Hz-0.6B-CustomVoice": "qwen-customvoice",
+    "Qwen3-TTS-12Hz-0.6B-Base": "qwen-base",
+    "Qwen3-TTS-12Hz-1.7B-CustomVoice": "qwen-customvoice-1b7",
+    "Qwen3-TTS-12Hz-1.7B-Base": "qwen-base-1b7",
+    "Qwen3-TTS-12Hz-1.7B-VoiceDesign": "qwen-voicedesign",
 }
 
 # fmt: off
@@ -53,9 +46,10 @@ def _stack(layers: int, width: int, ffn: int, heads: int, kv_heads: int, head_di
     }
 
 
-def _main(release: Release, size: str) -> Json:
-    """Shrunk shapes keep the real traits: heads times head size is not the width, and 1.7B outgrows its predictor."""
-    wide, voiced = release.size == "1b7", release.task == "custom_voice"
+def _main(release: str, size: str) -> Json:
+    """As in the releases, heads times head size differs from the width, and 1.7B is wider than its predictor."""
+    task = next(task for task, title in TASKS.items() if release.endswith(title))
+    wide, voiced = "1.7B" in release, task == "custom_voice"
     depths = (3, 2) if size == "tiny" else (28, 5)
     if size == "real":
         talker = _stack(depths[0], 2048 if wide else 1024, 6144 if wide else 3072, 16, 8, 128)
@@ -89,10 +83,10 @@ def _main(release: Release, size: str) -> Json:
         "architectures": ["Qwen3TTSForConditionalGeneration"],
         "model_type": "qwen3_tts",
         "tokenizer_type": "qwen3_tts_tokenizer_12hz",
-        "tts_model_size": release.size,
-        "tts_model_type": release.task,
+        "tts_model_size": "1b7" if wide else "0b6",
+        "tts_model_type": task,
         "talker_config": talker,
-        **({"speaker_encoder_config": speaker} if release.task == "base" else {}),
+        **({"speaker_encoder_config": speaker} if task == "base" else {}),
         **{f"{name}_token_id": number for name, number in TEXT_IDS.items()},
         "transformers_version": "4.57.3",
     }
@@ -157,11 +151,11 @@ def _codec(size: str) -> Json:
 
 
 def config_files(name: str, size: str) -> dict[str, Json]:
-    """Each JSON file of the release `name`, by its path. `deep` has the real depth and `tiny` widths."""
+    """Return each JSON file of the release `name`, by its path. `deep` has the real depth at the `tiny` widths."""
     sampling = {"temperature": 0.9, "top_k": 50, "top_p": 1.0}
     padding = {"padding_value": 0.0, "return_attention_mask": True}
     return {
-        "config.json": _main(RELEASES[name], size),
+        "config.json": _main(name, size),
         "speech_tokenizer/config.json": _codec(size),
         "generation_config.json": {
             **dict.fromkeys(("do_sample", "subtalker_dosample"), True),

@@ -1,10 +1,11 @@
-"""The ECAPA-TDNN speaker encoder: a clip in, one vector out. It runs on the host."""
+"""The ECAPA-TDNN speaker encoder, which turns a clip into one vector. It runs on the host."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from npu_tts.models.checkpoint import Weights
+from npu_tts.models.checkpoint import Weights, pair
+from npu_tts.models.clips import mel_filters
 from npu_tts.models.qwen3_tts.config import SpeakerShape
 
 _FFT, _HOP = 1024, 256
@@ -19,12 +20,8 @@ def _statistics(x: Tensor, weights: Tensor | float) -> Tensor:
 
 class SpeakerEncoder:
     def __init__(self, shape: SpeakerShape, read: Weights) -> None:
-        from transformers.audio_utils import mel_filter_bank
-
         self._shape, self._read = shape, read
-        rate = shape.sample_rate
-        bank = mel_filter_bank(_FFT // 2 + 1, shape.mel_dim, 0, rate / 2, rate, norm="slaney", mel_scale="slaney")
-        self._mel_bank = torch.from_numpy(bank).float().T
+        self._mel_bank = mel_filters(_FFT, shape.mel_dim, 0, shape.sample_rate / 2, shape.sample_rate)
 
     def __call__(self, wave: Tensor) -> Tensor:
         """(time,) to (width,)."""
@@ -47,7 +44,7 @@ class SpeakerEncoder:
         return (self._mel_bank @ magnitude).clamp(min=1e-5).log()
 
     def _conv(self, name: str, x: Tensor, dilation: int = 1) -> Tensor:
-        weight, bias = (tensor.float() for tensor in self._read.pair(f"speaker_encoder.{name}"))
+        weight, bias = (tensor.float() for tensor in pair(self._read, f"speaker_encoder.{name}"))
         margin = dilation * (weight.shape[2] - 1) // 2
         return F.conv1d(F.pad(x, (margin, margin), "reflect"), weight, bias, dilation=dilation)
 
@@ -55,8 +52,8 @@ class SpeakerEncoder:
         """Res2Net, then squeeze and excitation."""
         parts = list(self._conv(f"{name}.tdnn1.conv", x).relu().chunk(self._shape.enc_res2net_scale))
         for i in range(1, len(parts)):
-            heard = parts[i] if i == 1 else parts[i] + parts[i - 1]
-            parts[i] = self._conv(f"{name}.res2net_block.blocks.{i - 1}.conv", heard, dilation).relu()
+            summed = parts[i] if i == 1 else parts[i] + parts[i - 1]
+            parts[i] = self._conv(f"{name}.res2net_block.blocks.{i - 1}.conv", summed, dilation).relu()
         x = self._conv(f"{name}.tdnn2.conv", torch.cat(parts)).relu()
         squeezed = self._conv(f"{name}.se_block.conv1", x.mean(1, keepdim=True)).relu()
         return x * self._conv(f"{name}.se_block.conv2", squeezed).sigmoid()

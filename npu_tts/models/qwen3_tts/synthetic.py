@@ -1,56 +1,45 @@
-"""Seeded random checkpoints, drawn so that a comparison on them means something.
-
-No tensor is left at zero or one, where a dropped or swapped one would go unseen. The codes answer to the text and
-the audio to the codes, the wave stays clear of the clamp, and the speech ends.
-"""
+"""Writes random checkpoints in the layout of Qwen3-TTS's releases."""
 
 import math
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 from tokenizers.pre_tokenizers import ByteLevel
 from torch import Tensor
 
 from npu_tts.graph import Buckets
-from npu_tts.models import random_weights
+from npu_tts.models.clips import HOST
 from npu_tts.models.qwen3_tts import tensors
 from npu_tts.models.qwen3_tts.codec import Codec
 from npu_tts.models.qwen3_tts.config import Config, parse
 from npu_tts.models.qwen3_tts.releases import TEXT_IDS, config_files
-from npu_tts.models.random_weights import MARK, STEADY, write_json
-from npu_tts.ops import Target
+from npu_tts.models.random_weights import CONSTANT, TIMER, add_stop_timer, draw, set_loudness, write_files
 
-_FRAMES = 180  # past the 160 of a launch count, and within the shortest guard against runaways
+_FRAMES = 180  # more than the 160 frames of a launch count, and less than the smallest limit on runaway speech
 
 
 @torch.inference_mode()
 def write_checkpoint(name: str, folder: Path, size: str, seed: int, frames: int | None) -> None:
     files = config_files(name, size)
     config = parse(files["config.json"], files["speech_tokenizer/config.json"], files["generation_config.json"])
-    (folder / tensors.CODEC_FILE).parent.mkdir(parents=True, exist_ok=True)
-
-    model = {key: _draw(key, shape, seed).bfloat16() for key, shape in tensors.model_tensors(config).items()}
-    _wire_ending(model, config, _FRAMES if frames is None else frames)
-    save_file(model, folder / tensors.MODEL_FILE, {"format": "pt"})
+    model = draw(tensors.model_tensors(config), seed, _scale, torch.bfloat16)
+    _make_it_stop(model, config, _FRAMES if frames is None else frames)
+    write_files(folder, {tensors.MODEL_FILE: model})
     del model
-    codec = {key: _draw(key, shape, seed) for key, shape in tensors.codec_tensors(config.codec).items()}
-    _level(codec, config)
-    save_file(codec, folder / tensors.CODEC_FILE, {"format": "pt"})
-
-    merges, tokenizer_files = _tokenizer()
-    (folder / "merges.txt").write_text(merges, encoding="utf-8")
+    codec = draw(tensors.codec_tensors(config.codec), seed, _scale)
+    _set_loudness(codec, config)
     for_modelscope = {"framework": "pytorch", "task": "feature-extraction", "allow_remote": True}
-    write_json(folder, tokenizer_files | files | {"speech_tokenizer/configuration.json": for_modelscope})
+    write_files(folder, {tensors.CODEC_FILE: codec, "speech_tokenizer/configuration.json": for_modelscope})
+    write_files(folder, files | _tokenizer_files())
 
 
-def _draw(name: str, shape: tuple[int, ...], seed: int) -> Tensor:
-    normal = random_weights.normal(name, shape, seed)
+def _scale(name: str, normal: Tensor) -> Tensor:
+    shape = normal.shape
     leaf = name.rpartition(".")[2]
     if leaf == "initialized":
         return torch.ones(shape)
-    if leaf == "bias":  # the clip encoder must answer to its input, not to its biases
+    if leaf == "bias":  # the clip encoder's output must depend on its input more than on its biases
         return normal.mul_(0.002 if name.startswith("encoder.") else 0.02)
     if leaf in ("alpha", "beta", "embedding_sum", "embed_sum"):
         return normal.mul_(0.25)
@@ -72,38 +61,30 @@ def _draw(name: str, shape: tuple[int, ...], seed: int) -> Tensor:
     return normal.mul_(gain / math.sqrt(inputs))
 
 
-def _wire_ending(model: dict[str, Tensor], config: Config, frames: int) -> None:
-    """The clock starts at the codec's bos, and the logit of eos reads it."""
+def _make_it_stop(model: dict[str, Tensor], config: Config, frames: int) -> None:
+    """The timer starts at the codec's bos token, and it raises the logit of eos."""
     for name, tensor in model.items():
         if "codec_embedding" in name or name == "talker.codec_head.weight":
-            tensor[:, [STEADY, MARK]] = 0
+            tensor[:, [CONSTANT, TIMER]] = 0
         elif name.startswith(("talker.text_projection.linear_fc2", "speaker_encoder.fc.")):
-            tensor[[STEADY, MARK]] = 0
-    model["talker.text_projection.linear_fc2.bias"][STEADY] = 1
-    model["talker.model.codec_embedding.weight"][config.tokens.bos, MARK] = 1
-    model["talker.codec_head.weight"][config.tokens.eos].zero_()[MARK] = 4
-    random_weights.wire_clock(model, "talker.model.", config.talker, frames)
+            tensor[[CONSTANT, TIMER]] = 0
+    model["talker.text_projection.linear_fc2.bias"][CONSTANT] = 1
+    model["talker.model.codec_embedding.weight"][config.tokens.bos, TIMER] = 1
+    model["talker.codec_head.weight"][config.tokens.eos].zero_()[TIMER] = 4
+    add_stop_timer(model, "talker.model.", config.talker, frames)
 
 
-def _level(codec: dict[str, Tensor], config: Config) -> None:
-    """Set the last convolution so that the wave is centred and well inside -1..1."""
+def _set_loudness(codec: dict[str, Tensor], config: Config) -> None:
     frames = 6
-    decode = Codec(
-        Target(torch.device("cpu"), torch.float32, "cpu"),
-        config.codec,
-        codec.__getitem__,
-        Buckets((1,), (256,), (frames,)),
-    )
+    decode = Codec(HOST, config.codec, codec.__getitem__, Buckets((1,), (256,), (frames,)))
     codes = torch.randint(config.code_vocab, (1, frames, config.groups), generator=torch.Generator().manual_seed(0))
     wave = decode(torch.tensor([0]), torch.arange(frames)[None], codes)
     last = f"decoder.decoder.{len(config.codec.strides) + 2}.conv"
-    gain, mean = random_weights.level(wave)
-    codec[f"{last}.weight"] *= gain
-    codec[f"{last}.bias"] = (codec[f"{last}.bias"] - mean) * gain
+    set_loudness(wave, codec[f"{last}.weight"], codec[f"{last}.bias"])
 
 
-def _tokenizer() -> tuple[str, dict[str, Any]]:
-    """Bytes and a few words, with the real ids where the template relies on them."""
+def _tokenizer_files() -> dict[str, Any]:
+    """The vocabulary has the bytes and a few words. Tokens of the chat template have their real ids."""
     vocab = {piece: i for i, piece in enumerate(sorted(ByteLevel.alphabet()))}
     spell = ByteLevel(add_prefix_space=False, use_regex=False)
     fixed, merges = {"assistant": TEXT_IDS["assistant"], "user": 872}, ["#version: 0.2"]
@@ -123,4 +104,4 @@ def _tokenizer() -> tuple[str, dict[str, Any]]:
         "unk_token": None,
         "model_max_length": 131072,
     }
-    return "\n".join(merges) + "\n", {"vocab.json": vocab, "tokenizer_config.json": settings}
+    return {"merges.txt": "\n".join(merges) + "\n", "vocab.json": vocab, "tokenizer_config.json": settings}

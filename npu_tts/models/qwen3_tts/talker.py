@@ -9,14 +9,14 @@ from npu_tts.layers.kv_cache import PagedCache
 from npu_tts.layers.linear import Linear
 from npu_tts.layers.sampler import Sampler
 from npu_tts.layers.transformer import Rotary, Stack
-from npu_tts.models.checkpoint import Weights
+from npu_tts.models.checkpoint import Weights, pair
 from npu_tts.models.probe import choose
 from npu_tts.models.qwen3_tts.config import Config
 from npu_tts.models.qwen3_tts.predictor import Predictor
 from npu_tts.ops import EMBEDDING_SUM, Guards, Target
 from npu_tts.tracing import stage
 
-MIN_FRAMES = 2  # the makers forbid an earlier end
+MIN_FRAMES = 2  # the reference implementation forbids an earlier end
 
 
 class Talker:
@@ -31,7 +31,7 @@ class Talker:
         self._offsets = target.put(torch.tensor(config.code_offsets))
         self._embed = target.choose(EMBEDDING_SUM, "talker", groups=config.groups, width=shape.width)
         self._text_table = target.put(read("talker.model.text_embedding.weight"))
-        self._text_mlp = [[*map(target.put, read.pair(f"talker.text_projection.linear_fc{i}"))] for i in (1, 2)]
+        self._text_mlp = [[*map(target.put, pair(read, f"talker.text_projection.linear_fc{i}"))] for i in (1, 2)]
         self._stack = Stack(target, shape, read, "talker.model.", "talker")
         self._head = Linear(target, "talker", read("talker.codec_head.weight"))
         self._rotary = Rotary(target, shape, buckets.capacity)
@@ -39,7 +39,7 @@ class Talker:
         self._predictor = Predictor(target, config, read, self._table, buckets.batches)
         self._sample_rest = Sampler(target, "predictor", config.code_vocab, draws=config.groups - 1)
 
-        bans = torch.zeros(2, config.first_vocab)  # while the speech may not end, and once it may
+        bans = torch.zeros(2, config.first_vocab)  # row 0 applies before the speech may end, and row 1 after
         bans[:, config.code_vocab :] = -torch.inf
         bans[1, config.tokens.eos] = 0
         self._bans = bans.to(target.device)
@@ -53,7 +53,7 @@ class Talker:
 
     @property
     def noise_width(self) -> int:
-        """Random numbers per frame: one for each token of each codebook."""
+        """A frame takes one random number for each token of each codebook."""
         return self._config.blank_row
 
     def prefill(

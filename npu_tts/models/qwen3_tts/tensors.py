@@ -6,15 +6,15 @@ from typing import Any
 
 from npu_tts.layers.transformer import Shapes, biased
 from npu_tts.models.checkpoint import Weights
+from npu_tts.models.dac import DILATIONS
 from npu_tts.models.lora import find_adapter
 from npu_tts.models.qwen3_tts.config import CodecShape, Config, SpeakerShape
 from npu_tts.platform.model_files import WEIGHT_FILES, first_of
 
 MODEL_FILE = "model.safetensors"
 CODEC_FILE = "speech_tokenizer/model.safetensors"
-RESIDUAL_DILATIONS = (1, 3, 9)
 _SPEAKER = r"speaker_encoder\."
-# What PEFT may have wrapped, by the class that its config names.
+# An adapter's config names the class that PEFT wrapped. This gives the prefix of that class's tensors.
 _ADAPTER_ROOTS = {
     "Qwen3TTSForConditionalGeneration": "",
     "Qwen3TTSTalkerForConditionalGeneration": "talker.",
@@ -109,7 +109,7 @@ def _decoder(shape: CodecShape) -> Shapes:
         shapes |= _snake(f"decoder.{i}.block.0", channels)
         shapes |= biased(f"decoder.{i}.block.1.conv", channels, channels // 2, 2 * stride, outputs=channels // 2)
         channels //= 2
-        for unit in (f"decoder.{i}.block.{2 + j}" for j in range(len(RESIDUAL_DILATIONS))):
+        for unit in (f"decoder.{i}.block.{2 + j}" for j in range(len(DILATIONS))):
             shapes |= _snake(f"{unit}.act1", channels) | biased(f"{unit}.conv1.conv", channels, channels, 7)
             shapes |= _snake(f"{unit}.act2", channels) | biased(f"{unit}.conv2.conv", channels, channels, 1)
     end = len(shape.strides) + 1

@@ -1,6 +1,6 @@
 """Spark-TTS: a Qwen2.5 language model picks BiCodec's tokens, 32 for the voice and then 50 a second for the speech.
 
-This file is its registration, so it imports no torch. docs/porting.md walks through the rest.
+This file registers the port, so it imports no torch. docs/porting.md explains the other files.
 """
 
 from dataclasses import replace
@@ -11,8 +11,8 @@ from npu_tts.models.spark_tts import layout
 
 BASE = Release(layout.RELEASE, 506_634_112, 156_354_601, 6_144, 50.0, clones=True)
 TUNED = replace(BASE, hub_id="Sunbird/spark-tts-salt")
-_TELLING = "<|bicodec_semantic_0|>"
-_LISTINGS = (
+_OWN_TOKEN = "<|bicodec_semantic_0|>"
+_TOKEN_LISTS = (
     ("added_tokens.json", None),
     ("tokenizer.json", "added_tokens"),
     ("tokenizer_config.json", "added_tokens_decoder"),
@@ -20,12 +20,12 @@ _LISTINGS = (
 
 
 def _describes(read: Reader) -> Release | None:
-    """A fine-tune is the language model alone. Only its tokenizer tells it from any other Qwen2."""
+    """A fine-tune has only the language model, so only its tokenizer distinguishes it from any other Qwen2."""
     for release, folder in ((TUNED, ""), (BASE, "LLM/")):
         if (read(f"{folder}config.json") or {}).get("model_type") == "qwen2":
-            for name, key in _LISTINGS:
+            for name, key in _TOKEN_LISTS:
                 listing = read(folder + name) or {}
-                if _TELLING in str(listing.get(key, "") if key else listing):
+                if _OWN_TOKEN in str(listing.get(key, "") if key else listing):
                     return release
     return None
 

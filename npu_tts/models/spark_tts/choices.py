@@ -1,7 +1,8 @@
-"""The few tokens that the language model chooses among, and which of them it may at each step.
+"""The tokens that the language model can generate, and which of them are allowed at each step.
 
-The makers sample from all 166,000 tokens and pick BiCodec's out of the decoded text. Here the order of the kinds is
-imposed, so the host knows each step's kind without waiting for the device, and the head is a twelfth of the size.
+The reference implementation samples from all 166,000 tokens, and then extracts BiCodec's tokens from the decoded text.
+We enforce the order of the kinds of token. So the host knows each step's kind without waiting for the device, and the
+head is twelve times smaller.
 """
 
 from collections.abc import Iterable

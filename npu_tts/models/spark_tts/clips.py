@@ -1,4 +1,4 @@
-"""A clip's two parts: the codes of its voice, and those of its speech, which go with a transcript."""
+"""Encodes a clip's two parts: the voice codes, and the speech codes, which are used with a transcript."""
 
 from functools import cached_property
 from pathlib import Path
@@ -13,24 +13,24 @@ from torch import Tensor
 from npu_tts.errors import InputError
 from npu_tts.layers.lookahead import whole_padding
 from npu_tts.layers.streaming import Block, chain
-from npu_tts.models.checkpoint import read_json, refuse_pickled
-from npu_tts.models.clips import Clip, ClipEncoder
+from npu_tts.models.checkpoint import pair, read_json, refuse_pickled
+from npu_tts.models.clips import HOST, Clip, ClipEncoder, are_codes
+from npu_tts.models.dac import fold_weight_norm
 from npu_tts.models.spark_tts import tensors, vocos
 from npu_tts.models.spark_tts.config import Config, codec_folder
 from npu_tts.models.spark_tts.layout import WAV2VEC
 from npu_tts.models.spark_tts.speaker import voice_codes
-from npu_tts.ops import Target
 
-_HEARD_AFTER = (11, 14, 16)  # layers of wav2vec 2.0
+_FEATURE_LAYERS = (11, 14, 16)  # the encoder takes the mean of these hidden states of wav2vec 2.0
 
 
 def check_codes(codes: np.ndarray, count: int, what: str) -> None:
-    if codes.dtype.kind not in "iu" or not codes.size or codes.min() < 0 or codes.max() >= count:
+    if not are_codes(codes, count):
         raise InputError(f"{what} must be whole numbers from 0 to {count - 1}.")
 
 
-def _levelled(wave: np.ndarray) -> np.ndarray:
-    """The makers' rule: the loud samples, but not the very loudest, average 0.2."""
+def _normalise_volume(wave: np.ndarray) -> np.ndarray:
+    """As in the reference implementation, the samples from the 90th to the 99th percentile get a mean size of 0.2."""
     sizes = np.sort(np.abs(wave))
     if sizes[-1] < 0.1:
         wave = wave * (0.1 / max(sizes[-1], 1e-3))
@@ -42,16 +42,16 @@ def _levelled(wave: np.ndarray) -> np.ndarray:
 
 
 class SparkClipEncoder(ClipEncoder):
-    def __init__(self, folder: Path, home: Path, config: Config) -> None:
+    def __init__(self, folder: Path, codec_root: Path, config: Config) -> None:
         super().__init__("Spark-TTS", ("voice", "speech"))
-        self._folder, self._config, self._read = folder, config, tensors.open_codec(home, config)
+        self._folder, self._config, self._read = folder, config, tensors.open_codec(codec_root, config)
 
     def _encode(self, clip: Clip, part: str) -> Tensor:
         config, wave = self._config, clip.samples.astype(np.float64)
         if clip.rate != config.sample_rate:
             wave = soxr.resample(wave, clip.rate, config.sample_rate, "VHQ")
-        heard = torch.from_numpy(_levelled(wave) if config.volume_normalize else wave).float()
-        return voice_codes(config, self._read, heard) if part == "voice" else self._speech_codes(heard)
+        samples = torch.from_numpy(_normalise_volume(wave) if config.volume_normalize else wave).float()
+        return voice_codes(config, self._read, samples) if part == "voice" else self._speech_codes(samples)
 
     def _check(self, array: np.ndarray, part: str) -> None:
         config = self._config
@@ -66,29 +66,30 @@ class SparkClipEncoder(ClipEncoder):
         if normalised:
             wave = F.layer_norm(wave, wave.shape, eps=1e-7)
         states = model(wave[None], output_hidden_states=True).hidden_states
-        x = torch.stack([states[layer] for layer in _HEARD_AFTER]).mean(0).transpose(1, 2)
-        x = F.linear(self._encoder(x, None)[0].T, *tensors.pair(read, "encoder.project"))
-        weight, bias = tensors.folded(read, "quantizer.in_project")
+        x = torch.stack([states[layer] for layer in _FEATURE_LAYERS]).mean(0).transpose(1, 2)
+        x = F.linear(self._encoder(x, None)[0].T, *pair(read, "encoder.project"))
+        weight, bias = fold_weight_norm(read, "quantizer.in_project")
         return (F.linear(x, weight[..., 0], bias) @ F.normalize(read("quantizer.codebook.weight")).T).argmax(1)
 
     @cached_property
     def _encoder(self) -> Block:
-        host, net = Target(torch.device("cpu"), torch.float32, "cpu"), self._config.encoder
-        first = vocos.Vocos(host, self._read, "encoder.encoder", net.vocos_num_layers, whole_padding)
-        return chain(first, *vocos.stages(host, self._read, "encoder", net, whole_padding))
+        net = self._config.encoder
+        first = vocos.Vocos(HOST, self._read, "encoder.encoder", net.vocos_num_layers, whole_padding)
+        return chain(first, *vocos.stages(HOST, self._read, "encoder", net, whole_padding))
 
     @cached_property
     def _wav2vec(self) -> tuple[Any, bool]:
-        from transformers import Wav2Vec2Model  # seconds to import, and only a clip with a transcript needs it
+        from transformers import Wav2Vec2Model  # this import takes seconds, and only a clip with a transcript needs it
 
         folder = codec_folder(self._folder, WAV2VEC) / WAV2VEC
         normalised = read_json(folder / "preprocessor_config.json").get("do_normalize", True)
         refuse_pickled(folder)
         try:
             model, found = Wav2Vec2Model.from_pretrained(folder, output_loading_info=True)
-        except Exception as error:  # each file format has its own family of errors
+        except Exception as error:  # each file format raises its own error classes
             raise InputError(f"{folder} cannot be loaded ({error}). Download it again.") from None
         if missing := set(found["missing_keys"]) - {"masked_spec_embed", "wav2vec2.masked_spec_embed"}:
             raise InputError(f"{folder} lacks the tensor {min(missing)}. Download it again.")
-        del model.encoder.layers[max(_HEARD_AFTER) + 1 :]  # the state after the last layer has been through a norm
+        # One more stays, because the last layer's output is normalised.
+        del model.encoder.layers[max(_FEATURE_LAYERS) + 1 :]
         return model.float().eval(), normalised

@@ -1,4 +1,4 @@
-"""BiCodec's folder and its sizes."""
+"""Finds BiCodec's folder, and reads its sizes."""
 
 import logging
 import math
@@ -11,13 +11,14 @@ import msgspec
 
 from npu_tts.config import document
 from npu_tts.errors import InputError
-from npu_tts.models.checkpoint import locate, parsing, require
-from npu_tts.models.spark_tts.layout import CODEC, CODEC_VARIABLE, RELEASE, home_of
+from npu_tts.models.checkpoint import locate, parsing
+from npu_tts.models.dac import DILATIONS
+from npu_tts.models.spark_tts.layout import CODEC, CODEC_VARIABLE, RELEASE, codec_source
+from npu_tts.platform.model_files import require
 
 logger = logging.getLogger(__name__)
 
-REACH = 3  # of every convolution that pads: they all have 7 taps
-DILATIONS = (1, 3, 9)
+REACH = 3  # the padding on each side of a convolution. All padded convolutions have 7 taps
 STAGE_LAYERS = 2  # of the small ConvNeXt stack after each sampling block
 
 
@@ -71,7 +72,7 @@ class Speaker:
 
 @dataclass(frozen=True)
 class Config:
-    """Under the makers' names. The last four come from the folder's own config.yaml."""
+    """The fields have the names of the config files. The last four come from the outer config.yaml."""
 
     mel_params: Mel
     encoder: Net
@@ -87,7 +88,7 @@ class Config:
 
     @property
     def codes(self) -> int:
-        """How many semantic codes there are. In a frame, this number itself stands for silence."""
+        """The number of semantic codes. In a frame, a code equal to this number means silence."""
         return self.quantizer.codebook_size
 
     @property
@@ -100,7 +101,7 @@ class Config:
 
     @property
     def lookahead(self) -> int:
-        """In frames. A frontend needs it, and builds no vocoder."""
+        """The vocoder's lookahead in frames. It is computed here because the frontend has no vocoder."""
         stages = len(self.prenet.sample_ratios) * (1 + STAGE_LAYERS)
         delay = REACH * (stages + 1 + self.prenet.vocos_num_layers + 1)
         for rate, kernel in zip(self.decoder.rates, self.decoder.kernel_sizes, strict=True):
@@ -109,19 +110,19 @@ class Config:
 
 
 def codec_folder(folder: Path, part: str = CODEC) -> Path:
-    """The folder that holds `part`. A fine-tune ships without it, and takes that of the release."""
-    if isinstance(home := home_of(folder, part), Path):
-        return home
-    logger.info("%s has no %s, so it comes from %s.", folder, part, home)
+    """Return the folder that holds `part`. A fine-tune is published without it, and uses the release's."""
+    if isinstance(root := codec_source(folder, part), Path):
+        return root
+    logger.info("%s has no %s, so it comes from %s.", folder, part, root)
     try:
-        return locate(home, only=["config.yaml", f"{part}/*"])
+        return locate(root, only=["config.yaml", f"{part}/*"])
     except InputError as error:
         raise InputError(f"{folder} has no {part}. Set {CODEC_VARIABLE} to a folder of {RELEASE}. {error}") from None
 
 
-def read_config(home: Path) -> Config:
-    outer, inner = (document.plain(document.read(require(home / n))) for n in ("config.yaml", "BiCodec/config.yaml"))
-    with parsing(home):
+def read_config(root: Path) -> Config:
+    outer, inner = (document.plain(document.read(require(root / n))) for n in ("config.yaml", "BiCodec/config.yaml"))
+    with parsing(root):
         return parse(outer, inner)
 
 
@@ -131,12 +132,12 @@ def parse(outer: Mapping[str, Any], inner: Mapping[str, Any]) -> Config:
     except msgspec.ValidationError as error:
         raise ValueError(error) from None
     wave, prenet = config.decoder, config.prenet
-    unlike = {
+    differences = {
         "sample_ratios": {*config.encoder.sample_ratios, *prenet.sample_ratios} - {1},
         "fsq_num_quantizers": config.speaker_encoder.fsq_num_quantizers != 1,
         "kernel_sizes": any((k - rate) % 2 for k, rate in zip(wave.kernel_sizes, wave.rates, strict=True)),
         "prenet": prenet.use_tanh_at_final or not prenet.condition_dim,
     }
-    if named := [name for name, differs in unlike.items() if differs]:
-        raise InputError(f"npu-tts lacks this BiCodec, which differs from the released one in: {', '.join(named)}.")
+    if named := [name for name, differs in differences.items() if differs]:
+        raise InputError(f"This BiCodec is not supported. It differs from the released one in: {', '.join(named)}.")
     return config

@@ -1,4 +1,4 @@
-"""The device half: each step of the language model fills in one code of a slot's frame, and the vocoder hears it."""
+"""Spark-TTS on the device. Each step of the language model sets one code of a slot's frame, which the vocoder reads."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -25,8 +25,8 @@ from npu_tts.models.stages import Row, Stream
 from npu_tts.ops import Target
 
 
-class _Speaker:
-    """A frame is a semantic code and the voice's codes. Each slot keeps its latest, so a voice builds up in place."""
+class _TokenLoop:
+    """A frame is a semantic code and the voice codes. Each slot keeps its last frame, and a step changes one code."""
 
     status_width = 1
 
@@ -44,7 +44,7 @@ class _Speaker:
         self._frames.index_copy_(0, slot, frame)
 
     def frame(self, places: Tensor, control: Tensor, *inputs: Any) -> tuple[Tensor, Tensor]:
-        """`places` (batch, frame width) is True where this step's code goes. Once a speech has ended, it stays so."""
+        """`places` (batch, frame width) is True where this step's code goes. The end code is never overwritten."""
         chosen, status = self.backbone.step(control, *inputs)
         before = self._frames.index_select(0, control[0])
         frames = torch.where(
@@ -58,39 +58,39 @@ class SparkDecoder(LookaheadDecoder):
     def __init__(
         self, folder: Path, target: Target, pool: GraphPool, buckets: Buckets, lora: str | None = None
     ) -> None:
-        home, adapter = codec_folder(folder), find_adapter(lora, folder, language_folder(folder))
-        self._config = config = read_config(home)
-        # In fp32 whatever the model's dtype, as the makers run it. docs/spark-tts.md gives the reason.
-        vocoder = BiCodec(replace(target, dtype=torch.float32), config, open_codec(home, config), buckets.slots)
-        self._speaker = _Speaker(target, language_folder(folder), config, buckets, adapter)
-        super().__init__(self._speaker, vocoder, pool, buckets)
+        codec_root, adapter = codec_folder(folder), find_adapter(lora, folder, language_folder(folder))
+        self._config = config = read_config(codec_root)
+        # The vocoder always runs in fp32, as in the reference implementation. docs/spark-tts.md gives the reason.
+        vocoder = BiCodec(replace(target, dtype=torch.float32), config, open_codec(codec_root, config), buckets.slots)
+        self._tokens = _TokenLoop(target, language_folder(folder), config, buckets, adapter)
+        super().__init__(self._tokens, vocoder, pool, buckets)
 
     def _capture_prefill(self, pool: GraphPool) -> None:
-        self._speaker.backbone.capture_prefill(pool)
-        example = torch.tensor([0]), self._speaker.blank_frame[None]
-        self._begin = Graphed(self._speaker.begin, [example], pool=pool, name="voice")
+        self._tokens.backbone.capture_prefill(pool)
+        example = torch.tensor([0]), self._tokens.blank_frame[None]
+        self._begin = Graphed(self._tokens.begin, [example], pool=pool, name="voice")
 
     def _start(self, slot: int, prompt: SparkPrompt) -> Stream:
-        backbone, choices = self._speaker.backbone, self._speaker.choices
+        backbone, choices = self._tokens.backbone, self._tokens.choices
         ids = choices.ids(prompt.tokens())
         backbone.start(slot, backbone.embed(ids), choices.among(ids), Sampling(**prompt.sampling), prompt.seed)
         self._begin(
             torch.tensor([slot]), torch.tensor([[self._config.codes, *(prompt.voice or [0] * prompt.voice_length)]])
         )
-        return Stream(prompt, None)  # as the makers', the vocoder does not hear a clip's speech
+        return Stream(prompt, None)  # as in the reference implementation, a clip is not the vocoder's context
 
     def _frame_inputs(self, rows: list[Row]) -> tuple[Tensor, ...]:
-        turns, places = [], np.zeros((len(rows), len(self._speaker.blank_frame)), bool)
+        turns, places = [], np.zeros((len(rows), len(self._tokens.blank_frame)), bool)
         for (slot, stream, frame, position), place in zip(rows, places, strict=True):
             preamble = stream.prompt.preamble() if stream else ()
             kind = preamble[frame] if frame < len(preamble) else SPEECH
             if kind in (SPEECH, VOICE):
                 place[0 if kind == SPEECH else 1 + frame - preamble.index(VOICE)] = True
             turns.append(Turn(slot, position, KINDS.index(kind)))
-        return torch.from_numpy(places), *self._speaker.backbone.inputs(turns)
+        return torch.from_numpy(places), *self._tokens.backbone.inputs(turns)
 
     def _spoken(self, stream: Stream, frames: np.ndarray, status: np.ndarray) -> int | None:
-        ended = frames[:, 0] == self._speaker.choices.end
+        ended = frames[:, 0] == self._tokens.choices.end
         return int(ended.argmax()) if ended.any() else None
 
     def _silent(self, frame: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""The parts that the engine builds."""
+"""The classes that the engine builds for Spark-TTS."""
 
 from pathlib import Path
 
@@ -14,11 +14,11 @@ from npu_tts.models.spark_tts.synthetic import write_checkpoint
 
 
 def check_tensors(folder: Path) -> None:
-    """It downloads no codec."""
-    model, home = layout.language_folder(folder), Path(layout.home_of(folder)).expanduser()
+    """The codec is checked only if it is in a local folder."""
+    model, codec_root = layout.language_folder(folder), Path(layout.codec_source(folder)).expanduser()
     language.open_weights(model, language.read_config(model), find_adapter(None, folder, model))
-    if home.is_dir():
-        tensors.open_codec(home, read_config(home))
+    if codec_root.is_dir():
+        tensors.open_codec(codec_root, read_config(codec_root))
 
 
 FAMILY = Family(

@@ -22,7 +22,7 @@ from npu_tts.tracing import stage
 _SAMPLING, _LABELS = tuple(vars(Sampling())), ("pitch", "speed")
 OPTIONS = *_SAMPLING, *_LABELS, "voice_codes", "by_sentence"
 _LEVELS = ("very_low", "low", "moderate", "high", "very_high")
-_GRACE = 250  # frames that any text may take
+_RUNAWAY_FRAMES = 250  # allowed for any text, in addition to the frames for each token
 _LONGEST_NAME = 100
 _NAMES_KEPT = 1024
 
@@ -35,8 +35,8 @@ class SparkFrontend:
     voices = ("female", "male")
 
     def __init__(self, folder: Path, lora: str | None = None) -> None:
-        self._folder, self._home = folder, codec_folder(folder)
-        self._config = config = read_config(self._home)
+        self._folder, self._codec_root = folder, codec_folder(folder)
+        self._config = config = read_config(self._codec_root)
         model = language_folder(folder)
         only_slow = (model / "vocab.json").exists() and not (model / "tokenizer.json").exists()
         self._tokenizer = read_qwen2_tokenizer(model, {}) if only_slow else read_tokenizer(model / "tokenizer.json")
@@ -47,7 +47,7 @@ class SparkFrontend:
 
     @cached_property
     def clips(self) -> SparkClipEncoder:
-        return SparkClipEncoder(self._folder, self._home, self._config)
+        return SparkClipEncoder(self._folder, self._codec_root, self._config)
 
     @stage("text preparation")
     def prepare(self, request: Request) -> SparkPrompt:
@@ -58,10 +58,10 @@ class SparkFrontend:
         if speaker and not self.owns_voice(speaker):
             self._names_in_use.append(speaker.lower())
         return SparkPrompt(
-            length=0,  # it counts its own tokens
+            length=0,  # SparkPrompt computes it
             seed=request.draw_seed(),
             max_frames=request.max_frames,
-            runaway_frames=_GRACE + 2 * self.frames_per_token * self.count_tokens(request.text),
+            runaway_frames=_RUNAWAY_FRAMES + 2 * self.frames_per_token * self.count_tokens(request.text),
             text=self._encode((speaker and f"{speaker}: ") + (request.ref_text or "") + request.text),
             style=style,
             voice=codes,
@@ -76,18 +76,18 @@ class SparkFrontend:
         return len(self._encode(text))
 
     def fixes_voice(self, request: Request) -> bool:
-        """Under a speaker's name the model still draws the voice's codes anew."""
+        """A speaker's name is not enough, because the model still samples new voice codes each time."""
         return request.ref_audio is not None or request.options.get("voice_codes") is not None
 
     def by_sentence(self, request: Request) -> bool:
-        """By default as Sunbird's guide has it, whose speakers are numbers. unsloth's recipe reads a text whole."""
+        """Sunbird's guide, whose speakers are numbers, splits sentences. unsloth's recipe does not."""
         wanted = request.options.get("by_sentence", self._tuned and _is_id((request.voice or "").strip()))
         if not isinstance(wanted, bool):
             raise InputError(f"by_sentence must be true or false, not {wanted!r}.")
         return wanted
 
     def owns_voice(self, name: str) -> bool:
-        """A fine-tune lists no speakers and takes any name, so its own are the numbers and the names in use."""
+        """A fine-tune has no list of speakers, so we reserve all numbers and the names that requests have used."""
         name = name.strip().lower()
         return name in ("default", *self.voices) or _is_id(name) or name in self._names_in_use
 
@@ -99,7 +99,7 @@ class SparkFrontend:
         request.check_transcript()
 
     def _speaker(self, request: Request) -> str:
-        """The name that goes before the text, in the case that it was given in. It is empty if there is none."""
+        """Return the name that goes before the text, in its original case. It is empty if there is none."""
         name = (request.voice or "default").strip()
         if name.lower() in ("default", *self.voices):
             return ""
@@ -122,7 +122,10 @@ class SparkFrontend:
         return codes.tolist()
 
     def _style(self, request: Request, given: bool) -> list[str]:
-        """The labels of a voice that is described. A fine-tune was not trained on them, so it gets none unasked."""
+        """Return the labels that describe a new voice.
+
+        A fine-tune was not trained on them, so by default it gets none.
+        """
         gender = (request.voice or "").strip().lower()
         asked = gender in self.voices or bool(request.options.keys() & _LABELS)
         if given and asked:

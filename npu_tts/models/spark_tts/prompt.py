@@ -11,26 +11,26 @@ from npu_tts.models.interface import Prompt
 SPEECH, VOICE, PITCH, SPEED = "bicodec_semantic", "bicodec_global", "pitch_value", "speed_value"
 _TO_STYLE = ("start_acoustic_token", PITCH, SPEED, "end_acoustic_token", "start_global_token")
 _TO_SPEECH = ("end_global_token", "start_semantic_token")
-KINDS = (SPEECH, VOICE, *_TO_STYLE, *_TO_SPEECH)  # that the model may be asked for
+KINDS = (SPEECH, VOICE, *_TO_STYLE, *_TO_SPEECH)  # the kinds that the model generates
 
 
 @dataclass(frozen=True)
 class SparkPrompt(Prompt):
     text: list[int]
-    style: list[str]  # labels for a voice that the model makes up
+    style: list[str]  # labels that describe a new voice
     voice: list[int]  # empty if the model picks it
     spoken: list[int]  # the codes of the speech so far
     voice_length: int
     lookahead: int
     sampling: dict[str, Any]
-    alone: bool = False  # it is spoken by itself, and takes only the voice of the speech before it
+    alone: bool = False  # if true, it takes only the voice of the earlier speech, and does not continue it
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "length", len(self.tokens()))
         object.__setattr__(self, "lead", len(self.preamble()) + self.lookahead)
 
     def tokens(self) -> list[int | str]:
-        """Ids of text, and the names of all other tokens."""
+        """Return text tokens as ids, and all other tokens by name."""
         content: list[int | str] = ["start_content", *self.text, "end_content"]
         if self.style:
             return ["task_controllable_tts", *content, "start_style_label", *self.style, "end_style_label"]

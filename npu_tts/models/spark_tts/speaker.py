@@ -1,11 +1,13 @@
-"""From a few seconds of a clip to the codes of its voice: ECAPA-TDNN, a perceiver, and rounding. On the host."""
+"""Computes a clip's voice codes on the host, with ECAPA-TDNN, a perceiver and finite scalar quantisation."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from npu_tts.models.checkpoint import Read, pair
+from npu_tts.models.clips import mel_filters
 from npu_tts.models.spark_tts.config import Config
-from npu_tts.models.spark_tts.tensors import ECAPA_DILATIONS, ECAPA_PARTS, PERCEIVER_HEADS, PERCEIVER_LAYERS, Read, pair
+from npu_tts.models.spark_tts.tensors import ECAPA_DILATIONS, ECAPA_PARTS, PERCEIVER_HEADS, PERCEIVER_LAYERS
 
 _ECAPA, _PERCEIVER = "speaker_encoder.speaker_encoder", "speaker_encoder.perceiver_sampler"
 
@@ -25,18 +27,15 @@ def voice_codes(config: Config, read: Read, wave: Tensor) -> Tensor:
 
 def _mel(config: Config, wave: Tensor) -> Tensor:
     """Magnitudes, with no logarithm."""
-    from transformers.audio_utils import mel_filter_bank
-
     mel = config.mel_params
-    band = mel.mel_fmin, mel.mel_fmax or mel.sample_rate // 2
-    bank = mel_filter_bank(mel.n_fft // 2 + 1, mel.num_mels, *band, mel.sample_rate, "slaney", "slaney")
+    bank = mel_filters(mel.n_fft, mel.num_mels, mel.mel_fmin, mel.mel_fmax or mel.sample_rate // 2, mel.sample_rate)
     window = torch.hann_window(mel.win_length)
     spectrum = torch.stft(wave, mel.n_fft, mel.hop_length, mel.win_length, window, return_complex=True)
-    return torch.from_numpy(bank).float().T @ spectrum.abs()
+    return bank @ spectrum.abs()
 
 
 def _ecapa(read: Read, x: Tensor) -> Tensor:
-    """(1, mels, time) to (1, channels, time). Its pooled output serves only training."""
+    """(1, mels, time) to (1, channels, time). Only training uses the pooled output."""
 
     def unit(x: Tensor, conv: str, norm: str, dilation: int = 1) -> Tensor:
         x = F.conv1d(x, *pair(read, conv), padding="same", dilation=dilation).relu()
@@ -47,8 +46,8 @@ def _ecapa(read: Read, x: Tensor) -> Tensor:
         block = f"{_ECAPA}.layer{dilation}.se_res2block"
         parts = list(unit(x, f"{block}.0.conv", f"{block}.0.bn").chunk(ECAPA_PARTS, 1))
         for i in range(ECAPA_PARTS - 1):
-            heard = parts[i] + parts[i - 1] if i else parts[i]
-            parts[i] = unit(heard, f"{block}.1.convs.{i}", f"{block}.1.bns.{i}", dilation)
+            summed = parts[i] + parts[i - 1] if i else parts[i]
+            parts[i] = unit(summed, f"{block}.1.convs.{i}", f"{block}.1.bns.{i}", dilation)
         branch = unit(torch.cat(parts, 1), f"{block}.2.conv", f"{block}.2.bn")
         squeezed = F.linear(branch.mean(2), *pair(read, f"{block}.3.linear1")).relu()
         x = x + branch * F.linear(squeezed, *pair(read, f"{block}.3.linear2")).sigmoid()[..., None]

@@ -1,58 +1,41 @@
-"""Every tensor of BiCodec's file, with those that only training uses."""
+"""The name and shape of every tensor in BiCodec's file, including those that only training uses."""
 
-from collections.abc import Callable
 from pathlib import Path
 
-from torch import Tensor
-
 from npu_tts.layers.transformer import Shapes, biased
-from npu_tts.models.checkpoint import Weights
-from npu_tts.models.spark_tts.config import DILATIONS, STAGE_LAYERS, Config, Net, Speaker, Wave
+from npu_tts.models.checkpoint import Read, Weights
+from npu_tts.models.dac import conv_shapes, decoder_shapes
+from npu_tts.models.spark_tts.config import STAGE_LAYERS, Config, Net, Speaker
 
 FILE = "BiCodec/model.safetensors"
-Read = Callable[[str], Tensor]
-Pair = tuple[Tensor, Tensor]  # a weight and its bias
-# The makers fix these in their code.
+# These sizes are constants in the reference implementation.
 ECAPA, ECAPA_PARTS, ECAPA_DILATIONS, _BOTTLENECK = 512, 8, (2, 3, 4), 128
 PERCEIVER_LAYERS, PERCEIVER_HEADS, _PERCEIVER_HEAD = 2, 8, 64
 
 
-def open_codec(home: Path, config: Config) -> Read:
-    """In fp32."""
-    weights = Weights(home / FILE, codec_tensors(config), r"postnet\.|quantizer\.cluster_size|mel_transformer\.")
+def open_codec(root: Path, config: Config) -> Read:
+    """Every tensor is read in fp32."""
+    weights = Weights(root / FILE, codec_tensors(config), r"postnet\.|quantizer\.cluster_size|mel_transformer\.")
     return lambda name: weights(name).float()
 
 
-def pair(read: Read, name: str) -> Pair:
-    return read(f"{name}.weight"), read(f"{name}.bias")
-
-
-def folded(read: Read, name: str) -> Pair:
-    """The weight and bias of a convolution under weight norm."""
-    direction = read(f"{name}.weight_v")
-    return direction * (read(f"{name}.weight_g") / direction.norm(dim=(1, 2), keepdim=True)), read(f"{name}.bias")
-
-
 def codec_tensors(config: Config) -> Shapes:
-    encoder, quantizer = config.encoder, config.quantizer
+    encoder, quantizer, wave = config.encoder, config.quantizer, config.decoder
     return {
         **_vocos("encoder.encoder", encoder, encoder.vocos_num_layers, encoder.input_channels),
         **_stages("encoder", encoder),
         **biased("encoder.project", encoder.out_channels, encoder.vocos_dim),
-        **_normed("quantizer.in_project", quantizer.codebook_dim, quantizer.input_dim, 1),
-        **_normed("quantizer.out_project", quantizer.input_dim, quantizer.codebook_dim, 1),
+        **conv_shapes("quantizer.in_project", quantizer.codebook_dim, quantizer.input_dim, 1),
+        **conv_shapes("quantizer.out_project", quantizer.input_dim, quantizer.codebook_dim, 1),
         "quantizer.codebook.weight": (quantizer.codebook_size, quantizer.codebook_dim),
         "quantizer.cluster_size": (quantizer.codebook_size,),
         **_ecapa("speaker_encoder.speaker_encoder", config.speaker_encoder),
         **_resampler("speaker_encoder", config.speaker_encoder),
         **_net("prenet", config.prenet),
         **_net("postnet", config.postnet),
-        **_wave("decoder.model", config.decoder),
+        **conv_shapes("decoder.model.0", wave.channels, wave.input_channel, 7),
+        **decoder_shapes("decoder.model", 1, wave.channels, wave.kernel_sizes, depthwise=False),
     }
-
-
-def _normed(name: str, *shape: int, outputs: int | None = None) -> Shapes:
-    return {f"{name}.weight_g": (shape[0], 1, 1), f"{name}.weight_v": shape, f"{name}.bias": (outputs or shape[0],)}
 
 
 def _vocos(name: str, net: Net, layers: int, inputs: int, condition: int | None = None) -> Shapes:
@@ -80,19 +63,6 @@ def _net(name: str, net: Net) -> Shapes:
         **_vocos(f"{name}.vocos_backbone", net, net.vocos_num_layers, net.vocos_dim, net.condition_dim),
         **biased(f"{name}.linear", net.out_channels, net.vocos_dim),
     }
-
-
-def _wave(name: str, wave: Wave) -> Shapes:
-    shapes, width = _normed(f"{name}.0", wave.channels, wave.input_channel, 7), wave.channels
-    for i, kernel in enumerate(wave.kernel_sizes, 1):
-        shapes |= {f"{name}.{i}.block.0.alpha": (1, width, 1)}
-        shapes |= _normed(f"{name}.{i}.block.1", width, width // 2, kernel, outputs=width // 2)
-        width //= 2
-        for unit in (f"{name}.{i}.block.{2 + j}.block" for j in range(len(DILATIONS))):
-            shapes |= {f"{unit}.{snake}.alpha": (1, width, 1) for snake in (0, 2)}
-            shapes |= _normed(f"{unit}.1", width, width, 7) | _normed(f"{unit}.3", width, width, 1)
-    last = len(wave.rates) + 1
-    return shapes | {f"{name}.{last}.alpha": (1, width, 1)} | _normed(f"{name}.{last + 1}", 1, width, 7)
 
 
 def _batch_norm(name: str, width: int) -> Shapes:

@@ -12,9 +12,9 @@ from npu_tts.models.vits.encoder import EPS, taps
 from npu_tts.models.vits.weights import VitsWeights
 
 _SITE = "duration predictor"
-_SPLINES = (7, 5, 3)  # as they run. Flow 1 changes only the channel that is thrown away
+_SPLINES = (7, 5, 3)  # in the order that they run. Flow 1 is skipped: it changes only the channel that is discarded
 _BOUND = 5.0  # a spline covers -5 to 5, and leaves any other value as it is
-_LEAST = 1e-3  # of a bin's share of the width and of the height, and of a slope
+_MINIMUM = 1e-3  # of a bin's share of the width and of the height, and of a slope
 
 
 class _SeparableConvs:
@@ -37,7 +37,7 @@ class _SeparableConvs:
 
 
 class _Spline:
-    """Undoes a monotonic rational-quadratic spline (Durkan and others, Neural Spline Flows, 2019) of one channel.
+    """Inverts a monotonic rational-quadratic spline (Durkan and others, Neural Spline Flows, 2019) of one channel.
 
     The other channel and the text set its knots. Every bin is solved, and the widths below the value are added up.
     That takes no search and no gather, and no shape depends on data.
@@ -50,17 +50,17 @@ class _Spline:
         bins, weight = (len(bias) + 1) // 3, weight[:, :, 0]
         scale = weight.shape[1] ** -0.5
         self._shares = Linear(target, _SITE, weight[: 2 * bins] * scale, bias=bias[: 2 * bins] * scale)
-        outermost = math.log(math.expm1(1 - _LEAST))  # gives the two end knots a slope of 1
+        outermost = math.log(math.expm1(1 - _MINIMUM))  # gives the two end knots a slope of 1
         slopes = F.pad(weight[2 * bins :], (0, 0, 1, 1)), F.pad(bias[2 * bins :], (1, 1), value=outermost)
         self._slopes = Linear(target, _SITE, slopes[0], bias=slopes[1])
         self._bins = bins
 
     def __call__(self, y: Tensor, other: Tensor, text: Tensor, mask: Tensor) -> Tensor:
-        """y and other are (batch, steps, 1)."""
+        """`y` and `other` are (batch, steps, 1)."""
         h, bins = self._convs(torch.addcmul(text + self._lift[1], other, self._lift[0]), mask), self._bins
-        sizes = 2 * _BOUND * (_LEAST + (1 - _LEAST * bins) * self._shares(h).unflatten(2, (2, bins)).softmax(3))
+        sizes = 2 * _BOUND * (_MINIMUM + (1 - _MINIMUM * bins) * self._shares(h).unflatten(2, (2, bins)).softmax(3))
         (width, height), bottom = sizes.unbind(2), sizes[:, :, 1].cumsum(2) - sizes[:, :, 1] - _BOUND
-        slopes = F.softplus(self._slopes(h)) + _LEAST
+        slopes = F.softplus(self._slopes(h)) + _MINIMUM
         left, right, mean = slopes[:, :, :-1], slopes[:, :, 1:], height / width
 
         # The share of each bin's width that lies below y: all of it for the bins before y's own, and none after.

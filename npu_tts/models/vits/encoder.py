@@ -1,4 +1,4 @@
-"""The text encoder: a post-norm transformer whose attention knows the distance between near positions."""
+"""The text encoder: a post-norm transformer with relative position embeddings for near positions."""
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +10,7 @@ from npu_tts.models.vits.weights import VitsWeights
 
 EPS = 1e-5
 _SITE = "text encoder"
-_HIDDEN_SCORE = -1e4  # as in training, and within float16
+_MASKED_SCORE = -1e4  # as in training, and within float16
 
 
 def taps(x: Tensor, kernel: int, dilation: int = 1) -> Tensor:
@@ -20,7 +20,7 @@ def taps(x: Tensor, kernel: int, dilation: int = 1) -> Tensor:
     return padded.as_strided((batch, steps, kernel, channels), (padded.stride(0), channels, dilation * channels, 1))
 
 
-def _spread(band: Tensor) -> Tensor:
+def _band_to_full(band: Tensor) -> Tensor:
     """(..., steps, 2 * reach + 1) by distance, to (..., steps, steps) by position.
 
     In rows that are one longer than `steps`, each row starts one place further along. What a row holds for positions
@@ -31,8 +31,8 @@ def _spread(band: Tensor) -> Tensor:
     return flat[..., width // 2 :][..., : steps * steps].unflatten(-1, (steps, steps))
 
 
-def _band(full: Tensor, width: int) -> Tensor:
-    """The reverse of `_spread`. Positions past either end hold a neighbouring row's values."""
+def _full_to_band(full: Tensor, width: int) -> Tensor:
+    """The reverse of `_band_to_full`. Positions past either end hold a neighbouring row's values."""
     steps = full.shape[-1]
     flat = F.pad(full.flatten(-2), (width // 2, steps - width // 2))
     return flat.unflatten(-1, (steps, steps + 1))[..., :width]
@@ -47,11 +47,11 @@ class _Attention:
         weight, bias = torch.cat([q * scale, k, v])[:, :, 0], torch.cat([q_bias * scale, k_bias, v_bias])
         self._qkv, self._out = Linear(target, _SITE, weight, bias=bias), read.linear(target, _SITE, f"{name}.conv_o")
 
-    def __call__(self, x: Tensor, hidden: Tensor, inside: Tensor) -> Tensor:
-        """hidden (batch, 1, 1, steps) is added to the scores. inside (steps, width) is 0 for a distance past an end."""
+    def __call__(self, x: Tensor, score_mask: Tensor, inside: Tensor) -> Tensor:
+        """score_mask (batch, 1, 1, steps) is added to the scores. inside (steps, width) is 0 past either end."""
         q, k, v = self._qkv(x).unflatten(2, (3, -1, self._dim)).permute(2, 0, 3, 1, 4).contiguous()
-        weights = (q @ k.mT + _spread(F.linear(q, self._near_keys) * inside) + hidden).softmax(3)
-        mixed = weights @ v + (_band(weights, self.width) * inside) @ self._near_values
+        weights = (q @ k.mT + _band_to_full(F.linear(q, self._near_keys) * inside) + score_mask).softmax(3)
+        mixed = weights @ v + (_full_to_band(weights, self.width) * inside) @ self._near_values
         return self._out(mixed.transpose(1, 2).flatten(2))
 
 
@@ -65,8 +65,8 @@ class _Layer:
         self._norms = [[target.put(read(f"{norm}.{part}")) for part in ("gamma", "beta")] for norm in norms]
         self._add_norm = target.choose(ops.ADD_LAYER_NORM, _SITE, width=width)
 
-    def __call__(self, x: Tensor, mask: Tensor, hidden: Tensor, inside: Tensor) -> Tensor:
-        x = self._add_norm(self.attention(x, hidden, inside), x, *self._norms[0], EPS)
+    def __call__(self, x: Tensor, mask: Tensor, score_mask: Tensor, inside: Tensor) -> Tensor:
+        x = self._add_norm(self.attention(x, score_mask, inside), x, *self._norms[0], EPS)
         wide = self._up(self._columns(x * mask)).relu_()
         return self._add_norm(self._down(self._columns(wide * mask)), x, *self._norms[1], EPS)
 
@@ -86,8 +86,8 @@ class TextEncoder:
 
     def __call__(self, ids: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
         """ids (batch, steps) and mask (batch, steps, 1). Returns the states, and the prior's means and log scales."""
-        x, hidden = F.embedding(ids, self._table), ((1 - mask) * _HIDDEN_SCORE).view(len(ids), 1, 1, -1)
+        x, score_mask = F.embedding(ids, self._table), ((1 - mask) * _MASKED_SCORE).view(len(ids), 1, 1, -1)
         for layer in self._layers:
-            x = layer(x, mask, hidden, self._inside[ids.shape[1]])
+            x = layer(x, mask, score_mask, self._inside[ids.shape[1]])
         x = x * mask
         return x, self._prior(x)

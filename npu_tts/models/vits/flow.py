@@ -1,6 +1,6 @@
-"""The flow from the prior to the vocoder's latents, run backwards as a stream.
+"""The flow from the prior to the vocoder's latents. It runs in reverse, and it streams.
 
-Each coupling layer leaves half of the channels alone, and subtracts from the others what a WaveNet makes of that half.
+Each coupling layer passes half of the channels through a WaveNet, and subtracts the result from the other half.
 """
 
 import torch
@@ -14,11 +14,11 @@ from npu_tts.layers.streaming import StreamState
 from npu_tts.models.vits.weights import VitsWeights
 
 _SITE = "flow"
-_COUPLINGS = (6, 4, 2, 0)  # as they run. The odd numbers reverse the channels, which is folded into the weights
+_COUPLINGS = (6, 4, 2, 0)  # in the order that they run. The odd layers flip the channels, and are folded in
 
 
 class _Coupling:
-    """The WaveNet's state and the latents travel as one signal, so one `unfold` delays both.
+    """The WaveNet's state and the latents are concatenated into one signal, so one `unfold` delays both.
 
     Its skip connections and the projection after them are linear. So each layer's one matmul updates the state and
     subtracts that layer's share from the latents.
@@ -58,7 +58,7 @@ class _Coupling:
 
 
 class Flow:
-    """Its results are late by `lookahead` steps, a `multiple` of which it rounds up to."""
+    """Its output is delayed by `lookahead` steps, which is rounded up to a multiple of `multiple`."""
 
     def __init__(self, state: StreamState, read: VitsWeights, multiple: int = 1) -> None:
         self._timeline = timeline = MatmulTimeline(state, _SITE)
@@ -69,10 +69,10 @@ class Flow:
             self._couplings.append(_Coupling(state.target, timeline, read, f"flow.flows.{number}", order))
         self._last, self.lookahead = timeline.close(self.channels, multiple), timeline.lookahead
 
-    def __call__(self, slots: Tensor, prior: Tensor, sounding: Tensor, speakers: Tensor) -> tuple[Tensor, Tensor]:
-        """prior (batch, steps, channels), and sounding (batch, steps), which is 1 within the speech and else 0.
+    def __call__(self, slots: Tensor, prior: Tensor, audible: Tensor, speakers: Tensor) -> tuple[Tensor, Tensor]:
+        """prior (batch, steps, channels), and audible (batch, steps), which is 1 within the speech and else 0.
 
-        Returns the latents, and which of them sound, (batch, steps, 1).
+        Returns the latents, and which of them are audible, (batch, steps, 1).
         """
 
         def layers(x: Tensor, now: Moment) -> Tensor:
@@ -80,5 +80,5 @@ class Flow:
                 x = coupling(x, now, speakers)
             return self._last(x, now)
 
-        now = self._timeline.moment(slots, sounding.to(self._dtype))
+        now = self._timeline.moment(slots, audible.to(self._dtype))
         return self._timeline.run(layers, prior.to(self._dtype), now), now.mask(1, self.lookahead).mT

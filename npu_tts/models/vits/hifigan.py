@@ -1,4 +1,4 @@
-"""HiFi-GAN's generator, as a stream."""
+"""HiFi-GAN's generator, which streams."""
 
 from functools import partial
 
@@ -14,7 +14,7 @@ _SLOPE, _LAST_SLOPE = 0.1, 0.01
 
 
 class HifiGan:
-    """Its sound is late by `lookahead` steps of its input, a `multiple` of which it rounds up to."""
+    """Its audio is delayed by `lookahead` input steps, which is rounded up to a multiple of `multiple`."""
 
     def __init__(self, state: StreamState, read: VitsWeights, multiple: int = 1) -> None:
         self._timeline = timeline = MatmulTimeline(state, "vocoder")
@@ -25,7 +25,7 @@ class HifiGan:
         ups, blocks = read.numbered("dec.ups"), read.numbered("dec.resblocks")
         each, layers = len(blocks) // len(ups), []
         for number, name in enumerate(ups):
-            # A fork adds its blocks up. Leaky ReLU commutes with a scale, so the next weight takes their mean.
+            # `fork` sums its blocks. Leaky ReLU commutes with a scale, so the next weight is divided to get their mean.
             weight, bias = read.conv(name)
             layers.append(timeline.upsample(weight / (each if number else 1), bias, read.strides[name], _SLOPE))
             branches = (partial(self._block, read, block) for block in blocks[number * each :][:each])
@@ -36,17 +36,17 @@ class HifiGan:
         )
         self._wave, self.lookahead, self.step_samples = chain(*layers), timeline.lookahead, timeline.rate
 
-    def __call__(self, slots: Tensor, latents: Tensor, sounding: Tensor, speakers: Tensor) -> Tensor:
-        """latents (batch, steps, channels) and sounding (batch, steps), to samples (batch, steps * step_samples)."""
+    def __call__(self, slots: Tensor, latents: Tensor, audible: Tensor, speakers: Tensor) -> Tensor:
+        """latents (batch, steps, channels) and audible (batch, steps), to samples (batch, steps * step_samples)."""
 
         def layers(x: Tensor, now: Moment) -> Tensor:
             return self._wave(self._pre(x, now) + self._biases.index_select(0, speakers)[:, None], now)
 
-        now = self._timeline.moment(slots, sounding.to(self._dtype))
+        now = self._timeline.moment(slots, audible.to(self._dtype))
         return torch.tanh(self._timeline.run(layers, latents.to(self._dtype), now)[:, :, 0].float())
 
     def _block(self, read: VitsWeights, name: str) -> Late:
-        """Each unit of the light block has one convolution, and each of the full block two."""
+        """Each unit of ResBlock2 has one convolution, and each unit of ResBlock1 has two."""
         pairs = zip(read.numbered(f"{name}.convs1"), read.numbered(f"{name}.convs2"), strict=True)
         return chain(*(self._unit(read, *convs) for convs in (*zip(read.numbered(f"{name}.convs")), *pairs)))
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from npu_tts.layers.linear import Linear
+from npu_tts.models.checkpoint import Pair, pair
 from npu_tts.ops import Target
 
 
@@ -21,21 +22,21 @@ class VitsWeights:
     def __call__(self, name: str) -> Tensor:
         return torch.tensor(self.arrays[name], dtype=torch.float32)
 
-    def conv(self, name: str) -> tuple[Tensor, Tensor]:
-        return self(f"{name}.weight"), self(f"{name}.bias")
+    def conv(self, name: str) -> Pair:
+        return pair(self, name)
 
     def numbered(self, prefix: str) -> list[str]:
-        """The layers `prefix`.0, `prefix`.1 and so on, as far as there are any."""
+        """Return the names `prefix`.0, `prefix`.1 and so on, for the layers that exist."""
         layers = (f"{prefix}.{number}" for number in count())
         return list(takewhile(lambda layer: any(name.startswith(f"{layer}.") for name in self.arrays), layers))
 
     def linear(self, target: Target, site: str, name: str) -> Linear:
-        """A convolution as a matmul over its taps side by side, the oldest first."""
+        """Return a convolution as one matmul over its concatenated taps, the oldest first."""
         weight, bias = self.conv(name)
         return Linear(target, site, weight.transpose(1, 2).flatten(1), bias=bias)
 
     def by_speaker(self, name: str) -> Tensor:
-        """(speakers, out): what the convolution `name` makes of each speaker's embedding. A zero for a single voice."""
+        """Apply the convolution `name` to each speaker's embedding: (speakers, out). A single voice gets zero."""
         if "emb_g.weight" not in self.arrays:
             return torch.zeros(1, 1, dtype=torch.float32)
         weight, bias = self.conv(name)

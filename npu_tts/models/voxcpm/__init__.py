@@ -1,6 +1,6 @@
-"""VoxCPM 0.5B, 1.5 and 2: two language models steer a flow solver, whose patches of latents a VAE turns into sound.
+"""VoxCPM 0.5B, 1.5 and 2: two language models condition a flow solver, and a VAE turns its latents into audio.
 
-This file is its registration, so it imports no torch.
+This file registers the port, so it imports no torch.
 """
 
 from functools import partial
@@ -12,7 +12,7 @@ from npu_tts.platform.model_files import WEIGHT_FILES
 VAE_FILES = ("audiovae.safetensors", "audiovae.pth")
 _FILES = ("config.json",), ("tokenizer.json",), WEIGHT_FILES, VAE_FILES
 _release = partial(Release, files=_FILES, clones=True)
-# A test holds these sizes against the model's own tensor lists.
+# A test compares these sizes with the model's tensor lists.
 _SMALL = _release("openbmb/VoxCPM-0.5B", 652_287_296, 75_355_202, 7_680, 12.5, stock_pipeline="voxcpm")
 _MIDDLE = _release("openbmb/VoxCPM1.5", 801_729_856, 86_483_330, 8_192, 6.25, stock_pipeline="voxcpm")
 _SECOND = _release("openbmb/VoxCPM2", 2_290_004_544, 94_213_957, 18_432, 6.25, stock_pipeline="voxcpm2")
@@ -21,7 +21,7 @@ _SECOND = _release("openbmb/VoxCPM2", 2_290_004_544, 94_213_957, 18_432, 6.25, s
 def _describes(read: Reader) -> Release | None:
     config = read("config.json") or {}
     first = _SMALL if config.get("patch_size", 2) == 2 else _MIDDLE
-    unnamed = "voxcpm" if config.keys() >= {"lm_config", "encoder_config", "dit_config"} else None  # as the makers do
+    unnamed = "voxcpm" if config.keys() >= {"lm_config", "encoder_config", "dit_config"} else None  # as `voxcpm` does
     return {"voxcpm": first, "voxcpm2": _SECOND}.get(str(config.get("architecture", unnamed)).lower())
 
 

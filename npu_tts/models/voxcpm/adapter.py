@@ -1,4 +1,4 @@
-"""The speech API's fields, as VoxCPM reads them. Upstream's VoxCPM2 adapter still checks them and keeps the voices."""
+"""Translates the speech API's fields for VoxCPM. vLLM-Omni's adapter still checks them and stores the voices."""
 
 from typing import Any, ClassVar, cast
 
@@ -16,7 +16,7 @@ _SAVED_PARTS = {"reference": "ref_audio_feat", "continuation": "audio_feat"}  # 
 
 
 class VoxCPMAdapter(EngineAdapter, VoxCPM2Adapter):
-    model_archs: frozenset[str] = frozenset()  # upstream's own pipeline keeps its own adapter
+    model_archs: frozenset[str] = frozenset()  # vLLM-Omni's own pipeline keeps its own adapter
     request_options = OPTIONS
     other_names: ClassVar[dict[str, str]] = {"cfg_value": "guidance", "retry_badcase_max_times": "attempts"}
 
@@ -25,7 +25,7 @@ class VoxCPMAdapter(EngineAdapter, VoxCPM2Adapter):
             raise InputError("""flow_steps is fixed at start-up. Serve with --hf-overrides '{"flow_steps": N}'.""")
         own_transcript = request.ref_text
         if self.take_uploaded_voice(request) and cast(VoxFrontend, self._frontend).config.version == 2:
-            request.ref_text = own_transcript  # as on stock, an upload is a reference, and its transcript is not used
+            request.ref_text = own_transcript  # as on stock vLLM-Omni, an upload's transcript is not used
         options, transcript = self.extra_options(request), self.transcript(request)
         clip: Any = None
         if request.ref_audio is not None:
@@ -49,7 +49,7 @@ class VoxCPMAdapter(EngineAdapter, VoxCPM2Adapter):
         """The engine warmed up as it loaded."""
 
     def _load_precomputed_speakers(self) -> dict[str, dict[str, Any]]:
-        """Upstream looks for its own adapter's name in the manifest."""
+        """The manifest has the name of vLLM-Omni's adapter, and not ours."""
         return load_precomputed_speakers(
             self.ctx.engine_client, expected_model_type=VoxCPM2Adapter.name, validate_profile=validate_voxcpm2_profile
         )

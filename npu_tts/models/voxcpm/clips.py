@@ -1,4 +1,4 @@
-"""A clip as patches of latents: padded in front, to be continued, or behind, as version 2's bare reference."""
+"""Encodes a clip as patches of latents. A continuation is padded at its start, and a reference at its end."""
 
 import math
 from pathlib import Path
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from npu_tts.errors import InputError
 from npu_tts.models.clips import Clip, ClipEncoder, resample
+from npu_tts.models.dac import DILATIONS, fold_weight_norm, snake_parameters
 from npu_tts.models.voxcpm import tensors
 from npu_tts.models.voxcpm.config import Config
 from npu_tts.ops import SNAKE
@@ -43,7 +44,7 @@ class VoxClipEncoder(ClipEncoder):
         x = self._conv("encoder.block.0", F.pad(wave, (short, 0) if part == "continuation" else (0, short))[None])
         for i, stride in enumerate(shape.encoder_strides, 1):
             block = f"encoder.block.{i}.block"
-            for j, dilation in enumerate(tensors.DILATIONS):
+            for j, dilation in enumerate(DILATIONS):
                 y = self._conv(f"{block}.{j}.block.1", self._snake(f"{block}.{j}.block.0", x), dilation)
                 x = x + self._conv(f"{block}.{j}.block.3", self._snake(f"{block}.{j}.block.2", y))
             x = self._snake(f"{block}.3", x)
@@ -52,14 +53,13 @@ class VoxClipEncoder(ClipEncoder):
         return self._conv("encoder.fc_mu", x).T.unflatten(0, (-1, config.patch))
 
     def _conv(self, name: str, x: Tensor, dilation: int = 1, stride: int = 1) -> Tensor:
-        """Causal, over (channels, time)."""
-        weight, bias = tensors.folded(self._read, name)
+        """A causal convolution over (channels, time)."""
+        weight, bias = fold_weight_norm(self._read, name)
         x = F.pad(x, ((weight.shape[2] - 1) * dilation + 1 - stride, 0))
         return F.conv1d(x, weight, bias, stride, dilation=dilation, groups=len(x) // weight.shape[1])
 
     def _snake(self, name: str, x: Tensor) -> Tensor:
-        alpha = self._read(f"{name}.alpha")[0].float()
-        return SNAKE.reference(x, alpha, 1 / (alpha + 1e-9))
+        return SNAKE.reference(x, *snake_parameters(self._read, name))
 
     def _check(self, array: np.ndarray, part: str) -> None:
         shape = self._config.patch, self._config.vae.latent

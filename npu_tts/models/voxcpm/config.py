@@ -1,4 +1,4 @@
-"""A checkpoint's config.json, read into what inference needs. What it leaves out takes the makers' defaults."""
+"""Reads the values that inference needs from config.json. The defaults are those of the reference implementation."""
 
 import math
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from npu_tts.layers.transformer import StackShape
-from npu_tts.models.checkpoint import parsing, read_json
+from npu_tts.models.checkpoint import parsing, read_json, require_values
 
 AUDIO_START, REFERENCE_START, REFERENCE_END = 101, 103, 104
 
@@ -19,7 +19,7 @@ _VAE_DEFAULTS: dict[int, dict[str, Any]] = {
     1: {"decoder_dim": 1536, "decoder_rates": [8, 8, 5, 2]},
     2: {"decoder_dim": 2048, "decoder_rates": [8, 6, 5, 2, 2, 2], "out_sample_rate": 48000},
 }
-# Variants that the makers' code has and that no release uses.
+# The reference implementation allows other values for these, but no release uses them.
 _ONLY = {"depthwise": True, "use_noise_block": False, "cond_type": "scale_bias", "cond_out_layer": False}
 
 
@@ -70,9 +70,7 @@ def _stack(lm: Mapping[str, Any], layers: int, width: int, ffn: int, heads: int,
 
 def _vae(given: Mapping[str, Any], version: int) -> VaeShape:
     raw = _VAE_DEFAULTS[version] | dict(given)
-    for key, supported in _ONLY.items():
-        if raw.get(key, supported) != supported:
-            raise ValueError(f"{key} is {raw[key]!r}, and only {supported!r} is supported")
+    require_values(raw, _ONLY)
     in_rate = raw.get("sample_rate", 16000)
     return VaeShape(
         latent=raw.get("latent_dim", 64),

@@ -1,4 +1,4 @@
-"""What each slot feeds VoxCPM: its prompt, its guidance and its noise."""
+"""Builds VoxCPM's inputs for each slot: its prompt, its guidance and its noise."""
 
 from pathlib import Path
 
@@ -19,9 +19,10 @@ from npu_tts.models.voxcpm.model import CLIP_BLOCK, VoxModel
 from npu_tts.models.voxcpm.vae import VaeDecoder
 from npu_tts.ops import Target
 
-MIN_FRAMES = 4  # the makers ignore an earlier stop
+MIN_FRAMES = 4  # the reference implementation ignores an earlier stop
 MAX_FLOW_STEPS = 100
-_CONTEXT_PATCHES = {1: 2, 2: 3}  # by version: how much of a continued clip the makers' VAE hears first
+# By version: the patches of a continued clip that the VAE decodes first, as its context.
+_CONTEXT_PATCHES = {1: 2, 2: 3}
 
 
 class VoxDecoder(Decoder):
@@ -38,9 +39,10 @@ class VoxDecoder(Decoder):
             raise InputError(f"flow_steps must be a whole number from 2 to {MAX_FLOW_STEPS}, not {flow_steps!r}.")
         self._config = config = read_config(folder)
         model, vae = tensors.open_model(folder, config, lora), tensors.open_vae(folder, config)
-        vocoder = VaeDecoder(target, config.vae, vae, buckets.slots, config.patch)  # first, for its large temporaries
+        # Built first, because it needs large temporary tensors.
+        vocoder = VaeDecoder(target, config.vae, vae, buckets.slots, config.patch)
         self._vox = VoxModel(target, config, model, buckets, flow_steps)
-        del model, vae  # unmaps the files before the warm-up needs the room
+        del model, vae  # unmaps the files before the warm-up needs the memory
         super().__init__(self._vox, vocoder, pool, buckets)
 
     def _capture_prefill(self, pool: GraphPool) -> None:
@@ -50,7 +52,7 @@ class VoxDecoder(Decoder):
         ]
         self._prefill = Probed(self._vox.prefill, examples, pool=pool, name="prefill")
         block = torch.arange(CLIP_BLOCK), blank.expand(CLIP_BLOCK, -1, -1)
-        self._embed = Graphed(self._vox.hear, [block], pool=pool, name="clip embedding")
+        self._embed = Graphed(self._vox.embed_clip, [block], pool=pool, name="clip embedding")
 
     def _start(self, slot: int, prompt: VoxPrompt) -> Stream:
         tokens, blank = torch.tensor(prompt.tokens), self._vox.blank_frame
@@ -79,7 +81,7 @@ class VoxDecoder(Decoder):
         return *chunk.placement(slot), padded.clamp(min=0), audio, previous[None], chunk.length
 
     def _draw(self, stream: Stream) -> Tensor:
-        """As the makers draw it, channels first, so that a seed gives their noise."""
+        """Draw with channels first, so that a seed gives the same noise as in the reference implementation."""
         return torch.randn(self._vox.blank_frame.T.shape, generator=stream.noise, dtype=torch.float32).T
 
     def _frame_inputs(self, rows: list[Row]) -> tuple[Tensor, ...]:

@@ -1,4 +1,4 @@
-"""The parts that the engine builds."""
+"""The classes that the engine builds for VoxCPM."""
 
 from pathlib import Path
 

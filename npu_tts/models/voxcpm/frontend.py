@@ -17,8 +17,8 @@ from npu_tts.tracing import stage
 
 AUDIO = -1  # in the place of a token: this position holds the next patch
 OPTIONS = ("guidance", "attempts", "with_reference")
-# The makers distrust a speech of six patches per token, and stop it ten later.
-_SUSPECT_PER_TOKEN, _GRACE = 6, 10
+# The reference implementation retries a speech of six patches per token, and stops it ten patches later.
+_RETRY_PER_TOKEN, _EXTRA_PATCHES = 6, 10
 _SPACE = re.compile(r"\s+")
 _HAN_WORD = re.compile("[\u4e00-\u9fff]{2,}")
 
@@ -32,7 +32,7 @@ class VoxPrompt(Prompt):
     drawn: int = 0  # patches of noise that earlier attempts took from the seed
 
     def retry(self, frames: int) -> "VoxPrompt | None":
-        if self.max_frames or self.attempts == 1 or frames < self.runaway_frames - _GRACE:
+        if self.max_frames or self.attempts == 1 or frames < self.runaway_frames - _EXTRA_PATCHES:
             return None
         return replace(self, attempts=self.attempts - 1, drawn=self.drawn + frames)
 
@@ -73,7 +73,7 @@ class VoxFrontend:
             length=len(tokens),
             seed=request.draw_seed(),
             max_frames=request.max_frames,
-            runaway_frames=_SUSPECT_PER_TOKEN * len(self._encode(text)) + _GRACE,
+            runaway_frames=_RETRY_PER_TOKEN * len(self._encode(text)) + _EXTRA_PATCHES,
             tokens=tokens,
             patches=np.concatenate(patches, dtype=np.float32),
             guidance=float(guidance),

@@ -8,7 +8,7 @@ from npu_tts.graph import Buckets
 from npu_tts.graph.buckets import LONG_PREFILL, SHORT_PREFILL
 from npu_tts.layers.kv_cache import PagedCache
 from npu_tts.layers.transformer import Rotary, Rotation, Stack
-from npu_tts.models.checkpoint import Weights
+from npu_tts.models.checkpoint import Weights, pair
 from npu_tts.models.probe import choose
 from npu_tts.models.voxcpm.config import Config
 from npu_tts.models.voxcpm.flow import Flow
@@ -28,7 +28,7 @@ class VoxModel:
 
     def __init__(self, target: Target, config: Config, read: Weights, buckets: Buckets, flow_steps: int) -> None:
         def linear(name: str) -> list[Tensor]:
-            return [*map(target.put, read.pair(name))]
+            return [*map(target.put, pair(read, name))]
 
         self._config = config
         width, slots, patch = config.base.width, buckets.slots, (config.patch, config.vae.latent)
@@ -37,7 +37,7 @@ class VoxModel:
         self._residual = Stack(target, config.residual, read, "residual_lm.", "residual LM")
         self._rotary = Rotary(target, config.base, buckets.capacity)
         self._fsq_in = linear("fsq_layer.in_proj")
-        weight, bias = read.pair("fsq_layer.out_proj")
+        weight, bias = pair(read, "fsq_layer.out_proj")
         self._fsq_out = target.put(weight.float() / config.fsq_steps), target.put(bias)
         self._fusion = linear("fusion_concat_proj") if config.version == 2 else None
         self._stop, self._stop_head = linear("stop_proj"), target.put(read("stop_head.weight"))
@@ -61,11 +61,11 @@ class VoxModel:
         self.caches = [PagedCache(target, shape, slots, buckets.capacity) for shape in (config.base, config.residual)]
         self._states = [target.zeros(slots, width) for _ in self.caches]  # each model's, at a slot's last position
         self._previous = target.zeros(slots, *patch)
-        self._heard = target.zeros(LONG_PREFILL, width)  # the embedded patches of the chunk being read
+        self._clip_embeddings = target.zeros(LONG_PREFILL, width)  # the embedded patches of the chunk being read
 
-    def hear(self, places: Tensor, patches: Tensor) -> None:
+    def embed_clip(self, places: Tensor, patches: Tensor) -> None:
         """Embed patches (CLIP_BLOCK, patch, latent) for the next `prefill`, at their places in its chunk."""
-        self._heard.index_copy_(0, places, self._embed(patches.to(self._heard.dtype)))
+        self._clip_embeddings.index_copy_(0, places, self._embed(patches.to(self._clip_embeddings.dtype)))
 
     def prefill(
         self,
@@ -81,11 +81,11 @@ class VoxModel:
 
         tokens (1, size); audio (1, size, 1), True where a position holds a patch; previous (1, patch, latent).
         """
-        heard = self._heard[None, : tokens.shape[1]].masked_fill(~audio, 0)
-        x = torch.where(audio, heard, F.embedding(tokens, self._words))
+        embedded = self._clip_embeddings[None, : tokens.shape[1]].masked_fill(~audio, 0)
+        x = torch.where(audio, embedded, F.embedding(tokens, self._words))
         place = self._rotary(positions), self.caches[0].view(slot, positions, length)
         base = self._advance_base(x, audio, *place)
-        for kept, states in zip(self._states, (base, self._advance_residual(base, heard, *place)), strict=True):
+        for kept, states in zip(self._states, (base, self._advance_residual(base, embedded, *place)), strict=True):
             kept.index_copy_(0, slot, states[0].index_select(0, last))
         self._previous.index_copy_(0, slot, previous.to(self._previous.dtype))
 
@@ -101,29 +101,29 @@ class VoxModel:
             patch = choose("patch", solved)
             self._previous.index_copy_(0, slots, patch)
         with stage("local encoder"):
-            heard = self._embed(patch)[:, None]
+            embedded = self._embed(patch)[:, None]
         with stage("base LM"):
             stop = F.linear(choose("stop", F.silu(F.linear(before[0], *self._stop))), self._stop_head)
             place = self._rotary(positions[:, None]), self.caches[0].view(slots, positions[:, None], length)
-            base = self._advance_base(heard, None, *place)
+            base = self._advance_base(embedded, None, *place)
             self._states[0].index_copy_(0, slots, base[:, 0])
         with stage("residual LM"):
-            residual = choose("residual state", self._advance_residual(base, heard, *place))
+            residual = choose("residual state", self._advance_residual(base, embedded, *place))
             self._states[1].index_copy_(0, slots, residual[:, 0])
             return patch.float(), torch.cat([stop.float(), residual.sum(2, dtype=torch.float32)], 1)
 
     def _embed(self, patches: Tensor) -> Tensor:
-        """(n, patch, latent) to (n, width): what the local encoder leaves in a token that it puts first."""
+        """(n, patch, latent) to (n, width): the local encoder's output at a summary token, which it puts first."""
         x = torch.cat([self._summary.expand(len(patches), -1, -1), F.linear(patches, *self._encoder_in)], 1)
         return F.linear(self._encoder(x, self._encoder_rotations[len(patches)])[:, 0], *self._encoder_out)
 
     def _advance_base(self, x: Tensor, audio: Tensor | None, rotation: Rotation, view: CacheView) -> Tensor:
-        """The state is quantised at audio positions, which with no `audio` are all."""
+        """The state is quantised at the `audio` positions, or at all positions if that is None."""
         raw = self._base(x, rotation, self.caches[0].layers, view)
         levels = choose("base state", F.linear(raw, *self._fsq_in), lambda x: quantise(x, self._config.fsq_steps))
         base = F.linear(levels, *self._fsq_out)
         return base if audio is None else torch.where(audio, base, raw)
 
-    def _advance_residual(self, base: Tensor, heard: Tensor, rotation: Rotation, view: CacheView) -> Tensor:
-        x = F.linear(torch.cat([base, heard], 2), *self._fusion) if self._fusion else base + heard
+    def _advance_residual(self, base: Tensor, embedded: Tensor, rotation: Rotation, view: CacheView) -> Tensor:
+        x = F.linear(torch.cat([base, embedded], 2), *self._fusion) if self._fusion else base + embedded
         return self._residual(x, rotation if self._config.residual_rope else None, self.caches[1].layers, view)

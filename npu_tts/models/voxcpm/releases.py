@@ -1,4 +1,4 @@
-"""The three releases as config files, at their real size or shrunk."""
+"""The config files of the three releases, at their real size or a smaller one."""
 
 from typing import Any
 
@@ -30,7 +30,7 @@ _VAES: dict[str, dict[str, Any]] = {
 
 
 def config_file(name: str, size: str) -> dict[str, Any]:
-    """The LongRoPE factors are a smooth stand-in for the released ones, which were found by search."""
+    """The released LongRoPE factors were found by search. A smooth curve replaces them here."""
     two, real = name == "VoxCPM2", size == "real"
     base, residual, local = (3, 2, 2) if size == "tiny" else _DEPTHS[name]
     heads, pairs = 16 if real else 4, 64 if two else 32

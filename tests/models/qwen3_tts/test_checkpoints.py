@@ -131,12 +131,12 @@ def test_a_folder_saved_on_windows_speaks_the_same(checkpoint, on_cpu, tmp_path)
 
 
 def test_a_hub_id_goes_to_the_hub(checkpoint, monkeypatch):
-    with pytest.raises(InputError, match="Hugging Face did not give it"):
+    with pytest.raises(InputError, match="could not be downloaded from Hugging Face"):
         files.locate("Qwen/not-in-the-cache")  # the tests run offline
     monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, revision: {"Qwen/x": str(checkpoint())}[name])
     assert files.locate("Qwen/x") == checkpoint()
     monkeypatch.setenv("VLLM_USE_MODELSCOPE", "True")
-    with pytest.raises(InputError, match="ModelScope did not give it"):
+    with pytest.raises(InputError, match="could not be downloaded from ModelScope"):
         files.locate("Qwen/x")
 
 

@@ -83,7 +83,7 @@ def test_a_marker_in_the_text_stays_text(model):
 def roomy(checkpoint):
     """A clock that has run out ends every later step too. So here, in its place, one code in 32 ends a speech."""
     model = npu_tts.load(checkpoint("spark-tts", frames=0), device="cpu", batch_size=1, max_length=1024)
-    speaker = model.engine._decoder._speaker
+    speaker = model.engine._decoder._tokens
     speaker._codes.numpy()[:256] = speaker.choices.end
     return model
 
