@@ -18,8 +18,9 @@ from cases import cases
 
 from npu_tts.ops.contract import Launch, dtype_name
 from npu_tts.ops.triton.runners import source_of
-from npu_tts.platform.chips import parse_chip
+from npu_tts.platform.chips import names, parse_chip
 
+_ASCEND = [parse_chip(family).name for family in names(triton=True)]
 _TYPES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "int64": "i64", "int32": "i32", "int8": "i8"}
 _TYPES |= {"bool": "i1"}
 # triton-ascend's own flags. Tuning mode makes an overflow an error, where the compiler would retry with fewer buffers.
@@ -106,7 +107,7 @@ def verdicts(chip: str, dtypes: list[str] | None, only: tuple[str, ...]) -> Iter
 
 
 @click.command(help=__doc__)
-@click.option("--chip", "chips", multiple=True, default=["910B3", "A3"], help="An Ascend chip, or such as sm_90.")
+@click.option("--chip", "chips", multiple=True, default=_ASCEND, help="An Ascend chip, or a CUDA target: sm_90.")
 @click.option("--dtype", "dtypes", multiple=True, type=click.Choice(["bfloat16", "float16", "float32"]))
 @click.option("--operator", "only", multiple=True, help="Default: all.")
 def main(chips: tuple[str, ...], dtypes: tuple[str, ...], only: tuple[str, ...]) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor
 from npu_tts import ops
 from npu_tts.ops.contract import HALF, Call, Draw, Implementation, Kernel, Operator
 from npu_tts.ops.int8_linear import quantise
+from npu_tts.platform import chips
 
 _FRACTAL_NZ = 29
 _WORTH_PACKING = 1 << 19  # elements from which oneDNN wins even on one row, despite its fixed cost
@@ -77,7 +78,8 @@ _WEIGHTS = Operator("weights", lambda x, weight: F.linear(x, weight.to(x.dtype))
 
 def _for_ascend(target: ops.Target, site: str, weight: Tensor) -> Tensor:
     """In the cube unit's own tiles, NZ, if wanted. As in vllm-ascend, only 310P wants that unasked."""
-    if not (target.fused and target.hardware == "310P" if target.nz is None else target.nz):
+    by_default = target.fused and target.hardware in chips.names(nz=True)
+    if not (by_default if target.nz is None else target.nz):
         asked = "NZ is switched off" if target.nz is False or not target.fused else f"NZ is opt-in on {target.hardware}"
         target.note("weights", site, "ND", asked)
         return weight

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from npu_tts.ops.contract import EVERY_ASCEND, Call, Draw, Implementation, Operator
+from npu_tts.ops.rms_norm import WIDE_ROWS
 
 
 def reference(x: Tensor, residual: Tensor, gain: Tensor, bias: Tensor, eps: float) -> Tensor:
@@ -25,13 +26,6 @@ def examples(c: Call, draw: Draw) -> Iterator[tuple[Any, ...]]:
 ADD_LAYER_NORM = Operator(
     "add_layer_norm",
     reference,
-    (
-        Implementation(
-            "npu_add_layer_norm",
-            ascend,
-            EVERY_ASCEND,
-            {"rows of at least 32 bytes on 310P": lambda c: c.hardware != "310P" or c.width * c.dtype.itemsize >= 32},
-        ),
-    ),
+    (Implementation("npu_add_layer_norm", ascend, EVERY_ASCEND, WIDE_ROWS),),
     examples=examples,
 )

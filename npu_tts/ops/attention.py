@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from npu_tts.ops.contract import CUDA, HALF, NOT_ASCEND, Call, Draw, Implementation, Launch, Operator
+from npu_tts.ops.contract import CUDA, HALF, NOT_ASCEND, Call, Draw, Implementation, Launch, Operator, on_ascend
 
 PAGE = 128  # the one page size that Ascend's attention takes for both prefill and decode
 
@@ -145,7 +145,8 @@ def examples(c: Call, draw: Draw) -> Iterator[tuple[Any, ...]]:
 
 
 COMMON_HEADS = {"heads of 64 or 128": lambda c: c.head_dim in (64, 128)}
-_FUSED_INFER = {"910B": HALF, "A3": HALF, "950": HALF}
+_FUSED_INFER = on_ascend(HALF, operators="full")
+_INCREMENTAL = on_ascend([torch.float16], operators="reduced")
 _ONE_QUERY = {"one query per row": lambda c: c.tokens == 1}
 _HEAD_LIMITS = {
     "heads of at most 512, in steps of 16": lambda c: c.head_dim <= 512 and c.head_dim % 16 == 0,
@@ -157,7 +158,7 @@ ATTENTION = Operator(
     (
         Implementation("npu_fused_infer_attention_score", fused_infer, _FUSED_INFER, _HEAD_LIMITS),
         Implementation("pse_shift", shifted, _FUSED_INFER, _HEAD_LIMITS, variant_of="npu_fused_infer_attention_score"),
-        Implementation("npu_incre_flash_attention", incremental, {"310P": (torch.float16,)}, _ONE_QUERY | _HEAD_LIMITS),
+        Implementation("npu_incre_flash_attention", incremental, _INCREMENTAL, _ONE_QUERY | _HEAD_LIMITS),
         Implementation("triton", plan, CUDA, {**_ONE_QUERY, **COMMON_HEADS, "a paged cache": lambda c: c.paged}),
         Implementation("torch", native, NOT_ASCEND),
     ),

@@ -1,4 +1,4 @@
-"""What an operator is: a reference, and fast implementations that each hold under a contract."""
+"""An operator is a PyTorch reference and some fast implementations. Each implementation has a contract."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -8,28 +8,44 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from npu_tts.platform import chips
+
 HALF = (torch.float16, torch.bfloat16)
 FLOATS = (*HALF, torch.float32)
-NO_BF16 = (torch.float16, torch.float32)
 
-# The usual dtypes by hardware, which is a chip family, "cuda" or "cpu".
-EVERY_ASCEND = {"910B": FLOATS, "A3": FLOATS, "950": FLOATS, "310P": NO_BF16}
-NOT_ASCEND = {"cpu": FLOATS, "cuda": FLOATS}
-# Where our Triton kernels may run. A chip family is here only if `kernels/compile_check.py` passes for it.
-CUDA = {"cuda": FLOATS}
-TRITON = {"910B": FLOATS, "A3": FLOATS, **CUDA}
-
+Dtypes = dict[str, tuple[torch.dtype, ...]]  # by hardware, which is the name of a chip family, "cuda" or "cpu"
 Kernel = Callable[..., Any]
-Call = SimpleNamespace  # the `hardware`, the `dtype`, and the sizes that an operator's module names
-Draw = Callable[..., Tensor]  # a shape to seeded normal noise on the host, in the call's dtype
+Call = SimpleNamespace  # has `hardware`, `dtype`, and the sizes that the docstring of the operator's module lists
+Draw = Callable[..., Tensor]  # takes a shape, and returns seeded normal noise on the host in the call's dtype
 
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def on_ascend(dtypes: Iterable[torch.dtype], **columns: object) -> Dtypes:
+    """For each chip family with fused operators and with these values in its columns: those of `dtypes` that it has."""
+    return {
+        family.name: tuple(dtype for dtype in dtypes if dtype_name(dtype) in family.dtypes)
+        for family in chips.FAMILIES
+        if family.operators != "none" and family.name in chips.names(**columns)
+    }
+
+
+EVERY_ASCEND = on_ascend(FLOATS)
+CUDA: Dtypes = {"cuda": FLOATS}
+NOT_ASCEND = {"cpu": FLOATS, **CUDA}
+TRITON = on_ascend(FLOATS, triton=True) | CUDA
+REDUCED = chips.names(operators="reduced")  # the chip families that have fewer fused operators, with more limits
+
+
+def on_reduced_chips(rule: str, holds: Callable[[Call], bool]) -> dict[str, Callable[[Call], bool]]:
+    """A limit of a contract that only the chip families in `REDUCED` have."""
+    return {f"{rule} on {' and '.join(REDUCED)}": lambda c: c.hardware not in REDUCED or holds(c)}
+
+
 def tile(size: int) -> int:
-    """The power of two that covers `size`, as Triton's vectors must be."""
+    """The smallest power of two that is at least `size`. The length of a Triton vector must be a power of two."""
     return 1 << (size - 1).bit_length()
 
 
@@ -39,10 +55,10 @@ def pieces(size: int, piece: int) -> int:
 
 @dataclass(frozen=True)
 class Launch:
-    """One call of a Triton kernel, with its results allocated. Making one needs no Triton."""
+    """One call of a Triton kernel, with its results already allocated. Making one does not import Triton."""
 
     kernel: str  # module.function, in npu_tts.ops.triton
-    work: int
+    work: int  # the number of independent items
     args: tuple[Any, ...]
     constants: dict[str, int]
     result: Any
@@ -50,23 +66,20 @@ class Launch:
 
 @dataclass(frozen=True)
 class Implementation:
-    """A fast implementation and its contract.
+    """A fast implementation and its contract, which is `dtypes` and `limits`.
 
-    `limits` maps a rule, in words, to its test. The `kernel` of the one named "triton" only plans: it returns a
-    `Launch`.
+    `limits` maps each rule, in words, to its test. If the name is "triton", `kernel` only returns a `Launch`.
     """
 
     name: str
     kernel: Kernel
-    dtypes: Mapping[str, tuple[torch.dtype, ...]]
+    dtypes: Dtypes
     limits: Mapping[str, Callable[[Call], bool]] = field(default_factory=dict)
-    in_graphs: bool = True  # False if `kernel` includes work that a model does once, at load
-    variant_of: str = (
-        ""  # another implementation that launches the same vendor kernel. To switch that name off switches off both
-    )
+    in_graphs: bool = True  # False if `kernel` includes work that a model does only once, at load
+    variant_of: str = ""  # another implementation with the same vendor kernel. Switching it off also switches this off
 
     def objection(self, call: Call) -> str | None:
-        """Why this implementation cannot serve `call`, on hardware that it lists; None if it can."""
+        """Why the contract excludes `call`, or None. The hardware of `call` must be in `dtypes`."""
         if call.dtype not in self.dtypes[call.hardware]:
             return f"{self.name} has no {dtype_name(call.dtype)} on {call.hardware}"
         return next((f"{self.name} needs {rule}" for rule, holds in self.limits.items() if not holds(call)), None)
@@ -74,20 +87,21 @@ class Implementation:
 
 @dataclass(frozen=True)
 class Operator:
-    """`parts` builds it from smaller operators where no kernel fits, given a function that chooses each of those.
+    """If no implementation fits, `parts` builds the operator from smaller ones. It gets a function that chooses them.
 
-    `examples` gives arguments to try its implementations on. They reach every variant of its Triton kernel.
+    `examples` yields arguments on which to try the implementations. They must reach every variant of a Triton kernel.
     """
 
     name: str
     reference: Kernel
-    implementations: tuple[Implementation, ...]  # the best first
+    implementations: tuple[Implementation, ...]  # the best comes first
     parts: Callable[[Callable[..., Kernel], Call], Kernel] | None = None
     examples: Callable[[Call, Draw], Iterable[tuple[Any, ...]]] = lambda call, draw: ()
-    writes: tuple[int, ...] = ()  # the arguments that it leaves results in
+    writes: tuple[int, ...] = ()  # the arguments in which it stores results
+    overwrites: tuple[int, ...] = ()  # the arguments that an implementation may destroy
 
     def calls(self, call: Call) -> list[tuple[Any, ...]]:
-        """The examples, the same each time."""
+        """The examples. They have the same values each time."""
         generator = torch.Generator().manual_seed(0)
 
         def draw(*shape: int) -> Tensor:

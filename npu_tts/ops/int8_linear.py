@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from npu_tts.ops.contract import HALF, Call, Draw, Implementation, Launch, Operator, pieces
+from npu_tts.ops.contract import HALF, Call, Draw, Implementation, Launch, Operator, on_ascend, pieces
 
 _TILE = {"ROWS": 16, "COLUMNS": 32, "DEPTH": 128}
 
@@ -54,7 +54,7 @@ INT8_LINEAR = Operator(
         Implementation(
             "npu_weight_quant_batchmatmul",
             ascend,
-            {"910B": HALF, "A3": HALF, "950": HALF, "310P": (torch.float16,)},
+            on_ascend(HALF),
             {"at most 65535 inputs and outputs": lambda c: max(c.inputs, c.outputs) <= 65535},
         ),
         Implementation("triton", plan, {"cuda": HALF}),

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from npu_tts.ops.attention import PAGE
-from npu_tts.ops.contract import FLOATS, NO_BF16, Call, Draw, Implementation, Operator
+from npu_tts.ops.contract import FLOATS, Call, Draw, Implementation, Operator, on_ascend
 
 
 def reference(k: Tensor, v: Tensor, keys: Tensor, values: Tensor, cells: Tensor) -> None:
@@ -40,8 +40,8 @@ KV_WRITE = Operator(
     "kv_write",
     reference,
     (
-        Implementation("npu_scatter_pa_kv_cache", paged, {"910B": FLOATS, "A3": FLOATS, "950": FLOATS}),
-        Implementation("npu_scatter_nd_update_", scatter, {"310P": NO_BF16}),
+        Implementation("npu_scatter_pa_kv_cache", paged, on_ascend(FLOATS, operators="full")),
+        Implementation("npu_scatter_nd_update_", scatter, on_ascend(FLOATS, operators="reduced")),
     ),
     examples=examples,
     writes=(2, 3),

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from npu_tts.ops.contract import EVERY_ASCEND, NOT_ASCEND, Call, Draw, Implementation, Operator
+from npu_tts.ops.contract import EVERY_ASCEND, NOT_ASCEND, Call, Draw, Implementation, Operator, on_reduced_chips
 
 
 def reference(x: Tensor, gain: Tensor, eps: float) -> Tensor:
@@ -43,17 +43,10 @@ def examples(c: Call, draw: Draw) -> Iterator[tuple[Any, ...]]:
     yield 0.01 * draw(2, 2, c.width), draw(c.width), 1e-4
 
 
+WIDE_ROWS = on_reduced_chips("rows of at least 32 bytes", lambda c: c.width * c.dtype.itemsize >= 32)
 RMS_NORM = Operator(
     "rms_norm",
     reference,
-    (
-        Implementation(
-            "npu_rms_norm",
-            ascend,
-            EVERY_ASCEND,
-            {"rows of 32 bytes on 310P": lambda c: c.hardware != "310P" or c.width * c.dtype.itemsize >= 32},
-        ),
-        Implementation("torch", native, NOT_ASCEND),
-    ),
+    (Implementation("npu_rms_norm", ascend, EVERY_ASCEND, WIDE_ROWS), Implementation("torch", native, NOT_ASCEND)),
     examples=examples,
 )

@@ -37,4 +37,5 @@ ROPE = Operator(
     reference,
     (Implementation("npu_apply_rotary_pos_emb", ascend, EVERY_ASCEND, COMMON_HEADS),),
     examples=examples,
+    overwrites=(0, 1),
 )

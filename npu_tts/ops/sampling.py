@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from npu_tts.ops.contract import FLOATS, Call, Draw, Implementation, Operator
+from npu_tts.ops.contract import FLOATS, Call, Draw, Implementation, Operator, on_ascend
 
 MAX_TOP_K = 1024  # npu_top_k_top_p's limit, held on every device so that a request is valid on all or on none
 ONE_ROUND = 4096  # the largest vocabulary with a number of noise for each id
@@ -73,7 +73,7 @@ SAMPLING = Operator(
     "sampling",
     reference,
     (
-        Implementation("npu_top_k_top_p", ascend, {"910B": FLOATS, "A3": FLOATS, "950": FLOATS}),
+        Implementation("npu_top_k_top_p", ascend, on_ascend(FLOATS, operators="full")),
         Implementation("topk", on_host, {"cpu": FLOATS}),
     ),
     examples=examples,

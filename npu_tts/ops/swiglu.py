@@ -7,7 +7,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from npu_tts.ops.contract import CUDA, EVERY_ASCEND, Call, Draw, Implementation, Launch, Operator, pieces
+from npu_tts.ops.contract import (
+    CUDA,
+    EVERY_ASCEND,
+    Call,
+    Draw,
+    Implementation,
+    Launch,
+    Operator,
+    on_reduced_chips,
+    pieces,
+)
 
 _TILE = 1024
 
@@ -32,18 +42,10 @@ def examples(c: Call, draw: Draw) -> Iterator[tuple[Any, ...]]:
     yield (3 * draw(2, 2, c.width),)
 
 
-# CANN's page for aclnnSwiGlu lists these chips. The 310P limit is the one that vllm-ascend keeps to.
+_LIMITS = on_reduced_chips("a width that 32 divides", lambda c: c.width % 32 == 0)  # vllm-ascend has the same limit
 SWIGLU = Operator(
     "swiglu",
     reference,
-    (
-        Implementation(
-            "npu_swiglu",
-            ascend,
-            EVERY_ASCEND,
-            {"a width that 32 divides on 310P": lambda c: c.hardware != "310P" or c.width % 32 == 0},
-        ),
-        Implementation("triton", plan, CUDA),
-    ),
+    (Implementation("npu_swiglu", ascend, EVERY_ASCEND, _LIMITS), Implementation("triton", plan, CUDA)),
     examples=examples,
 )

@@ -1,5 +1,6 @@
 """The device and dtype that a model is built for, and the operator implementations chosen on the way."""
 
+import logging
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -8,9 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from npu_tts.ops.compare import try_examples
 from npu_tts.ops.contract import Call, Implementation, Kernel, Operator
 from npu_tts.ops.policy import FastPathPolicy
 from npu_tts.ops.triton.runners import StandIn, Triton
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,8 @@ class Target:
     int8: bool = False  # for the weights that a frame reads many times
     nz: bool | None = None  # Ascend's tiled weight layout; None leaves it to the chip
     policy: FastPathPolicy = field(default_factory=FastPathPolicy)
+    try_vendor_kernels: bool = False  # give them the trial run that a Triton kernel gets when there is no self-check
+    _faults: dict[str, str | None] = field(default_factory=dict, repr=False)
 
     def choose(self, operator: Operator, site: str, dtype: torch.dtype | None = None, **sizes: int) -> Kernel:
         """The best implementation of `operator` whose contract holds here. The choice is noted in `choices`."""
@@ -40,9 +46,9 @@ class Target:
             return operator.reference
         call = Call(hardware=self.hardware, dtype=dtype or self.dtype, **sizes)
         objections: list[str] = []
-        for implementation in (
-            implementation for implementation in operator.implementations if self.hardware in implementation.dtypes
-        ):
+        for implementation in operator.implementations:
+            if self.hardware not in implementation.dtypes:
+                continue
             kernel = implementation.objection(call) or self.runnable(operator, implementation, call)
             if not isinstance(kernel, str):
                 self.note(operator.name, site, implementation.name, "; ".join(objections))
@@ -51,9 +57,8 @@ class Target:
         if operator.parts:
             self.note(operator.name, site, "in parts", "; ".join(objections) or f"no one kernel on {self.hardware}")
             return operator.parts(self.chooser(site), call)
-        self.note(
-            operator.name, site, "reference", "; ".join(objections) or f"no fast implementation on {self.hardware}"
-        )
+        reason = "; ".join(objections) or f"no fast implementation on {self.hardware}"
+        self.note(operator.name, site, "reference", reason)
         return operator.reference
 
     def chooser(self, site: str) -> Callable[..., Kernel]:
@@ -64,15 +69,31 @@ class Target:
         """The implementation as a function, or why it may not be used."""
         if barred := self.policy.against_implementation(operator, implementation):
             return barred
-        if implementation.name != "triton":
-            return self.policy.admit(operator, implementation, call, implementation.kernel)
-        if isinstance(self.triton, str):
-            return self.triton
-        # With no self-check, a kernel that nobody has run on this chip still gets a trial, in this process.
-        if not self.policy.checked and (fault := self.triton.fault(operator, implementation, call)):
-            self.policy.fallbacks.append(f"{operator.name}: {fault}")
+        kernel, untried = implementation.kernel, self.try_vendor_kernels
+        if implementation.name == "triton":
+            if isinstance(self.triton, str):
+                return self.triton
+            kernel = self.triton.bind(operator, implementation)
+            untried = isinstance(self.triton, Triton) and not self.policy.checked
+        if untried and (fault := self._trial_run(operator, implementation.name, kernel, call)):
             return fault
-        return self.policy.admit(operator, implementation, call, self.triton.bind(operator, implementation))
+        return self.policy.admit(operator, implementation, call, kernel)
+
+    def _trial_run(self, operator: Operator, name: str, kernel: Kernel, call: Call) -> str | None:
+        """With no self-check, try a kernel in this process. Return why it failed, or None."""
+        key = f"{operator.name} {name} {call}"
+        if key not in self._faults:
+            try:
+                trials = try_examples(operator, kernel, call, self.device)
+                fault = next((f"{name} {trial}" for trial in trials if not trial.passed), None)
+            except Exception as error:  # each backend and each compiler raises its own types of error
+                cause = str(error).strip().rpartition("\n")[2][:200]
+                fault = f"{name} failed its trial run with {type(error).__name__}: {cause}"
+            self._faults[key] = fault
+            if fault:
+                logger.warning("A kernel for %s is switched off: %s.", operator.name, fault)
+                self.policy.fallbacks.append(f"{operator.name}: {fault}")
+        return self._faults[key]
 
     def note(self, operator: str, site: str, implementation: str, reason: str = "") -> None:
         if (choice := Choice(operator, site, implementation, reason)) not in self.choices:

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from npu_tts import ops
-from npu_tts.ops.contract import Kernel
+from npu_tts.ops.contract import REDUCED, Kernel
 from npu_tts.porting import implementations
 from npu_tts.porting.probe import SHORT, Probe, agree, on_host, twin
 from npu_tts.porting.rebinding import InnerSwap, Overlay, constant
@@ -21,7 +21,7 @@ from npu_tts.porting.swap import Declined, NothingToGain, require_inference, req
 SDPA = "scaled_dot_product_attention"
 _CALLS = ("_scaled_dot_product_flash_attention_for_cpu", "where", "logical_not", "bmm", "_safe_softmax")
 # The most rows and keys that Huawei documents. They change from call to call, so the operator's contract has neither.
-_LIMITS = {"310P": (256, 65536)}
+_LIMITS = dict.fromkeys(REDUCED, (256, 65536))
 _USUAL_LIMITS = (65536, 262144)
 
 
@@ -132,7 +132,7 @@ class _Attention(InnerSwap):
             require_no_capture(q.device)
             sizes = {"tokens": 1, "heads": group, "kv_heads": 1, "head_dim": q.shape[3], "paged": False}
             chosen = implementations.choose(ops.ATTENTION, q.device, q.dtype, **sizes)
-            if chosen.implementation != "reference" or implementations.hardware(q.device) == "310P":
+            if chosen.implementation != "reference" or implementations.hardware(q.device) in REDUCED:
                 return self.choose(ops.ATTENTION, q.device, q.dtype, **sizes).kernel
             reason = chosen.reason
         self.note("SDPA on grouped heads", q.device, q.dtype, reason)

@@ -4,15 +4,11 @@ import functools
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from npu_tts.engine.device import triton_runner
 from npu_tts.ops import Target
-from npu_tts.ops.compare import distance
-from npu_tts.ops.contract import Call, Implementation, Kernel, Operator
+from npu_tts.ops.contract import Kernel, Operator
 from npu_tts.ops.policy import FastPathPolicy
-from npu_tts.ops.triton.runners import precise
 from npu_tts.platform.chips import family_of
 
 
@@ -22,21 +18,6 @@ class Chosen(NamedTuple):
     reason: str  # why no better implementation was taken
 
 
-class _TriedTarget(Target):
-    """A foreign model has no self-check, so a vendor's implementation gets the trial run that a Triton kernel has."""
-
-    def runnable(self, operator: Operator, implementation: Implementation, call: Call) -> Kernel | str:
-        kernel = super().runnable(operator, implementation, call)
-        if isinstance(kernel, str) or self.device.type != "npu" or implementation.name == "triton":
-            return kernel
-        for args in operator.calls(call):
-            there = tree_map_only(Tensor, lambda tensor: tensor.to(self.device), args)
-            if (error := distance(kernel(*there), precise(operator, args))) > _TRIAL_TOLERANCES:
-                return f"{implementation.name} was {error:.3g} tolerances from the reference in its trial run"
-        return kernel
-
-
-_TRIAL_TOLERANCES = 4  # an implementation made of several kernels rounds several times
 _chosen: dict[tuple[object, ...], Chosen] = {}
 
 
@@ -56,13 +37,14 @@ def choose(operator: Operator, device: torch.device, dtype: torch.dtype, **sizes
     key = (operator.name, device, dtype, *sizes.items())
     if key not in _chosen:
         chip = hardware(device)
-        target = _TriedTarget(device, dtype, chip, triton=triton_runner(device, chip, True, FastPathPolicy()))
+        triton = triton_runner(device, chip, True, FastPathPolicy())
+        target = Target(device, dtype, chip, triton=triton, try_vendor_kernels=device.type == "npu")
         with torch.device("cpu"):  # for the trial's examples, whatever the user's default is
             kernel = _on(device, target.choose)(operator, "", **sizes)
         choice = target.choices[-1]
-        _chosen[key] = Chosen(
-            _on(device, kernel) if choice.implementation == "triton" else kernel, choice.implementation, choice.reason
-        )
+        if choice.implementation == "triton":
+            kernel = _on(device, kernel)
+        _chosen[key] = Chosen(kernel, choice.implementation, choice.reason)
     return _chosen[key]
 
 

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from npu_tts.ops.compare import distance
+from npu_tts.ops.compare import LIMIT, LIMIT_BETWEEN_TWO, distance
 from npu_tts.ops.contract import Kernel
 from npu_tts.porting.swap import SCALARS, Attached, Declined, declined
 
@@ -26,7 +26,6 @@ SHORT, LONG = 5, 1 << 20
 _COPIES = frozenset({"clone", "copy", "_to_copy", "_unsafe_view", "empty_like", "ones_like", "scalar_tensor"})
 _ARITHMETIC = _COPIES | {"add", "sub", "rsub", "neg", "mul", "div", "reciprocal", "pow", "addcmul", "cat", "stack"}
 _MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
-_HALF_TOLERANCES = 2  # in half precision both sides round at every step
 
 
 class Probe(TorchDispatchMode):
@@ -117,7 +116,7 @@ def _close(got: Any, want: Tensor) -> bool:
     if not isinstance(got, Tensor) or not got.is_cpu or got.dtype not in (torch.float32, torch.float16, torch.bfloat16):
         return False
     coarser = min(got.dtype, want.dtype, key=lambda dtype: dtype.itemsize)
-    return distance(got.to(coarser), want) <= (1 if coarser is torch.float32 else _HALF_TOLERANCES)
+    return distance(got.to(coarser), want) <= (LIMIT if coarser is torch.float32 else LIMIT_BETWEEN_TWO)
 
 
 def scales(*dtypes: torch.dtype) -> Sequence[float]:

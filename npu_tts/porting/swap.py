@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from npu_tts.ops.compare import distance
+from npu_tts.ops.compare import LIMIT_BETWEEN_TWO, distance
 from npu_tts.ops.contract import FLOATS, Kernel, Operator, dtype_name
 from npu_tts.porting import implementations
 
@@ -20,7 +20,6 @@ SCALARS = frozenset({bool, int, float, str, type(None)})
 DEVICES = ("npu", "cuda", "cpu")
 _PLAIN = (Tensor, nn.Parameter)
 _MAX_PLANS = 32
-_AUDIT_TOLERANCES = 4  # both sides round, and a merged matmul sums in another order
 
 
 class Declined(Exception):
@@ -126,7 +125,7 @@ class Swap(Attached):
         return plan
 
     def _audit(self, ours: Any, theirs: Any) -> Any:
-        self.failed_audit |= distance(ours, theirs) > _AUDIT_TOLERANCES
+        self.failed_audit |= distance(ours, theirs) > LIMIT_BETWEEN_TWO
         return theirs
 
     def fall_back(self, why: Declined) -> None:

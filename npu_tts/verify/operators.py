@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from npu_tts.engine.selfcheck import attention, implementations
+from npu_tts.engine.selfcheck import attention
+from npu_tts.ops.compare import Trial, shapes_of, try_examples, try_kernel
 from npu_tts.ops.contract import Call, Implementation, Kernel, Operator
 from npu_tts.ops.policy import FastPathPolicy, implementation_path
 from npu_tts.verify.measures import Measure, Outcome
@@ -24,24 +25,21 @@ class Use:
 
     def note(self, args: tuple[Any, ...]) -> None:
         first, *rest = args
-        shapes = attention.paged_shape(self.operator, args) or implementations.shapes_of(args)
+        shapes = attention.paged_shape(self.operator, args) or shapes_of(args)
         self.calls.setdefault(shapes, (first.to("meta") if first.is_floating_point() else first, *rest))
 
-    def errors(self, device: torch.device) -> Iterator[implementations.Error]:
+    def trials(self, device: torch.device) -> Iterator[Trial]:
         """A warm-up is on zeros, so each call's first argument is drawn from the values of the first example's."""
-        yield from implementations.on_examples(self.operator, self.call, self.kernel, device, graph=False)
+        yield from try_examples(self.operator, self.kernel, self.call, device)
         generator, example = torch.Generator().manual_seed(0), self.operator.calls(self.call)[0][0]
         for first, *rest in self.calls.values():
             if first.is_meta:
-                first = (
-                    example.take(torch.randint(example.numel(), first.shape, generator=generator))
-                    .to(first.dtype)
-                    .to(device)
-                )
+                values = example.take(torch.randint(example.numel(), first.shape, generator=generator))
+                first = values.to(first.dtype).to(device)
             if attention.paged_shape(self.operator, (first, *rest)):
                 keys, values, view = rest
                 yield from attention.over_all_keys(self.kernel, first, keys, values, view, graph=False)
-            yield implementations.in_place(self.operator, self.kernel, (first, *rest))[1]
+            yield try_kernel(self.operator, self.kernel, (first, *rest))
 
 
 class Recorder(FastPathPolicy):
@@ -78,6 +76,6 @@ class Recorder(FastPathPolicy):
         """It writes to the engine's caches, so no request may be running."""
         outcome = Outcome()
         for use in self.uses[path].values():
-            for error in use.errors(device):
-                outcome.add({"tolerances": Measure(*error)})
+            for trial in use.trials(device):
+                outcome.add({"tolerances": Measure(trial.error, trial.limit, trial.where)})
         return outcome

@@ -142,7 +142,7 @@ def target():
 @pytest.mark.parametrize(
     ("damage", "reason"),
     [
-        (lambda launch: replace(launch, args=(*launch.args[:-1], 0.41)), "tolerances from the reference"),
+        (lambda launch: replace(launch, args=(*launch.args[:-1], 0.41)), "tolerances from its reference"),
         (lambda launch: replace(launch, constants={}), "failed its trial run with"),
     ],
 )
@@ -157,7 +157,7 @@ def test_a_kernel_that_fails_its_trial_is_switched_off_loudly(damage, reason, ca
     here = target()
     assert here.choose(broken, "here", size=64) is broken.reference
     assert reason in here.choices[0].reason
-    assert "The Triton kernel for flow_step is switched off" in caplog.text
+    assert "A kernel for flow_step is switched off" in caplog.text
 
 
 @pytest.mark.parametrize("name", ["customvoice", "voxcpm2"])
@@ -168,7 +168,7 @@ def test_a_whole_model_speaks_the_same(checkpoint, on_cpu, monkeypatch, name):
     folder, here = checkpoint(name), target()
     model = Synthesizer(family_of(folder).frontend(folder), Engine(folder, here, slots=1, max_length=256))
     got = model.speak("Hi", seed=3, max_frames=2)
-    assert not [choice for choice in here.choices if "trial" in choice.reason]
+    assert not here.policy.fallbacks
     assert len({choice.operator for choice in here.choices if choice.implementation == "triton"}) >= 7
     np.testing.assert_allclose(got.latents, want.latents, atol=1e-4)
     assert_same_audio(got.audio, want.audio)

@@ -5,19 +5,21 @@ from dataclasses import replace
 
 import pytest
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from npu_tts import ops
 from npu_tts.dryrun import counting
-from npu_tts.ops.contract import Call
+from npu_tts.ops.compare import try_examples, try_kernel
+from npu_tts.ops.contract import TRITON, Call, Operator
 from npu_tts.ops.int8_linear import quantise
 from npu_tts.ops.policy import FastPathPolicy
-from npu_tts.ops.triton.runners import deviation
 from npu_tts.platform.host import in_dry_run
+from tests.ops import definitions
 
-# Relative RMS error. The half-precision references round after every step, and a fused implementation only once.
-TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
 HEADS = {"heads": 4, "kv_heads": 2, "head_dim": 128}
+SIZES = HEADS | {"width": 64, "channels": 96, "size": 128, "groups": 3, "vocabulary": 300, "tokens": 2, "positions": 6}
+SIZES |= {"inputs": 96, "outputs": 40}
+OPERATORS = [value for value in vars(ops).values() if isinstance(value, Operator)]
 ON_910B = {
     "rms_norm": ("npu_rms_norm", "aclnnRmsNorm"),
     "add_rms_norm": ("npu_add_rms_norm", "aclnnAddRmsNorm"),
@@ -53,27 +55,65 @@ FUSIONS = [
 ]
 
 
-def copy_to(value, device):
-    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device, copy=True), value)
+def check(operator, kernel, device, examples):
+    """Try `kernel` against the definition. Return what the dry run counted in each call."""
+    counts = []
+
+    def counted(*args):
+        with counting() if in_dry_run() else nullcontext() as ran:
+            result = kernel(*args)
+        counts.append(ran)
+        return result
+
+    defined = replace(definitions.by_definition(operator), examples=lambda call, draw: examples)
+    for trial, args in zip(try_examples(defined, counted, Call(), device), examples, strict=True):
+        assert trial.passed, str(trial)
+        plain = operator.reference(*tree_map_only(torch.Tensor, torch.Tensor.clone, args))
+        assert dtypes_of(trial.result) == dtypes_of(plain)
+    return counts
 
 
-def compare(target, operator, *args, written=(), dtype=None, expected=None, **sizes):
+def dtypes_of(result):
+    return [getattr(leaf, "dtype", None) for leaf in tree_leaves(result)]
+
+
+def compare(target, operator, *args, dtype=None, expected=None, **sizes):
     target = replace(target, choices=[], triton="off" if target.hardware in EXPECTED else target.triton)
-    kernel = target.choose(operator, "test", dtype, **sizes)
-    there, here = [copy_to(arg, target.device) for arg in args], [copy_to(arg, "cpu") for arg in args]
-    with counting() if in_dry_run() else nullcontext() as ran:
-        got = kernel(*there)
-    want = operator.reference(*here)
+    (ran,) = check(operator, target.choose(operator, "test", dtype, **sizes), target.device, [args])
     if target.hardware in EXPECTED:
         implementation, launched = expected or EXPECTED[target.hardware][operator.name]
         assert target.choices[-1].implementation == implementation
         assert ran is None or any(name.startswith(launched) for name in ran), ran
-    if written:
-        got, want = [there[i] for i in written], [here[i] for i in written]
-    for ours, theirs in zip(*((x,) if isinstance(x, torch.Tensor) else x for x in (got, want)), strict=True):
-        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
-        error = (ours.cpu().float() - theirs.float()).norm() / theirs.float().norm()
-        assert error <= TOLERANCE.get(theirs.dtype, 0)
+
+
+@pytest.mark.parametrize("operator", OPERATORS, ids=lambda operator: operator.name)
+def test_the_reference_follows_the_definition(operator):
+    for flag in (True, False):
+        flags = dict.fromkeys(("normed", "cached", "paged", "guarded"), flag)
+        examples = operator.calls(Call(dtype=torch.float32, **SIZES, **flags))
+        assert check(operator, operator.reference, torch.device("cpu"), examples)
+
+
+@pytest.mark.parametrize(("error", "passed"), [(0.7e-5, True), (1.3e-5, False)])
+def test_a_kernel_may_be_one_tolerance_off(error, passed):
+    def kernel(x):
+        return ops.SWIGLU.reference(x) * (1 + error)
+
+    call = Call(dtype=torch.float32, width=64)
+    (on_example,) = try_examples(ops.SWIGLU, kernel, call, torch.device("cpu"))
+    (args,) = ops.SWIGLU.calls(call)
+    in_replay = try_kernel(ops.SWIGLU, ops.SWIGLU.reference, args, replay=kernel)
+    assert on_example.passed == try_kernel(ops.SWIGLU, kernel, args).passed == in_replay.passed == passed
+
+
+def test_a_kernel_that_destroys_its_input_fails():
+    def kernel(x):
+        result = ops.SWIGLU.reference(x)
+        x.zero_()
+        return result
+
+    (trial,) = try_examples(ops.SWIGLU, kernel, Call(dtype=torch.float32, width=64), torch.device("cpu"))
+    assert not trial.passed
 
 
 @pytest.fixture
@@ -107,7 +147,7 @@ class TestOnThisDevice:
 
     def test_kv_write(self, target, draw, batch, tokens):
         new, cells = [draw(batch * tokens, 2, 128) for _ in "kv"], torch.arange(batch * tokens) * 29 + 7
-        compare(target, ops.KV_WRITE, *new, draw(2, 128, 2, 128), draw(2, 128, 2, 128), cells, written=(2, 3))
+        compare(target, ops.KV_WRITE, *new, draw(2, 128, 2, 128), draw(2, 128, 2, 128), cells)
 
     @pytest.mark.parametrize("masks", [True, False])
     @pytest.mark.parametrize("paged", [True, False])
@@ -152,15 +192,9 @@ def test_a_fusion_is_one_launch_where_it_compiles_and_the_same_without(target, o
     target = replace(target, triton=target.triton if triton else "off", choices=[])
     dtype = torch.float32 if operator is ops.GUMBEL else target.dtype
     kernel = target.choose(operator, "test", dtype, **sizes)
-    ours = triton and target.hardware in ("910B", "A3")
-    for args in operator.calls(Call(dtype=dtype, **sizes)):
-        # Without Triton, each step rounds.
-        assert deviation(operator, kernel, args, target.device) <= (1 if ours else 2)
-        if in_dry_run():
-            there = copy_to(args, target.device)
-            with counting() as ran:
-                kernel(*there)
-            assert ran["triton"] == (ran["device_kernels"] if ours else 0) == ours
+    ours = triton and target.hardware in TRITON
+    for ran in check(operator, kernel, target.device, operator.calls(Call(dtype=dtype, **sizes))):
+        assert ran is None or ran["triton"] == (ran["device_kernels"] if ours else 0) == ours
 
 
 @pytest.mark.parametrize(

@@ -49,4 +49,4 @@ def test_the_launches_on_310p(tmp_path):
 def test_a_vendor_implementation_that_fails_its_trial_is_not_used(tmp_path):
     done = run(*NPU_TTS, "dry-run", "--fault", "wrong:npu_rms_norm", "--", sys.executable, "-c", _SPOILED)
     assert "implementation: reference on 910B in float32 (npu_rms_norm was" in done.stdout
-    assert "from the reference in its trial run" in done.stderr
+    assert "from its reference on an example" in done.stderr

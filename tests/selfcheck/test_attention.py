@@ -6,10 +6,11 @@ import sys
 import pytest
 import torch
 
-from npu_tts.engine.selfcheck import implementations
 from npu_tts.engine.selfcheck.attention import over_all_keys
 from npu_tts.engine.selfcheck.journal import Disagreement
+from npu_tts.engine.selfcheck.trials import require
 from npu_tts.ops import KV_WRITE, PAGE, CacheView, attention
+from npu_tts.ops.compare import try_kernel
 from tests.support import ROOT, dry_run
 
 LENGTH = 4096
@@ -19,9 +20,7 @@ MASK = "attention:npu_fused_infer_attention_score"
 def trial(kernel, tokens, heads=2, kv_heads=1, dtype=torch.bfloat16):
     keys, values = torch.zeros(2, LENGTH // PAGE, PAGE, kv_heads, 32, dtype=dtype)
     view = CacheView(None, LENGTH, None, torch.arange(LENGTH // PAGE, dtype=torch.int32).flip(0)[None])
-    implementations.require(
-        over_all_keys(kernel, torch.zeros(1, tokens, heads, 32, dtype=dtype), keys, values, view, False)
-    )
+    require(over_all_keys(kernel, torch.zeros(1, tokens, heads, 32, dtype=dtype), keys, values, view, False))
 
 
 def misreading(span, hidden):
@@ -57,9 +56,9 @@ def test_a_right_kernel_passes(tokens, dtype):
 def test_a_full_cache_does_not_hide_one_wrong_write():
     k, v, keys, values = *torch.randn(2, 1, 1, 64).bfloat16(), *torch.randn(2, 256, PAGE, 1, 64).bfloat16()
     args = k, v, keys, values, torch.tensor([30000])
-    _, error = implementations.in_place(KV_WRITE, lambda *args: KV_WRITE.reference(*args[:4], args[4] % 512), args)
-    assert error.value > 10 * error.limit
-    assert implementations.in_place(KV_WRITE, KV_WRITE.reference, args)[1].value == 0
+    wrong = try_kernel(KV_WRITE, lambda *args: KV_WRITE.reference(*args[:4], args[4] % 512), args)
+    assert wrong.error > 10 * wrong.limit
+    assert try_kernel(KV_WRITE, KV_WRITE.reference, args).error == 0
 
 
 def found_on_a_910b(model, folder, *names):

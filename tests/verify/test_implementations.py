@@ -82,7 +82,7 @@ def test_verify_finds_3_percent_in_swiglu_in_bfloat16_and_blames_nothing_else(ch
     command = sys.executable, "-c", WITH_A_WRONG_SWIGLU, "verify", checkpoint(), "-o", tmp_path / "out", *sizes
     done, _ = dry_run(tmp_path, *command, check=False)
     assert done.returncode == 1
-    assert re.search(r"^FAILED +form +swiglu:npu_swiglu +tolerances 3\.\d+ is over 2", done.stdout, re.MULTILINE)
+    assert re.search(r"^FAILED +form +swiglu:npu_swiglu +tolerances 3\.\d+ is over 1", done.stdout, re.MULTILINE)
     report = json.loads((tmp_path / "out" / "report.json").read_text())
     assert report["config"]["dtype"] == "bfloat16"
     assert [entry["case"] for entry in report["checks"] if entry["status"] != "passed"] == ["swiglu:npu_swiglu"]

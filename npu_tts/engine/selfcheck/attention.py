@@ -6,18 +6,17 @@ key are made to resemble it, until either weighs about as much as all the others
 
 import math
 from collections.abc import Hashable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from npu_tts.engine.selfcheck.implementations import Error
 from npu_tts.graph import Graphed, GraphPool
 from npu_tts.ops import ATTENTION, CacheView
-from npu_tts.ops.compare import TOLERANCE
+from npu_tts.ops.compare import TOLERANCE, Trial, try_kernel
 from npu_tts.ops.contract import Kernel, Operator
 
-_ALLOWED = 4  # tolerances, in the worst head of the worst query
 _NOISE_PAGES = 37  # a prime, so that neighbouring slots and layers differ
 
 
@@ -58,31 +57,29 @@ def _worst_head(got: Tensor, want: Tensor, dim: int) -> float:
 
 def over_all_keys(
     kernel: Kernel, like: Tensor, keys: Tensor, values: Tensor, view: CacheView, graph: bool
-) -> Iterator[Error]:
+) -> Iterator[Trial]:
     """At the shape of one of the model's calls, whose layer of the cache it overwrites.
 
     Each row in turn sees all keys, all but the last, just over half, and the fewest. With `graph`, the call is also
     captured at its own positions and replayed at those.
     """
 
-    def attend(q: Tensor, hidden: Tensor, kernel: Kernel = kernel) -> Tensor:
-        return kernel(q, keys, values, CacheView(None, length, hidden, view.pages))
+    def arguments(q: Tensor, hidden: Tensor) -> tuple[Any, ...]:
+        return q, keys, values, CacheView(None, length, hidden, view.pages)
+
+    def replay(q: Tensor, keys: Tensor, values: Tensor, view: CacheView) -> Tensor:
+        return graphed(q, view.hidden)
 
     (batch, tokens, _, dim), length, generator = like.shape, view.length, torch.Generator().manual_seed(0)
     fill([keys, values], generator)
-    replay = Graphed(attend, [(like, view.hidden)], pool=GraphPool(like.device)) if graph else None
+    if graph:
+        graphed = Graphed(lambda *given: kernel(*arguments(*given)), [(like, view.hidden)], pool=GraphPool(like.device))
+    where, measure = f"over {length} keys, at the shape {tuple(like.shape)}", partial(_worst_head, dim=dim)
     ends = torch.tensor([length, length - 1, length // 2 + 1, 1]).clamp(min=tokens).unique().flip(0)
     for turn in range(len(ends)):
         positions = ends[(turn + torch.arange(batch)) % len(ends), None] + torch.arange(-tokens, 0)
         q = torch.randn(like.shape, generator=generator)
         _plant(keys, q, positions, view, generator)
-        q, hidden = (
-            q.to(like.dtype).to(like.device),
-            (torch.arange(length) > positions[:, None, :, None]).to(like.device),
-        )
-        want = attend(q.float(), hidden, ATTENTION.reference)
-        limit = max(_ALLOWED, 2 * _worst_head(attend(q, hidden, ATTENTION.reference), want, dim))
-        where = f"over {length} keys, at the shape {tuple(like.shape)}"
-        yield Error(_worst_head(attend(q, hidden), want, dim), limit, where)
-        if replay:
-            yield Error(_worst_head(replay(q, hidden), want, dim), limit, f"in a replay {where}")
+        hidden = torch.arange(length) > positions[:, None, :, None]
+        args = arguments(q.to(like.dtype).to(like.device), hidden.to(like.device))
+        yield try_kernel(ATTENTION, kernel, args, where, replay=replay if graph else None, measure=measure)

@@ -11,9 +11,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from npu_tts.engine.selfcheck.journal import Disagreement
 from npu_tts.graph import Graphed, GraphPool
 from npu_tts.layers.kv_cache import Placement
-from npu_tts.ops.compare import distance
+from npu_tts.ops.compare import LIMIT_BETWEEN_TWO, distance
 
-_ALLOWED = 2  # tolerances
 _NOISE = 0.3
 
 
@@ -74,7 +73,7 @@ class State(TorchDispatchMode):
 def require_agreement(replays: list[Any], eager: Any, eager_again: Callable[[], Any]) -> None:
     """A card may sum in another order each time. Then a replay may differ about as much as two eager steps do."""
     error = max(distance(replay, eager) for replay in replays)
-    if error > _ALLOWED and all(error > 4 * distance(eager_again(), eager) for _ in range(3)):
+    if error > LIMIT_BETWEEN_TWO and all(error > 4 * distance(eager_again(), eager) for _ in range(3)):
         raise Disagreement(f"replayed {error:.3g} tolerances from its eager step")
 
 

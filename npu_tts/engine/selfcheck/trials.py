@@ -4,20 +4,27 @@ import gc
 import os
 import pickle
 import traceback
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from npu_tts.engine.selfcheck import attention, graphs, implementations
+from npu_tts.engine.selfcheck import attention, graphs
 from npu_tts.engine.selfcheck.journal import UNKNOWN, Disagreement, Journal
 from npu_tts.engine.selfcheck.spec import EngineSpec
 from npu_tts.errors import NpuTtsError
-from npu_tts.graph import GraphPool
+from npu_tts.graph import Graphed, GraphPool
 from npu_tts.layers.kv_cache import Placement, placements
+from npu_tts.ops.compare import Trial, shapes_of, try_examples, try_kernel
 from npu_tts.ops.contract import Call, Implementation, Kernel, Operator
 from npu_tts.ops.policy import GRAPHS, FastPathPolicy, graph_path, implementation_path
+
+
+def require(trials: Iterable[Trial]) -> None:
+    for trial in trials:
+        if not trial.passed:
+            raise Disagreement(str(trial))
 
 
 class Examiner(FastPathPolicy):
@@ -55,21 +62,22 @@ class Examiner(FastPathPolicy):
         path = implementation_path(operator, implementation)
         if self._is_new(path, repr(call)):
             with self._journal.trial(path, "running its examples"):
-                replayed = self._most_graphs > 0 and implementation.in_graphs
-                implementations.require(implementations.on_examples(operator, call, kernel, self._device, replayed))
+                # Without this replay, a kernel that cannot be captured would switch off the graphs of a whole frame.
+                replay = self._replay if self._most_graphs and implementation.in_graphs else None
+                require(try_examples(operator, kernel, call, self._device, replay))
 
         def watched(*args: Any) -> Any:
             """A capture follows a warm-up of the same shapes, so nothing here waits within one."""
-            if not self._is_new(path, self._stirred, implementations.shapes_of(args)):
+            if not self._is_new(path, self._stirred, shapes_of(args)):
                 return kernel(*args)
             if (shape := attention.paged_shape(operator, args)) and self._is_new(path, shape):
                 self._paged_calls.append((path, kernel, args))
             with self._journal.trial(path, f"running at the shape {tuple(args[0].shape)}"):
                 if not self._stirred:
                     return kernel(*args)
-                result, error = implementations.in_place(operator, kernel, args)
-                implementations.require([error])
-                return result
+                trial = try_kernel(operator, kernel, args)
+                require([trial])
+                return trial.result
 
         return watched
 
@@ -81,7 +89,7 @@ class Examiner(FastPathPolicy):
             path, kernel, (q, keys, values, view) = self._paged_calls.pop()
             replayed = self._journal.entry.graphs < self._most_graphs
             with self._journal.trial(path, f"attending to {view.length} keys"):
-                implementations.require(attention.over_all_keys(kernel, q, keys, values, view, replayed))
+                require(attention.over_all_keys(kernel, q, keys, values, view, replayed))
         return bucket
 
     def capture(self, function: str, record: Callable[[], None], graphs: int) -> None:
@@ -101,6 +109,9 @@ class Examiner(FastPathPolicy):
             # A replay first, so that it cannot read what the eager step cached. Then again: some faults need two.
             first, want, second = state.after(bucket.replay), eager(), state.after(bucket.replay)
             graphs.require_agreement([first, second], want, eager)
+
+    def _replay(self, step: Callable[[], Any]) -> Any:
+        return Graphed(step, [()], pool=GraphPool(self._device))()
 
     def _is_new(self, *key: Hashable) -> bool:
         new = key not in self._tried

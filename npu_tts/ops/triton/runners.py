@@ -6,11 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from npu_tts.ops.compare import distance
-from npu_tts.ops.contract import Call, Implementation, Kernel, Launch, Operator
+from npu_tts.ops.compare import precise
+from npu_tts.ops.contract import Implementation, Kernel, Launch, Operator
 
 logger = logging.getLogger(__name__)
 
@@ -20,30 +19,15 @@ def source_of(launch: Launch) -> Any:
     return getattr(importlib.import_module(f"npu_tts.ops.triton.{module}"), name)
 
 
-def precise(operator: Operator, args: Any) -> Any:
-    """The reference on host tensors, in float64 from its first argument on, as a kernel that rounds once would be."""
-    first, *rest = args
-    return operator.reference(first.double() if first.is_floating_point() else first, *rest)
-
-
-def deviation(operator: Operator, kernel: Kernel, args: Any, device: torch.device) -> float:
-    """The worst error of `kernel` on these host arguments, in units of the tolerance. Written arguments count too."""
-    there = tree_map_only(Tensor, lambda tensor: tensor.to(device, copy=True), args)
-    here = tree_map_only(Tensor, Tensor.clone, args)
-    return distance((kernel(*there), there), (precise(operator, here), here))
-
-
 class Triton:
     """Launches through the installed Triton. `programs` bounds a grid."""
 
     def __init__(self, device: torch.device, programs: int) -> None:
         self._device, self._programs = device, programs
-        self._faults: dict[str, str | None] = {}
 
     def __str__(self) -> str:
-        return (
-            f"{importlib.import_module('triton').__version__}; a kernel is used only after a trial run on this device"
-        )
+        version = importlib.import_module("triton").__version__
+        return f"{version}; a kernel is used only after a trial run on this device"
 
     def bind(self, operator: Operator, implementation: Implementation) -> Kernel:
         def run(*args: Any) -> Any:
@@ -52,23 +36,6 @@ class Triton:
             return launch.result
 
         return run
-
-    def fault(self, operator: Operator, implementation: Implementation, call: Call) -> str | None:
-        """Why the kernel cannot be trusted here. It is compiled, run and compared with its reference to find out."""
-        key = f"{operator.name} {call}"
-        if key not in self._faults:
-            self._faults[key] = fault = self._trial(operator, self.bind(operator, implementation), call)
-            if fault:
-                logger.warning("The Triton kernel for %s is switched off: %s.", operator.name, fault)
-        return self._faults[key]
-
-    def _trial(self, operator: Operator, kernel: Kernel, call: Call) -> str | None:
-        try:
-            worst = max(deviation(operator, kernel, args, self._device) for args in operator.calls(call))
-        except Exception as error:  # each Triton backend, and each compiler behind it, has its own family of errors
-            cause = str(error).strip().rpartition("\n")[2][:200]
-            return f"triton failed its trial run with {type(error).__name__}: {cause}"
-        return None if worst <= 1 else f"triton was {worst:.3g} tolerances from the reference in its trial run"
 
 
 class StandIn:
@@ -87,7 +54,7 @@ class StandIn:
 
             def step(*on_host: Any) -> None:
                 inputs, places = tree_unflatten(on_host, structure)
-                for place, value in zip(tree_leaves(places), tree_leaves(precise(operator, inputs)), strict=True):
+                for place, value in zip(tree_leaves(places), tree_leaves(precise(operator, *inputs)), strict=True):
                     if place.data_ptr() != value.data_ptr():
                         place.copy_(value)
 
@@ -96,9 +63,6 @@ class StandIn:
             return result
 
         return run
-
-    def fault(self, operator: Operator, implementation: Implementation, call: Call) -> None:
-        """None: an implementation lists only the chips for which Huawei's compiler takes it."""
 
 
 def installed(device: torch.device) -> Triton | str:
