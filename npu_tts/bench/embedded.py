@@ -42,7 +42,7 @@ class Embedded:
                 self._engine.step()
                 for job in running:
                     while job.chunks:
-                        load.hear(running[job], job.chunks.popleft().size / self._engine.sample_rate)
+                        load.receive(running[job], job.chunks.popleft().size / self._engine.sample_rate)
                 for job in [job for job in running if job.finish]:
                     load.end(running.pop(job), job.error)
         finally:

@@ -80,7 +80,7 @@ class Load:
         self.traces.append(Trace(len(self.traces), self._clock()))
         return self.traces[-1]
 
-    def hear(self, trace: Trace, seconds: float) -> None:
+    def receive(self, trace: Trace, seconds: float) -> None:
         if seconds:
             trace.packets.append((self._clock(), seconds))
 

@@ -1,4 +1,4 @@
-"""One life of the server: started, proved by canaries, and watched until it ends."""
+"""One run of the server: it is started, checked with canary requests, and watched until it ends."""
 
 import logging
 import os
@@ -13,12 +13,14 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+import httpx
 import psutil
 
 from npu_tts.config.models import Model
 from npu_tts.config.omni.flags import DRAIN_SECONDS
 from npu_tts.errors import NpuTtsError, SynthesisError
 from npu_tts.platform.child import Child, end_with_parent, handling_signals
+from npu_tts.platform.speech_client import Refused, SpeechClient
 from npu_tts.supervisor import canary
 from npu_tts.supervisor.arguments import Endpoint
 
@@ -27,18 +29,19 @@ logger = logging.getLogger(__name__)
 GRACE_SECONDS = 30  # how long the server may take to end after its drain
 _TICK_SECONDS = 0.2
 _HEALTH_SECONDS = 5
-_SILENCE_SECONDS = 60  # of /health, or the canary's deadline if that is shorter
-_DRAINING = "shutting down"  # in the 503 of a server that has had a signal
-_TRIES = 2  # a sound model that samples runs on now and then
+_SILENCE_SECONDS = 60  # how long /health may take, unless the canary's deadline is shorter
+_DRAINING = "shutting down"  # /health says this, with status 503, once the server has got a signal
+_TRIES = 2  # with sampling, even a good model sometimes fails to stop
+_UNSUITABLE = 400, 422  # the statuses for a kind of request that the model does not take
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Deadlines:
-    start: float = 1800  # the download, the self-check and the captures included
+    start: float = 1800  # it includes the download, the self-check and graph capture
     canary: float = 120  # the warm-up gets three times this
-    drain: float = DRAIN_SECONDS  # the server's own, for the requests in flight at a signal
+    drain: float = DRAIN_SECONDS  # the time that the server gives running requests after a signal
 
 
 class Failure(NpuTtsError):
@@ -48,20 +51,23 @@ class Failure(NpuTtsError):
 
 
 class _Stopped(Exception):
-    """By a signal."""
+    """This process got a signal."""
 
 
 class Attempt:
     def __init__(self, find_model: Callable[[], Model | None], endpoint: Endpoint, deadlines: Deadlines) -> None:
-        """`find_model` is called once the server is up, and so has downloaded it."""
+        """`find_model` is called when the server is up, because by then the model has been downloaded."""
         self._find_model, self._deadlines = find_model, deadlines
-        self._client = canary.Client(endpoint)
+        # We started this server, so its certificate need not name the address at which we reach it.
+        transport = httpx.HTTPTransport(uds=endpoint.socket_path, verify=False)
+        self._client = SpeechClient(endpoint.url, endpoint.api_key, transport=transport, verify=False)
+        self._checker = canary.Checker(self._client)
         self._signals: list[int] = []
 
     def run(self, command: Sequence[str], environment: Mapping[str, str], on_ready: Callable[[bool], None]) -> int:
-        """The exit status after a signal. Anything else is a Failure. Either way, no process is left.
+        """Returns the exit status after a signal, and raises Failure after any other end. No process is left.
 
-        `on_ready` is told whether the canaries could prove the server.
+        `on_ready` is told whether the server passed the canaries, or refused them all.
         """
         with (
             handling_signals(self._signals.append, signal.SIGQUIT),
@@ -75,7 +81,7 @@ class Attempt:
         ):
             try:
                 self._await("start", self._deadlines.start, self._client.is_up)
-                on_ready(self._prove())
+                on_ready(self._send_canaries())
                 self._watch()
                 return self._end_of_drain()
             except _Stopped:
@@ -88,7 +94,7 @@ class Attempt:
                     return 128 + self._signals[0]
                 raise
             finally:
-                self._client.close()
+                self._client.http.close()
 
     def _await(self, what: str, seconds: float, done: Callable[[], bool]) -> None:
         deadline = time.monotonic() + seconds
@@ -105,17 +111,17 @@ class Attempt:
                 raise Failure(f"The server hangs: its {what} did not end within {seconds:g} s.", hung=True)
             time.sleep(_TICK_SECONDS)
 
-    def _prove(self) -> bool:
-        """False if the model is unknown to us, and takes no form of request that we know."""
+    def _send_canaries(self) -> bool:
+        """Returns False if we do not know the model, and it refuses every kind of request that we try."""
         model = self._find_model()
         for first, *others in [list(canary.requests(model))] if model else canary.guesses():
             try:
                 self._send(first, 3 * self._deadlines.canary, may_be_refused=model is None)
-            except canary.Refused as error:
-                logger.info("This model needs another form of request: %s.", error)
+            except Refused as error:
+                logger.info("This model needs another kind of request. %s", error)
                 continue
             for each in others:
-                with suppress(canary.Refused):  # an unknown model may not stream
+                with suppress(Refused):  # an unknown model may not stream
                     self._send(each, self._deadlines.canary, may_be_refused=model is None)
             return True
         logger.warning("npu-tts does not know this model, and it refused each canary. Send it a request of your own.")
@@ -123,29 +129,37 @@ class Attempt:
 
     def _send(self, request: canary.Canary, seconds: float, may_be_refused: bool) -> None:
         for tries_left in reversed(range(_TRIES)):
-            reply, started = _in_background(self._client.speak, request), time.monotonic()
+            reply, started = _in_background(self._checker.check, request), time.monotonic()
             self._await(f"{request.name} request", seconds, reply.done)
             try:
                 logger.info(
                     "Canary %s: %d samples in %.1f s.", request.name, reply.result(), time.monotonic() - started
                 )
                 return
-            except SynthesisError as error:
-                if isinstance(error, canary.Refused) and may_be_refused:
+            except (SynthesisError, Refused) as error:
+                if may_be_refused and isinstance(error, Refused) and error.status in _UNSUITABLE:
                     raise
                 if not isinstance(error, canary.Endless) or (request.must_end and not tries_left):
-                    raise Failure(f"The {request.name} request failed: {error}. The server's log is above.") from None
-                logger.info("Canary %s: %s.", request.name, error)
+                    raise Failure(f"The {request.name} request failed: {error} (see the server's log above)") from None
+                logger.info("Canary %s: %s", request.name, error)
             if not request.must_end:
                 return
-            request = replace(request, body=request.body | {"seed": tries_left})  # the config may fix one
+            request = replace(request, body=request.body | {"seed": tries_left})  # the config may fix the seed
+
+    def _health(self) -> httpx.Response:
+        """Asks until an answer comes. The caller sets the deadline."""
+        while True:
+            try:
+                return self._client.http.get("/health")
+            except httpx.HTTPError:
+                time.sleep(1)
 
     def _watch(self) -> None:
-        """Returns if someone else has told the server to stop. Its API outlives a stage that is dead or hung."""
+        """Polls /health, since the API keeps running when a stage dies. Returns if someone else stops the server."""
         while True:
             due = time.monotonic() + _HEALTH_SECONDS
             self._await("service", 2 * _HEALTH_SECONDS, lambda due=due: time.monotonic() > due)  # type: ignore[misc]
-            reply = _in_background(self._client.health)
+            reply = _in_background(self._health)
             self._await("answer to /health", min(_SILENCE_SECONDS, self._deadlines.canary), reply.done)
             if (health := reply.result()).status_code < 500:
                 continue
@@ -189,7 +203,7 @@ def _abort_with_stacks(server: Child) -> None:
 
 
 def _in_background(function: Callable[..., T], *args: Any) -> "Future[T]":
-    """In a daemon thread, which cannot hold up our exit."""
+    """Calls `function` in a daemon thread. Unlike a ThreadPoolExecutor's thread, that cannot delay our exit."""
     future: Future[T] = Future()
 
     def call() -> None:

@@ -150,7 +150,7 @@ WITH_VALUES = """
 import json, sys
 from pathlib import Path
 from benchmarks import contenders, worker
-speak = contenders.makers(Path(sys.argv[1]), "npu", "bfloat16")
+speak = contenders.reference(Path(sys.argv[1]), "npu", "bfloat16")
 print(json.dumps([worker._timed(speak, frames) for frames in (2, 2, 5)][1:]))
 """
 
@@ -185,7 +185,7 @@ def test_the_compiled_path_is_never_timed_uncompiled(checkpoint, monkeypatch):
         for name in ("pick_runtime_dtype", "resolve_runtime_device"):
             monkeypatch.setattr(module, name, getattr(module, name))
     with pytest.raises(RuntimeError, match="did not compile"):
-        contenders.makers_compiled(checkpoint("voxcpm-0.5b"), "cpu", "float32")
+        contenders.reference_compiled(checkpoint("voxcpm-0.5b"), "cpu", "float32")
 
 
 @pytest.mark.slow

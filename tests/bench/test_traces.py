@@ -42,8 +42,8 @@ def test_median_p95_and_continuity():
     script = Script(1, 40)
     for number in range(1, 41):
         trace = script.at(100 * number).send()
-        script.at(100 * number + number).hear(trace, 1)
-        script.at(100 * number + number + (1.2 if number > 30 else 1.05)).hear(trace, 1)
+        script.at(100 * number + number).receive(trace, 1)
+        script.at(100 * number + number + (1.2 if number > 30 else 1.05)).receive(trace, 1)
         script.load.end(trace)
     figures = script.load.figures()
     assert figures["first_packet_s"] == {"median": 20.5, "p95": 38, "max": 40}
@@ -53,14 +53,14 @@ def test_median_p95_and_continuity():
 def test_later_requests_keep_the_load_on_and_count_only_as_throughput():
     script = Script(2, 2)
     quick, slow = script.load.send(), script.load.send()
-    script.at(1).hear(quick, 2)
+    script.at(1).receive(quick, 2)
     script.load.end(quick)
     later = script.load.send()
-    script.at(3).hear(later, 6)
+    script.at(3).receive(later, 6)
     assert not script.load.done
-    script.at(4).hear(slow, 4)
+    script.at(4).receive(slow, 4)
     script.load.end(slow)
-    script.at(5).hear(later, 100)
+    script.at(5).receive(later, 100)
     figures = script.load.figures()
     assert script.load.done
     assert [(row["index"], row["rtf"]) for row in figures["requests"]] == [(0, 0.5), (1, 1)]
@@ -70,8 +70,8 @@ def test_later_requests_keep_the_load_on_and_count_only_as_throughput():
 def test_a_failed_or_empty_reply_adds_no_audio_and_no_time():
     script = Script(2, 2)
     broken, empty = script.load.send(), script.load.send()
-    script.at(1).hear(broken, 5)
-    script.load.hear(empty, 0)
+    script.at(1).receive(broken, 5)
+    script.load.receive(empty, 0)
     script.load.end(broken, "NaN")
     script.load.end(empty)
     figures = script.load.figures()

@@ -1,17 +1,13 @@
 """`profile record --url` against the real vLLM-Omni, on torch_npu's profiler. The dry run has no device events."""
 
-import base64
 import json
-import struct
-import threading
-from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 import yaml
 
 from npu_tts import InputError, NpuTtsError
 from npu_tts.profiler.recorders import server as recorder
+from tests.bench.mock_server import mock_server
 from tests.profiler.helpers import warned
 from tests.serving.server import serve
 from tests.support import NPU_TTS, ROOT, run
@@ -39,52 +35,35 @@ def test_record_a_running_server(checkpoint, tmp_path, monkeypatch):
         refused = run(*record, "--voice", "bob", "-o", tmp_path / "no", check=False)
         assert refused.returncode == 2
         assert "bob" in refused.stderr
-        monkeypatch.setattr(recorder, "PATIENCE", 0)
+        monkeypatch.setattr(recorder, "CAPTURE_SECONDS", 0)
         with pytest.raises(NpuTtsError, match="has a stage 3"):
-            recorder.record(recorder.Server(url), {"input": "Hi", "max_new_tokens": 1}, 3, raw, tmp_path, 0)
-
-
-@contextmanager
-def mock_server(statuses, body=""):
-    """Answers each route with its status, or 404. Yields a client and the routes called."""
-    called = []
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            self.rfile.read(int(self.headers["Content-Length"]))
-            called.append(self.path)
-            self.send_response(statuses.get(self.path, 404))
-            self.end_headers()
-            self.wfile.write(body.encode())
-
-    with HTTPServer(("127.0.0.1", 0), Handler) as httpd:
-        threading.Thread(target=httpd.serve_forever, args=(0.01,)).start()
-        try:
-            yield recorder.Server(f"http://127.0.0.1:{httpd.server_port}/v1/"), called
-        finally:
-            httpd.shutdown()
+            recorder.record(recorder.connect(url), {"input": "Hi", "max_new_tokens": 1}, 3, raw, tmp_path, 0)
 
 
 def test_a_server_without_the_routes_is_told_how_to_get_them():
-    with mock_server({}) as (server, _), pytest.raises(InputError, match="profiler_config"), server.profiling(0):
+    with (
+        mock_server(lambda reply: reply.whole(404, b"")) as server,
+        pytest.raises(InputError, match="profiler_config"),
+        recorder.profiling(recorder.connect(server.url), 0),
+    ):
         pass
 
 
 @pytest.mark.parametrize(("last", "error"), [("done", None), ("error", "failed during"), ("delta", "broke off")])
 def test_a_speech_is_whole_only_with_its_last_event(last, error):
-    wav = b"RIFF".ljust(28) + struct.pack("<I", 48000) + bytes(12 + 24000)
-    events = [{"type": "speech.audio.delta", "audio": base64.b64encode(wav).decode()}, {"type": f"speech.audio.{last}"}]
-    body = "".join(f"data: {json.dumps(event)}\n\n" for event in events)
-    with mock_server({"/v1/audio/speech": 200}, body) as (server, _):
+    with mock_server(lambda reply: reply.speak((0, 0.5), last=last)) as server:
+        packets = recorder.connect(f"{server.url}/v1/").stream({})
         if error:
             with pytest.raises(NpuTtsError, match=error):
-                list(server.speak({}))
+                list(packets)
         else:
-            assert sum(server.speak({})) == 0.5
+            assert sum(packets) == 0.5
 
 
 def test_a_failed_request_still_stops_the_profiler():
     statuses = {"/start_profile": 200, "/v1/audio/speech": 500, "/stop_profile": 200}
-    with mock_server(statuses) as (server, called), pytest.raises(NpuTtsError, match="500"), server.profiling(0):
-        list(server.speak({}))
-    assert called == list(statuses)
+    with mock_server(lambda reply: reply.whole(statuses[reply.path], b"")) as server:
+        client = recorder.connect(server.url)
+        with pytest.raises(NpuTtsError, match="500"), recorder.profiling(client, 0):
+            list(client.stream({}))
+    assert [path for path, *_ in server.requests] == list(statuses)

@@ -41,7 +41,7 @@ def wait(what, seconds, done):
         time.sleep(0.005)
 
 
-def prove(answer):
+def send_canaries(answer):
     """`answer` is given each request's number and body. Returns the bodies."""
     bodies = []
 
@@ -51,32 +51,32 @@ def prove(answer):
         return answer(len(bodies), bodies[-1]) or whole
 
     attempt = Attempt(lambda: models.find("VoxCPM2"), endpoint_of({}), Deadlines())
-    attempt._client._http = httpx.Client(base_url="http://server", transport=httpx.MockTransport(handle))
+    attempt._client.http = httpx.Client(base_url="http://server", transport=httpx.MockTransport(handle))
     attempt._await = wait
-    assert attempt._prove()
+    assert attempt._send_canaries()
     return bodies
 
 
 @pytest.mark.parametrize("how", ENDLESS)
 def test_a_model_that_never_stops_fails(how):
     with pytest.raises(Failure, match="The warm-up request failed"):
-        prove(lambda number, body: ENDLESS[how]())
+        send_canaries(lambda number, body: ENDLESS[how]())
 
 
 def test_a_stream_that_never_stops_fails():
-    with pytest.raises(Failure, match="The streamed request failed: its stream broke off"):
-        prove(lambda number, body: body.get("stream") and httpx.Response(200, content=broken_stream()))
+    with pytest.raises(Failure, match="The streamed request failed: The stream broke off"):
+        send_canaries(lambda number, body: body.get("stream") and httpx.Response(200, content=broken_stream()))
 
 
 @pytest.mark.parametrize("how", ENDLESS)
 def test_one_runaway_or_one_after_the_hum_is_no_failure(how):
-    bodies = prove(lambda number, body: (number == 1 or "ref_text" in body) and ENDLESS[how]())
+    bodies = send_canaries(lambda number, body: (number == 1 or "ref_text" in body) and ENDLESS[how]())
     assert ["seed" in body for body in bodies] == [False, True, False, False, False, False]
 
 
 def test_another_error_gets_no_second_try():
     with pytest.raises(Failure, match="NaN"):
-        prove(lambda number, body: number == 1 and httpx.Response(500, text="The model produced NaN"))
+        send_canaries(lambda number, body: number == 1 and httpx.Response(500, text="The model produced NaN"))
 
 
 @pytest.mark.parametrize("name", ["customvoice", "voxcpm2", "spark-tts"])

@@ -34,7 +34,7 @@ def test_a_model_that_never_stops_is_ready_on_neither_pipeline(checkpoint, tmp_p
     status, log = supervise(checkpoint("customvoice", frames=0), tmp_path, *args)
     ours, _, stock = log.partition("Trying once more")
     assert status == 1 and "\nready" not in log, log[-6000:]
-    assert "The warm-up request failed: the model does not stop" in ours, ours[-6000:]
+    assert "The warm-up request failed" in ours and "the model does not stop" in ours, ours[-6000:]
     assert "Error parsing config" not in ours  # of the tokenizer's stub
     assert "on the stock pipeline" in stock and "the model does not stop" in stock, stock[-6000:]
 

@@ -131,9 +131,9 @@ def test_upstreams_file_for_high_concurrency_selects_throughput_unless_a_profile
         ("no start", "its start did not end within 4 s"),
         ("hang", "its streamed request did not end within 2 s"),
         ("crash", "warm-up request"),
-        ("silent", "its audio is silent"),
-        ("empty", "it got only 0 samples"),
-        ("second clip", "The cloning, 3.2 s clip request failed: it was answered with 500: 'AICore fault'"),
+        ("silent", "Its audio is silent"),
+        ("empty", "It got only 0 samples"),
+        ("second clip", "The cloning, 3.2 s clip request failed: The server answered 500: AICore fault"),
     ],
 )
 def test_a_failure_is_shown_and_the_safe_profile_takes_over(serve, fault, said):
@@ -160,7 +160,7 @@ def test_a_failure_is_shown_and_the_safe_profile_takes_over(serve, fault, said):
     [
         ("crash:latency,safe", [], 2, 1, "The safe profile failed too"),
         ("endless:latency,safe", [], 2, 1, "the model does not stop"),
-        ("needs more:latency", ["--no-fallback"], 1, 1, "answered with 400"),
+        ("needs more:latency", ["--no-fallback"], 1, 1, "answered 400"),
         ("", ["--shutdown-timeout", "soon"], 0, 2, "a whole number of seconds"),
         ("silent:safe", ["--profile", "safe"], 1, 1, "silent"),
         ("silent:latency", ["--no-fallback"], 1, 1, "silent"),
