@@ -18,18 +18,18 @@ from rich.progress import MofNCompleteColumn, Progress
 from npu_tts.bench import plot, result, sweep, text
 from npu_tts.bench.traces import AUDIBLE_GAP, Json
 from npu_tts.bench.work import TEXTS, Source, Work, texts_for
+from npu_tts.cli import flags
 from npu_tts.errors import InputError, SynthesisError
+from npu_tts.options import OPTIONS
 from npu_tts.platform import outputs
 from npu_tts.platform.host import hide_unusable_torch_npu
 
 logger = logging.getLogger(__name__)
 
-_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _OUTPUT = click.Path(dir_okay=False, path_type=Path)
 _STREAMS: click.ParamType = click.IntRange(1, sweep.MAX_STREAMS)
-_REQUEST = ("voice", "language", "instruct", "ref_audio", "ref_text", "max_frames")
-_LOAD = ("device", "dtype", "batch_size", "max_length", "chunk_frames", "flow_steps", "lora")  # for `load`
-_ENGINE = (*_LOAD, "eager", "no_fused", "no_triton", "int8", "nz", "baseline")
+_REQUEST = (*flags.VOICE, "max_frames")
+_ENGINE = (*OPTIONS, "baseline")
 _SERVER = ("api_key", "body", "timeout")
 
 Runs = Iterator[tuple[str, Work, Json]]
@@ -65,36 +65,21 @@ def _json_object(ctx: click.Context, param: click.Parameter, value: str | None) 
 @click.option("--warmup", type=click.IntRange(0), default=1, help="Unmeasured requests a stream, before each load.")
 @click.option("--max-first-packet", default=800.0, callback=_positive, help="Real time: p95 of first packet, in ms.")
 @click.option("--max-gap", default=1000 * AUDIBLE_GAP, callback=_positive, help="Real time: p95 of gaps, in ms.")
-@click.option("--input-file", type=_FILE, help="One text a line. [default: eight sentences, English and Chinese]")
-@click.option("--encoding", help="Of --input-file. [default: by its byte order mark, or UTF-8]")
-@click.option("--voice", help="As for speak, like the next five.")
-@click.option("--language")
-@click.option("--instruct")
-@click.option("--ref-audio", type=_FILE)
-@click.option("--ref-text")
-@click.option("--max-frames", type=click.IntRange(1))
+@click.option("--input-file", type=flags.FILE, help="One text a line. [default: eight sentences, English and Chinese]")
+@flags.encoding_flag
+@flags.voice_flags
+@click.option("--max-frames", type=click.IntRange(1), help="Stop each request after this many frames.")
 @click.option("--seed", type=int, help="Of each load's first request. [default: 0; none is sent to a server]")
 @click.option("--baseline", is_flag=True, help="Then do the same work eagerly and unfused.")
-@click.option("--batch-size", type=int, help="The engine's slots. [default: the most streams]")
-@click.option("--max-length", default=1024, help="Positions in a slot.")
-@click.option("--chunk-frames", default=8, help="Frames between two waits for the device.")
-@click.option("--lora", metavar="PATH", help="As for speak, like the next eight.")
-@click.option("--flow-steps", type=int)
-@click.option("--dtype")
-@click.option("--device")
-@click.option("--eager", is_flag=True)
-@click.option("--no-fused", is_flag=True)
-@click.option("--no-triton", is_flag=True)
-@click.option("--int8", is_flag=True)
-@click.option("--nz/--no-nz", default=None)
-@click.option("--api-key", envvar="NPU_TTS_API_KEY", show_envvar=True, help="For --url.")
+@flags.start_flags(defaults={"batch_size": "the most streams", "max_length": 1024})
+@flags.api_key_flag
 @click.option("--body", callback=_json_object, help="For --url: further fields of each request, as a JSON object.")
 @click.option("--timeout", default=120.0, callback=_positive, help="For --url: seconds to wait for any packet.")
 @click.option("--label", help="A note to keep with the result.")
 @click.option("-o", "--output", type=_OUTPUT, help="Write the result here as JSON, after each load.")
 @click.option("--json", "as_json", is_flag=True, help="Print that JSON in place of the table.")
 @click.option("--plot", "picture", type=_OUTPUT, help="Draw the result: a .png, .svg or .pdf file.")
-@click.option("--force", is_flag=True, help=outputs.FORCE_HELP)
+@flags.force_flag
 def bench(
     model: str | None,
     url: str | None,
@@ -141,11 +126,9 @@ def _check_usage(model: str | None, url: str | None, options: Json) -> None:
         raise click.UsageError("Give a MODEL to load, or the --url of a server.")
     if options["concurrency"] and options["max_streams"]:
         raise click.UsageError("--max-streams bounds a search, and --concurrency replaces the search. Give one.")
-    source, typed = click.get_current_context().get_parameter_source, click.core.ParameterSource.COMMANDLINE
-    for name in _SERVER if url is None else _ENGINE:
-        if source(name) is typed:
-            reason = "needs --url" if url is None else "is for the embedded engine. A server is set up as it starts"
-            raise click.UsageError(f"--{name.replace('_', '-')} {reason}.")
+    for name in flags.typed(_SERVER if url is None else _ENGINE):
+        reason = "needs --url" if url is None else "is for the embedded engine. A server is set up as it starts"
+        raise click.UsageError(f"{flags.flag_of(name)} {reason}.")
 
 
 def _check_outputs(output: Path | None, picture: Path | None, inputs: tuple[Path | None, ...]) -> None:
@@ -210,11 +193,9 @@ def _embedded(model: str, work: Work, plan: sweep.SweepSettings, options: Json) 
     from npu_tts.models import Request
 
     setup: Json = {"batch_size": plan.max_streams, "trial": Request.of("Trial", **work.settings)}
-    setup |= {name: options[name] for name in _LOAD if options[name] is not None}
-    paths = {"graphs": not options["eager"], "fused": not options["no_fused"], "triton": not options["no_triton"]}
-    setups: dict[str, Json] = {"engine": setup | paths | {name: options[name] for name in ("int8", "nz")}}
+    setups = {"engine": setup | flags.take(dict(options), OPTIONS)}
     if options["baseline"]:
-        setups["baseline"] = setup | {"graphs": False, "fused": False}
+        setups["baseline"] = setups["engine"] | {"graphs": False, "fused": False, "int8": False, "nz": None}
     for name, chosen in setups.items():
         yield from _measure(name, Embedded(load(model, **chosen), work), plan, {"model": model})
         gc.collect()  # an engine and its graphs refer to each other, and the next needs their memory

@@ -46,7 +46,7 @@ def record_model(
     model: str, text: str, settings: dict[str, Any], options: dict[str, Any], output: Path, warm_up: int
 ) -> Path:
     """`settings` are the request's, and `options` are `load`'s."""
-    request, split = Request.of(text, **settings), options.pop("stage_graphs")
+    request, split = Request.of(text, **settings), options.pop("stage_graphs", False)
     synthesizer = load(model, trial=request, **options)
     run = Run(cold_start={**synthesizer.engine.cold_start})
     if split and _frame_graphs(synthesizer):

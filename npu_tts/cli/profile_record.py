@@ -9,34 +9,19 @@ from pathlib import Path
 from typing import Any
 
 import click
-from click.core import ParameterSource
 
+from npu_tts.cli import flags
+from npu_tts.options import OPTIONS
 from npu_tts.platform.host import hide_unusable_torch_npu
 from npu_tts.profiler.recorders import msprof, new_folder
 
 TEXT = "The quick brown fox jumps over the lazy dog, and then it runs all the way back home before the rain begins."
-_REQUEST = ("voice", "language", "instruct", "ref_audio", "ref_text", "seed", "max_frames")
-_ENGINE = (
-    "stage_graphs",
-    "batch_size",
-    "chunk_frames",
-    "max_length",
-    "flow_steps",
-    "lora",
-    "dtype",
-    "device",
-    "eager",
-    "no_fused",
-    "no_triton",
-    "int8",
-    "nz",
-)
+_REQUEST = (*flags.VOICE, "seed", "max_frames")
 _TAKES = {
-    "a MODEL": ("warm_up", *_REQUEST, *_ENGINE),
-    "--url": ("url", "server_dir", "stage", "api_key", "warm_up", *_REQUEST),
+    "a MODEL": ("warmup", *_REQUEST, *OPTIONS),
+    "--url": ("url", "server_dir", "stage", "api_key", "warmup", *_REQUEST),
     "a command": ("delay", "duration"),
 }
-_SWITCHES = {"graphs": "eager", "fused": "no_fused", "triton": "no_triton"}
 _SERVER_FIELDS = {"instruct": "instructions", "max_frames": "max_new_tokens"}
 _FROM_ONE = click.IntRange(min=1)
 _OPTIONS = (
@@ -45,30 +30,16 @@ _OPTIONS = (
     click.option(
         "--max-frames", "--frames", type=click.IntRange(1, 2000), default=31, show_default=True, help="To record."
     ),
-    click.option("--warm-up", type=click.IntRange(min=0), default=1, show_default=True, help="Requests to run first."),
-    click.option(
-        "--stage-graphs", is_flag=True, help="One graph per stage, and what that costs. Loads the model twice."
-    ),
-    *(click.option(f"--{name}", help="As in speak.") for name in ("voice", "language", "instruct", "ref-text")),
-    click.option("--ref-audio", type=click.Path(exists=True, dir_okay=False, path_type=Path), help="As in speak."),
+    click.option("--warmup", type=click.IntRange(min=0), default=1, show_default=True, help="Requests to run first."),
+    flags.voice_flags,
     click.option("--seed", type=int, default=0, show_default=True),
-    click.option("--batch-size", type=_FROM_ONE, default=1, show_default=True, help="Copies of the request at once."),
-    click.option("--chunk-frames", type=int, default=8, show_default=True, help="Frames between two waits."),
-    click.option("--max-length", type=int, default=4096, show_default=True, help="As in speak."),
-    click.option("--flow-steps", type=int, help="As in speak."),
-    click.option("--lora", metavar="PATH", help="As in speak."),
-    *(click.option(f"--{name}", help="As in speak.") for name in ("dtype", "device")),
-    *(
-        click.option(f"--{name}", is_flag=True, help="As in speak.")
-        for name in ("eager", "no-fused", "no-triton", "int8")
-    ),
-    click.option("--nz/--no-nz", default=None, help="As in speak."),
+    flags.start_flags(defaults={"batch_size": 1}),
     click.option("--url", help="A vLLM-Omni server whose stage has a profiler_config."),
     click.option(
         "--server-dir", type=click.Path(file_okay=False, path_type=Path), help="Its torch_profiler_dir, from here."
     ),
     click.option("--stage", type=click.IntRange(min=0), default=0, show_default=True, help="The server's stage."),
-    click.option("--api-key", envvar="VLLM_API_KEY", help="Of the server. [default: VLLM_API_KEY]"),
+    flags.api_key_flag,
     click.option("--delay", type=_FROM_ONE, help="Under msprof: seconds of start-up and warm-up to skip."),
     click.option(
         "--duration", type=_FROM_ONE, help="Under msprof: seconds to record. [default: 5 with --delay, or all]"
@@ -96,11 +67,8 @@ def _way(words: tuple[str, ...], command: list[str], given: dict[str, Any]) -> s
     way = "a command" if command else "--url" if given["url"] else "a MODEL"
     if len(words) not in {"a command": (0,), "--url": (0, 1), "a MODEL": (1, 2)}[way]:
         raise click.UsageError("Give MODEL [TEXT], or --url URL [TEXT], or -- COMMAND. Quote a text that has spaces.")
-    source = click.get_current_context().get_parameter_source
-    if idle := [name for name in given if source(name) is ParameterSource.COMMANDLINE and name not in _TAKES[way]]:
-        raise click.UsageError(
-            f"--{idle[0].replace('_', '-')} does nothing with {way}. docs/profiling.md says what does."
-        )
+    if unused := flags.typed(name for name in given if name not in _TAKES[way]):
+        raise click.UsageError(f"{flags.flag_of(unused[0])} does nothing with {way}. docs/profiling.md says what does.")
     if way == "--url" and not (given["server_dir"] and given["server_dir"].is_dir()):
         raise click.UsageError("--url needs --server-dir: the stage's torch_profiler_dir, as this host sees it.")
     return way
@@ -114,7 +82,7 @@ def _from_server(text: str, output: Path, settings: dict[str, Any], given: dict[
         kind = mimetypes.guess_type(clip)[0] or "audio/wav"
         request["ref_audio"] = f"data:{kind};base64,{base64.b64encode(clip.read_bytes()).decode()}"
     target = server.Server(given["url"], given["api_key"])
-    return server.record(target, request, given["stage"], given["server_dir"], output, given["warm_up"])
+    return server.record(target, request, given["stage"], given["server_dir"], output, given["warmup"])
 
 
 def record(words: tuple[str, ...], command: list[str], output: Path | None, **given: Any) -> list[Path]:
@@ -130,9 +98,8 @@ def record(words: tuple[str, ...], command: list[str], output: Path | None, **gi
         hide_unusable_torch_npu()
         from npu_tts.cli.profile_model import record_model
 
-        engine = {name: given[name] for name in _ENGINE if given[name] is not None}
-        engine |= {name: not engine.pop(flag) for name, flag in _SWITCHES.items()}
-        return [record_model(words[0], (*words, TEXT)[1], settings, engine, output, given["warm_up"])]
+        engine = flags.take(given, OPTIONS)
+        return [record_model(words[0], (*words, TEXT)[1], settings, engine, output, given["warmup"])]
     finally:
         with suppress(OSError):  # only a failure leaves it empty
             output.rmdir()

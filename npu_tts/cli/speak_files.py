@@ -9,6 +9,7 @@ from typing import Any
 
 from npu_tts.engine.audio import MAX_CLIP_BYTES, format_of, was_written_for
 from npu_tts.errors import InputError
+from npu_tts.options import OPTIONS, Options
 from npu_tts.platform import outputs
 
 logger = logging.getLogger(__name__)
@@ -19,7 +20,7 @@ _SAMPLED_BYTES, _PLACES = 1 << 16, 16
 
 
 def _fingerprint(file: Path) -> str:
-    """Of samples of its content, since weights are too large to read twice."""
+    """Hashes only samples of the content, since weights are too large to read twice."""
     size = file.stat().st_size
     digest = hashlib.sha256(str(size).encode())
     with file.open("rb") as content:
@@ -42,13 +43,14 @@ class Files:
     """Each file is stamped with its request: the text, and all else that is meant to change the audio."""
 
     def __init__(
-        self, model: str, lora: str | None, settings: dict[str, Any], input_file: Path | None, force: bool
+        self, model: str, options: Options, settings: dict[str, Any], input_file: Path | None, force: bool
     ) -> None:
         clip = settings.get("ref_audio")
-        heard = clip and clip.is_file() and clip.stat().st_size <= MAX_CLIP_BYTES  # any other is refused later
-        voice = {"ref_audio": hashlib.sha256(clip.read_bytes()).hexdigest()} if clip and heard else {}
-        self._job = outputs.stamp(_identity(model), _identity(lora), settings | voice)
-        self._inputs, self._force = (clip, input_file, model, f"{model}.json", lora), force
+        readable = clip and clip.is_file() and clip.stat().st_size <= MAX_CLIP_BYTES  # any other is refused later
+        voice = {"ref_audio": hashlib.sha256(clip.read_bytes()).hexdigest()} if clip and readable else {}
+        chosen = {name: getattr(options, name) for name, option in OPTIONS.items() if option.changes_audio}
+        self._job = outputs.stamp(_identity(model), _identity(options.lora), settings | voice, chosen)
+        self._inputs, self._force = (clip, input_file, model, f"{model}.json", options.lora), force
 
     def request(self, text: str) -> str:
         return outputs.stamp(self._job, text)
@@ -66,7 +68,7 @@ class Files:
         _check_writable(path.parent)
 
     def numbered(self, folder: Path, count: int) -> list[Path]:
-        """The n-th text belongs in n.wav. Other numbered files would pass for a part of this job."""
+        """The n-th text belongs in n.wav. Other numbered files could be mistaken for a part of this job."""
         if folder.exists() and not folder.is_dir():
             raise InputError(f"-o needs a folder here, and {folder} is not one.")
         _check_writable(folder)

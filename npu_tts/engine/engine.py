@@ -1,11 +1,11 @@
-"""Continuous batching: requests wait for a slot, share each step, and leave when they end."""
+"""The scheduler, for every model: requests wait for a slot, share each step, and leave when they end."""
 
 import logging
+import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Collection, Generator, Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,60 +15,51 @@ import torch
 from npu_tts.engine.device import on_device
 from npu_tts.engine.job import Job
 from npu_tts.engine.parts import Script
-from npu_tts.engine.sizes import check_sizes, plan_graphs
-from npu_tts.engine.steps import BetweenSteps, survive
 from npu_tts.engine.summary import describe, setup
-from npu_tts.errors import InputError
-from npu_tts.models import Chunk, Prompt, family_of
+from npu_tts.errors import InputError, SynthesisError
+from npu_tts.graph import Buckets, GraphPool
+from npu_tts.models import Chunk, Family, Prompt
 from npu_tts.ops import Target
+from npu_tts.options import Options
 from npu_tts.tracing import ranges
 
 logger = logging.getLogger(__name__)
 
+_LENGTH_STEP = 256  # a slot's capacity is a multiple of this
+
 
 class Engine:
-    """Everything is allocated and captured here, at start-up. One thread at a time may use an engine."""
+    """Everything is allocated and captured here, at start-up. Threads may share an engine, and so its steps."""
 
-    def __init__(
-        self,
-        folder: Path,
-        target: Target,
-        *,
-        slots: int,
-        max_length: int,
-        chunk_frames: int = 8,
-        graphs: bool = True,
-        stage_graphs: bool = False,
-        **options: Any,
-    ) -> None:
-        """`options` are the model's own start-up settings."""
+    def __init__(self, family: Family, folder: Path, target: Target, options: Options) -> None:
         started = time.perf_counter()
-        check_sizes(slots, max_length, chunk_frames)
-        self.family, self.target = family_of(folder), target
-        if unknown := options.keys() - set(self.family.decoder_options):
-            raise InputError(f"{self.family.title} has no start-up option {', '.join(sorted(unknown))}.")
-        self.pool, self.buckets = plan_graphs(target, slots, max_length, chunk_frames, graphs, stage_graphs)
+        self.family, self.target, self._model_options = family, target, options.for_model
+        if unknown := self._model_options.keys() - set(family.decoder_options):
+            raise InputError(f"{family.title} has no start-up option {', '.join(sorted(unknown))}.")
+        self.pool = GraphPool(target.device, None if options.graphs else 0, options.stage_graphs, target.policy)
+        capacity = -(-options.max_length // _LENGTH_STEP) * _LENGTH_STEP
+        self.buckets = Buckets.plan(options.batch_size, capacity, options.chunk_frames, self.pool.limit)
         self._waiting: deque[Job] = deque()
         self._running: dict[int, Job] = {}
-        self._between = BetweenSteps()
-        with on_device(self.target.device):
-            self._decoder = self.family.decoder(folder, target, self.pool, self.buckets, **options)
-        self.sample_rate, self.frame_samples = self._decoder.sample_rate, self._decoder.frame_samples
-        self.has_token_loop, self.prompt_stage = self._decoder.has_token_loop, self._decoder.prompt_stage
-        self._options, self._introduced = options, False
-        # Seconds by phase. A phase that is left out did not run.
-        self.cold_start = self.pool.phases(time.perf_counter() - started)
+        self._cancelled: deque[Job] = deque()  # these leave when the step under way is over
+        self._lock, self._in_step, self._facts_recorded = threading.RLock(), False, False
+        with on_device(target.device):
+            self._decoder = decoder = family.decoder(folder, target, self.pool, self.buckets, **self._model_options)
+        self.title, self.sample_rate = decoder.title or family.title, decoder.sample_rate
+        self.frame_samples, self.has_token_loop = decoder.frame_samples, decoder.has_token_loop
+        self.prompt_stage = decoder.prompt_stage
+        self.cold_start = self.pool.phases(time.perf_counter() - started)  # seconds, for each phase that ran
         logger.info("%s", self.describe())
 
     def describe(self) -> str:
-        """Which operator forms and graphs are in use, and why any is not."""
-        return describe(self.family.title, self.target, self.pool, self.buckets)
+        """Which operator implementations and graphs are in use, and the reason for each that is not."""
+        return describe(self.title, self.target, self.pool, self.buckets)
 
     def facts(self) -> dict[str, Any]:
         """What a recording says about this engine, as JSON values."""
         return {
-            "model": self.family.title,
-            "options": self._options,
+            "model": self.title,
+            "options": self._model_options,
             "sample_rate": self.sample_rate,
             "weight_bytes": self._decoder.weight_bytes,
             "cold_start": self.cold_start,
@@ -85,29 +76,68 @@ class Engine:
         script = prompt if isinstance(prompt, Script) else Script(prompt.split())
         for each in script.prompts:
             each.check_fits(self.buckets.capacity)
-        self._introduced = False  # a new recording may have begun since the last step
-        self._waiting.append(job := Job(script, first_chunk, self.buckets.capacity))
+        with self._lock:
+            self._facts_recorded = False  # a new recording may have begun since the last step
+            self._waiting.append(job := Job(script, first_chunk, self.buckets.capacity))
         return job
 
-    def cancel(self, job: Job) -> None:
-        """Free the job's slot or place in the queue, between steps. A finished job is left as it is."""
-        self._between.run(partial(self._cancel, job))
+    def cancel(self, *jobs: Job) -> None:
+        """Free each job's slot or place in the queue. A finished job is left as it is."""
+        with self._stepping():
+            self._cancelled += jobs
 
-    def _cancel(self, job: Job) -> None:
-        if job.finish is None:
-            with on_device(self.target.device):
-                self._end(job, "cancelled")
+    def finished(self, jobs: Collection[Job]) -> list[Job]:
+        """Those of `jobs` that have ended. If none has, the engine takes one step first."""
+        with self._lock:
+            if not any(job.finish for job in jobs):
+                self.step()
+            return [job for job in jobs if job.finish]
+
+    def stream(self, job: Job) -> Generator[np.ndarray, None, None]:
+        """Steps the engine for each next chunk of `job`. Closing the iterator cancels the job."""
+        try:
+            ended = False
+            while not ended:
+                with self._lock:
+                    if not job.chunks and not job.finish:
+                        self.step()
+                    ended = bool(job.finish)
+                while job.chunks:
+                    yield job.chunks.popleft()
+        finally:
+            self.cancel(job)
+        if job.error:
+            raise SynthesisError(job.error)
+
+    @contextmanager
+    def _stepping(self) -> Iterator[None]:
+        """Holds the lock, and carries out the cancellations when the outermost such block ends.
+
+        The garbage collector may close an abandoned stream at any allocation, on the thread that is in a step and holds
+        the lock. To free that stream's slot at once would shift the rows of the batch.
+        """
+        with self._lock, on_device(self.target.device):
+            nested, self._in_step = self._in_step, True
+            try:
+                yield
+            finally:
+                try:
+                    while self._cancelled and not nested:
+                        if (job := self._cancelled.popleft()).finish is None:
+                            self._end(job, "cancelled")
+                finally:
+                    self._in_step = nested
 
     def step(self) -> None:
-        """Admit whoever fits, then give every running job its next chunk, with one wait for the device."""
-        with self._between.step(), on_device(self.target.device):
+        """Admit the requests that fit, then give every running job its next chunk, with one wait for the device."""
+        with self._stepping():
             self._admit()
             if not self._running:
                 return
             try:
                 frames = self._step_size()
                 chunks = self._decoder.step(frames)
-            except BaseException as error:  # half a step has moved the slots on, so none of them can continue
+            except BaseException as error:  # part of the step has changed the slots, so no job can continue
                 for job in list(self._running.values()):
                     self._end(job, "error", f"The step that this request was part of failed: {error!r}")
                 raise
@@ -134,10 +164,14 @@ class Engine:
         except BaseException as error:
             for job in jobs:
                 self._end(job, "error", f"The prompt could not be read: {error!r}")
-            survive(error, self.target.device)
+            if not isinstance(error, Exception):  # an interrupt
+                raise
+            logger.exception("A prompt could not be read.")
+            device = self.target.device
+            torch.get_device_module(device).synchronize(device)  # this raises again if the device has failed
 
     def _step_size(self) -> int:
-        """All slots move together, at the pace of the stream with the least audio in hand.
+        """All slots move together, by as many frames as suit the stream that has got the least audio so far.
 
         A token loop takes a replay for each frame, so its chunk is rounded down. Without one, a chunk costs about the
         same at any size, and rounding up saves whole steps.
@@ -146,25 +180,28 @@ class Engine:
         jobs = [(slot, decoder.lead(slot), job) for slot, job in self._running.items()]
         wanted = min(lead + job.frames + (job.first_chunk or steady) for _, lead, job in jobs)
         left = max(decoder.frames_left(slot, lead + job.limit - job.frames) for slot, lead, job in jobs)
+        if not decoder.has_vocoder:  # only the vocoder's graphs have fixed chunk sizes
+            return min(wanted, left, steady)
         rounded = buckets.chunk_within(wanted) if decoder.has_token_loop else buckets.chunk_covering(wanted)
         return min(rounded, buckets.chunk_covering(left))
 
     def decode(self, latents: np.ndarray) -> np.ndarray:
-        """The vocoder alone. It borrows a slot, so running jobs are stepped until one is idle."""
-        while len(self._running) == self.buckets.slots:
-            self.step()
-        with self._between.step(), on_device(self.target.device):
-            return self._decoder.decode(self._idle_slot(), latents)
+        """Runs the vocoder alone. It needs a slot, so running jobs are stepped until one is idle."""
+        with self._lock:
+            while len(self._running) == self.buckets.slots:
+                self.step()
+            with self._stepping():
+                return self._decoder.decode(self._idle_slot(), latents)
 
     def _idle_slot(self) -> int:
         return next(slot for slot in range(self.buckets.slots) if slot not in self._running)
 
     def _note_step(self, frames: int, chunks: dict[int, Chunk]) -> None:
-        """A profiler knows nothing of frames or audio unless it is told."""
-        introduced, self._introduced = self._introduced, ranges.recording()
-        if not self._introduced:
+        """Tells a profiler how many frames and how much audio the step made."""
+        recorded, self._facts_recorded = self._facts_recorded, self._decoder.has_vocoder and ranges.recording()
+        if not self._facts_recorded:
             return
-        if not introduced:
+        if not recorded:
             ranges.note("engine", **self.facts())
         jobs = self._running
         samples = sum(
@@ -186,7 +223,7 @@ class Engine:
             logger.warning("A speech of %d frames is too long for its text, so it is made again.", job.pass_frames)
             job.again(again)
             self._requeue(job)
-        elif ended and not job.audible:
+        elif ended and self._decoder.has_vocoder and not job.audible:
             self._end(job, "error", "The model produced no sound. Check that the text has words, or try another seed.")
         elif ended and job.part + 1 == job.parts:
             self._end(job, "stop")
@@ -202,10 +239,10 @@ class Engine:
         if job.limit > job.frames:
             self._requeue(job)
         else:
-            self._end(job, "error", "The first part took the room of this one in its slot. Raise the maximum length.")
+            self._end(job, "error", "The first part left no room for this one in the slot. Raise the maximum length.")
 
     def _requeue(self, job: Job) -> None:
-        """At the head of the queue, so its next pass begins with the next step and a stream has no gap."""
+        """The job goes to the head of the queue, so its next pass begins with the next step and a stream has no gap."""
         self._release(job)
         self._waiting.appendleft(job)
 

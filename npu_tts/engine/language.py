@@ -2,23 +2,27 @@
 
 import os
 import secrets
-import threading
+import time
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from numbers import Integral
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from npu_tts.engine.device import open_target
-from npu_tts.engine.loading import lora_option, open_checked
-from npu_tts.engine.token_loop import TokenJob, TokenLoop
-from npu_tts.errors import InputError, SynthesisError
+from npu_tts.engine.device import with_defaults
+from npu_tts.engine.engine import Engine
+from npu_tts.engine.loading import open_engine
+from npu_tts.engine.spec import EngineSpec
+from npu_tts.errors import InputError
 from npu_tts.layers.sampler import Sampling
 from npu_tts.models.checkpoint import locate
-from npu_tts.models.language import Head, read_config
+from npu_tts.models.language import Head, LanguageConfig, read_config
+from npu_tts.models.language.decoder import LanguageDecoder, TokenPrompt
+from npu_tts.options import Options
 from npu_tts.platform.model_files import ADAPTER_FILES
 
 Tokens = Sequence[int] | Tensor | np.ndarray
@@ -61,63 +65,73 @@ class LanguageModel:
     `repetition_penalty`. The last four default to the checkpoint's, and a temperature of 0 is greedy.
     """
 
-    def __init__(self, loop: TokenLoop, tokens: Sequence[int], own_head: bool) -> None:
-        """`tokens` are what the loop's choices stand for. Under an `own_head` no id of a prompt is one of them."""
-        self.loop, self._tokens = loop, tokens
+    def __init__(self, engine: Engine, config: LanguageConfig, tokens: Sequence[int], own_head: bool) -> None:
+        """`tokens` has the token id of each of the decoder's choices. With an `own_head`, no prompt's id is a choice."""
+        self.loop, self._config, self._tokens = engine, config, tokens
         self._choices = {} if own_head else {token: choice for choice, token in enumerate(tokens)}
-        self._lock = threading.RLock()
 
     def generate(self, prompt: Tokens, **settings: Any) -> Completion:
         """Raises InputError or SynthesisError."""
         return self.generate_many([prompt], **settings)[0]
 
     def generate_many(self, prompts: Iterable[Tokens], **settings: Any) -> list[Completion]:
-        """Each prompt's completion, in order. They may differ in length, and outnumber the batch."""
-        jobs = [self._job(prompt, False, **settings) for prompt in prompts]
+        """Each prompt's completion, in order. They may differ in length, and there may be more of them than slots."""
+        checked = [self._prompt(prompt, **settings) for prompt in prompts]
+        jobs = [self.loop.submit(prompt) for prompt in checked]
         try:
-            with self._lock:
-                for job in jobs:
-                    self.loop.submit(job)
-            return [Completion(list(self._follow(job)), str(job.finish), job.seed) for job in jobs]
+            made = [[*self._ids_in(self.loop.stream(job))] for job in jobs]
         finally:
-            self._cancel(jobs)
+            self.loop.cancel(*jobs)
+        return [
+            Completion(tokens, "stop" if job.finish == "stop" else "length", job.prompt.seed)
+            for tokens, job in zip(made, jobs, strict=True)
+        ]
 
     def stream(self, prompt: Tokens, **settings: Any) -> Iterator[int]:
         """The same tokens as `generate`, as they are made. Closing the iterator frees its slot."""
-        return self._streaming(self._job(prompt, True, **settings))
+        return self._stream(self._prompt(prompt, **settings))
 
     def embed(self, tokens: Tokens) -> Tensor:
         """(positions, width) on the host, to join with embeddings of your own."""
-        return self.loop.model.embed(_ids(tokens, "tokens", self.loop.config.vocabulary))
+        return cast(LanguageDecoder, self.loop._decoder).backbone.embed(_ids(tokens, "tokens", self._config.vocabulary))
 
-    def _job(
+    def _stream(self, prompt: TokenPrompt) -> Iterator[int]:
+        with closing(self.loop.stream(self.loop.submit(prompt, first_chunk=1))) as chunks:
+            yield from self._ids_in(chunks)
+
+    def _ids_in(self, chunks: Iterable[np.ndarray]) -> Iterator[int]:
+        return (self._tokens[choice] for chunk in chunks for choice in chunk.tolist())
+
+    def _prompt(
         self,
         prompt: Tokens,
-        streamed: bool,
         /,
         max_new_tokens: int | None = None,
         min_new_tokens: int = 0,
         seed: int | None = None,
         **sampling: Any,
-    ) -> TokenJob:
-        defaults, capacity = self.loop.config.sampling, self.loop.buckets.capacity
+    ) -> TokenPrompt:
         if unknown := sampling.keys() - vars(Sampling()).keys():
             raise InputError(f"There is no setting {', '.join(sorted(unknown))}. docs/language-models.md lists them.")
-        embeddings, seen = self._read(prompt)
-        room = capacity - len(embeddings)
+        (embeddings, seen), capacity = self._read(prompt), self.loop.buckets.capacity
+        room = max(1, capacity - len(embeddings))
         most = room if max_new_tokens is None else _whole("max_new_tokens", max_new_tokens, 1)
-        if not 0 < most <= room:
-            raise InputError(
-                f"A slot holds {capacity:,} positions: too few for a prompt of {len(embeddings):,} and "
-                f"{max(most, 1):,} more. Ask for less, or raise the maximum length."
-            )
-        seed = secrets.randbits(63) if seed is None else _whole("seed", seed)
-        least = _whole("min_new_tokens", min_new_tokens, 0)
-        return TokenJob(embeddings, seen, replace(defaults, **sampling), seed, least, most, streamed)
+        checked = TokenPrompt(
+            length=len(embeddings),
+            seed=secrets.randbits(63) if seed is None else _whole("seed", seed),
+            max_frames=most,
+            runaway_frames=most,
+            embeddings=embeddings,
+            seen=seen,
+            sampling=replace(self._config.sampling, **sampling),
+            min_tokens=_whole("min_new_tokens", min_new_tokens, 0),
+        )
+        checked.check_fits(capacity)
+        return checked
 
     def _read(self, prompt: Tokens) -> tuple[Tensor, list[int]]:
         """A prompt's embeddings, and the choices that it holds."""
-        given, config = _tensor(prompt, "A prompt"), self.loop.config
+        given, config = _tensor(prompt, "A prompt"), self._config
         if not given.numel():
             raise InputError("The prompt is empty.")
         if given.dim() == 2 + given.is_floating_point() and len(given) == 1:
@@ -130,33 +144,6 @@ class LanguageModel:
         if not given.isfinite().all():
             raise InputError("The embeddings hold NaN or infinity.")
         return given.clone(), []
-
-    def _streaming(self, job: TokenJob) -> Iterator[int]:
-        try:
-            with self._lock:
-                self.loop.submit(job)
-            yield from self._follow(job)
-        finally:
-            self._cancel([job])
-
-    def _follow(self, job: TokenJob) -> Iterator[int]:
-        given = 0
-        while True:
-            with self._lock:
-                while given == len(job.tokens) and not job.finish:
-                    self.loop.step()
-                new = job.tokens[given:]
-            if not new:
-                break
-            given += len(new)
-            yield from (self._tokens[choice] for choice in new)
-        if job.error:
-            raise SynthesisError(job.error)
-
-    def _cancel(self, jobs: Iterable[TokenJob]) -> None:
-        with self._lock:
-            for job in jobs:
-                self.loop.cancel(job)
 
 
 def _own_head(head: torch.nn.Linear | None, feedback: torch.nn.Embedding | None, width: int) -> Head | None:
@@ -174,23 +161,12 @@ def _own_head(head: torch.nn.Linear | None, feedback: torch.nn.Embedding | None,
 def load_language_model(
     model: str | os.PathLike[str],
     *,
-    device: str | torch.device | None = None,
-    dtype: str | torch.dtype | None = None,
-    batch_size: int = 8,
-    max_length: int = 4096,
-    chunk_tokens: int = 8,
+    chunk_tokens: int | None = None,
     allowed_tokens: Tokens | None = None,
     stop_tokens: Tokens | None = None,
     head: torch.nn.Linear | None = None,
     feedback: torch.nn.Embedding | None = None,
-    lora: str | os.PathLike[str] | None = None,
-    graphs: bool = True,
-    fused: bool = True,
-    triton: bool = True,
-    nz: bool | None = None,
-    off: str | Iterable[str] = (),
-    strict: bool | None = None,
-    self_check: bool | None = None,
+    **options: Any,
 ) -> LanguageModel:
     """Load a language model from a hub id or a transformers folder, and capture all its graphs.
 
@@ -198,9 +174,10 @@ def load_language_model(
 
     With `allowed_tokens` it chooses only among those and the `stop_tokens`, and reads only their rows of its head.
     `head` and `feedback` replace its output layer and the embedding of what it chose, for a model with speech tokens
-    of its own. `stop_tokens` default to the checkpoint's, or with a `head` to none. The rest is as for `load`.
+    of its own. `stop_tokens` default to the checkpoint's, or with a `head` to none. `options` are as for `load`.
     """
-    target = open_target(device, dtype, fused, triton, nz=nz)
+    started = time.perf_counter()
+    chosen = with_defaults(Options.of(**{"chunk_frames": chunk_tokens} | options))
     folder = locate(model, only=["*.json", "model*.safetensors", *ADAPTER_FILES])
     if not any(folder.glob("model*.safetensors")):  # many repositories hold both formats
         folder = locate(model, only=["*.json", "pytorch_model*.bin"])
@@ -215,7 +192,6 @@ def load_language_model(
     choices = sorted({tokens.index(stop) for stop in stops.tolist()})
     if len(choices) == len(tokens):
         raise InputError("Every token that the model may choose is a stop token.")
-    settings: dict[str, Any] = {"slots": batch_size, "max_length": max_length, "chunk": chunk_tokens, "graphs": graphs}
-    settings |= {"stops": choices, "tokens": some, "head": own, "off": off, "strict": strict, "self_check": self_check}
-    settings |= lora_option(lora)
-    return LanguageModel(open_checked(TokenLoop, folder, target, **settings), tokens, own is not None)
+    chosen = replace(chosen, extra={**chosen.extra, "stops": choices, "tokens": some, "head": own})
+    engine = open_engine(EngineSpec("npu_tts.models.language.decoder:FAMILY", folder, chosen), started)
+    return LanguageModel(engine, config, tokens, own is not None)

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import threading
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -43,7 +42,7 @@ def capped(frames: int) -> str:
 
 
 def _opened(clip: Any) -> Any:
-    """What a file holds. A clip that is no file stays as it is."""
+    """Reads a clip that is given as a path. Any other stays as it is."""
     if not isinstance(clip, str | os.PathLike):
         return clip
     return EncodedClip.load(clip) if os.fspath(clip).endswith(".safetensors") else read_clip(clip)
@@ -71,7 +70,6 @@ class Synthesizer:
     def __init__(self, frontend: Frontend, engine: Engine) -> None:
         self.frontend, self.engine = frontend, engine
         self.sample_rate = engine.sample_rate
-        self._lock = threading.RLock()
 
     def speak(self, text: str | Request, **settings: Any) -> Speech:
         """The whole utterance. Raises InputError or SynthesisError."""
@@ -100,7 +98,7 @@ class Synthesizer:
         try:
             for index, text in enumerate(texts):
                 try:
-                    jobs[self._submit(self.plan(text, **settings))] = index
+                    jobs[self.engine.submit(self.plan(text, **settings))] = index
                 except InputError as error:
                     yield index, error
                 while len(jobs) >= self.engine.buckets.slots:
@@ -108,16 +106,15 @@ class Synthesizer:
             while jobs:
                 yield from self._collect(jobs)
         finally:
-            self._cancel(jobs)
+            self.engine.cancel(*jobs)
 
     def encode_clip(self, ref_audio: str | os.PathLike[str] | tuple[np.ndarray, int]) -> EncodedClip:
-        """A clip as this model hears it, to save or to pass as `ref_audio`."""
+        """Encodes a clip for this model, to save or to pass as `ref_audio`."""
         return self.frontend.clips.whole(_opened(ref_audio))
 
     def decode(self, latents: np.ndarray) -> np.ndarray:
-        """The audio of given latents, such as `Speech.latents`, from a vocoder that has heard nothing before."""
-        with self._lock:
-            return self.engine.decode(np.asarray(latents))
+        """The audio of given latents, such as `Speech.latents`, from a vocoder in its initial state."""
+        return self.engine.decode(np.asarray(latents))
 
     def plan(self, text: str | Request, **settings: Any) -> Script:
         """The checked prompts of a request, for `engine.submit`. There are several if its text has to be split."""
@@ -126,21 +123,8 @@ class Synthesizer:
         request = text if isinstance(text, Request) else Request.of(text, **settings)
         return plan(self.frontend, replace(request, ref_audio=_opened(request.ref_audio)), self.engine.buckets.capacity)
 
-    def _submit(self, script: Script, first_chunk: int | None = None) -> Job:
-        with self._lock:
-            return self.engine.submit(script, first_chunk)
-
-    def _cancel(self, jobs: Iterable[Job]) -> None:
-        with self._lock:
-            for job in jobs:
-                self.engine.cancel(job)
-
     def _collect(self, jobs: dict[Job, int]) -> list[tuple[int, Speech | NpuTtsError]]:
-        """Take a step if need be, and remove the finished from `jobs`."""
-        with self._lock:
-            if not any(job.finish for job in jobs):
-                self.engine.step()
-            return [(jobs.pop(job), self._result(job)) for job in list(jobs) if job.finish]
+        return [(jobs.pop(job), self._result(job)) for job in self.engine.finished(jobs)]
 
     def _result(self, job: Job) -> Speech | NpuTtsError:
         if job.error:
@@ -150,19 +134,7 @@ class Synthesizer:
         return Speech(audio, self.sample_rate, job.frames, job.script.prompts[0].seed, job.finish, latents, job.parts)
 
     def _chunks(self, script: Script) -> Iterator[np.ndarray]:
-        job = self._submit(script, first_chunk=1)
-        try:
-            while True:
-                with self._lock:
-                    if not job.chunks and job.finish:
-                        break
-                    if not job.chunks:
-                        self.engine.step()
-                while job.chunks:
-                    yield job.chunks.popleft()
-        finally:
-            self._cancel([job])
-        if job.error:
-            raise SynthesisError(job.error)
+        job = self.engine.submit(script, first_chunk=1)
+        yield from self.engine.stream(job)
         if job.finish == "max_frames":
             logger.warning("%s", capped(job.frames))

@@ -21,9 +21,13 @@ def family_in(port: ports.Port) -> Family:
 
 
 def family_of(checkpoint: Path) -> Family:
-    """The family of a model's folder or file, by its config files alone."""
+    return family_in(port_of(checkpoint))
+
+
+def port_of(checkpoint: Path) -> ports.Port:
+    """Only the config files of the model's folder or file are read."""
     if model := models.at(checkpoint):
-        return family_in(model.port)
+        return model.port
     config = read_json(checkpoint / "config.json")
     found = {key: config[key] for key in ("model_type", "tokenizer_type", "architecture") if key in config}
     known = ", ".join(port.title for port in ports.registered())

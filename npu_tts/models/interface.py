@@ -146,7 +146,7 @@ class Frontend(Protocol):
 class Family:
     name: str
     title: str
-    frontend: Callable[[Path], Frontend]
+    frontend: Callable[[Path], Frontend] | None = None  # None for a model that takes tokens and no text
     decoder: Callable[..., Decoder]  # given the checkpoint, a Target, a GraphPool, the Buckets and any options
     prompt: type[Prompt]
     decoder_options: tuple[str, ...] = ()  # settings that are fixed at start-up

@@ -2,7 +2,8 @@
 
     prompt stage ─▶ token loop ─▶ chunk stage ─▶ vocoder
 
-A port has a vocoder, and a token loop or a chunk stage or both. What runs on the device is pure: it reads nothing
+A speech model has a vocoder, and a token loop or a chunk stage or both. A language model has only the token loop.
+What runs on the device is pure: it reads nothing
 back, and no shape depends on data. Whatever it samples, rounds or solves for goes through `probe.choose`.
 """
 

@@ -4,17 +4,17 @@ import io
 from pathlib import Path
 from typing import TextIO
 
-from w3lib.encoding import read_bom
+from charset_normalizer.utils import identify_sig_or_bom
 
 from npu_tts.errors import InputError
 
 
 def decode(data: bytes, source: object, encoding: str | None = None, advice: str = "Save it as UTF-8.") -> str:
     """`source` names the file in an error. Nothing is guessed, since a wrong guess would speak the wrong text."""
-    marked, mark = read_bom(data)
-    encoding, data = marked or encoding or "utf-8", data.removeprefix(mark or b"")
+    marked, _ = identify_sig_or_bom(data)
+    encoding = (marked or encoding or "utf-8").replace("_", "-")
     try:
-        return data.decode(encoding)
+        return data.decode(encoding).removeprefix("\ufeff")
     except LookupError:
         raise InputError(f"Unknown encoding {encoding!r}.") from None
     except UnicodeDecodeError as error:
@@ -25,6 +25,5 @@ def decode(data: bytes, source: object, encoding: str | None = None, advice: str
 def open_text(path: Path) -> TextIO:
     """The same for a file that is too large to hold. Line ends are kept, and a bad byte raises UnicodeDecodeError."""
     file = path.open("rb")
-    marked, mark = read_bom(file.peek(4))
-    file.read(len(mark or b""))
-    return io.TextIOWrapper(file, marked or "utf-8", newline="")
+    marked, _ = identify_sig_or_bom(file.peek(4))
+    return io.TextIOWrapper(file, "utf-8-sig" if marked in (None, "utf_8") else marked, newline="")

@@ -1,20 +1,24 @@
 """From vLLM's config to a running engine."""
 
+import time
 from typing import Any
 
 import torch
 
 from npu_tts.config.omni import options
 from npu_tts.config.stock_pipelines import RUNTIME_CONFIG
-from npu_tts.engine import Engine, open_engine
-from npu_tts.engine.device import TARGET_OPTIONS, open_target
+from npu_tts.engine import Engine
+from npu_tts.engine.loading import open_engine
+from npu_tts.engine.spec import EngineSpec
+from npu_tts.engine.device import with_defaults
 from npu_tts.errors import InputError
-from npu_tts.models import family_of
+from npu_tts.models.families import family_of, port_of
+from npu_tts.options import HF_OVERRIDES, Options
 from npu_tts.serving.stub import checkpoint_of
 
 
 def check(config: Any) -> None:
-    """What this runner would ignore, or break on. The lint rules refuse these earlier, unless they come another way."""
+    """Refuses the settings that our runner would ignore or break on. The lint rules catch most of them earlier."""
     parallel = config.parallel_config
     refused = {
         "tensor parallelism (set NPU_TTS_DEVICES for a copy on each card)": parallel.tensor_parallel_size > 1,
@@ -31,10 +35,14 @@ def check(config: Any) -> None:
 
 def engine_of(config: Any, device: torch.device) -> Engine:
     """vLLM has put `hf_overrides` on top of the checkpoint's config.json, which may hold stock's key for a LoRA."""
-    model = config.model_config
+    started, model = time.perf_counter(), config.model_config
     folder = checkpoint_of(model)
-    names = *options.ENGINE, *family_of(folder).decoder_options, options.LORA, RUNTIME_CONFIG
-    given = options.for_ours({name: getattr(model.hf_config, name, None) for name in names})
-    target = open_target(device, model.dtype, **{name: given.pop(name) for name in TARGET_OPTIONS if name in given})
-    slots = config.scheduler_config.max_num_seqs
-    return open_engine(folder, target, slots=slots, max_length=model.max_model_len, **given)
+    names = *HF_OVERRIDES, *family_of(folder).decoder_options, options.LORA, RUNTIME_CONFIG
+    chosen = Options.of(
+        device=device,
+        dtype=model.dtype,
+        batch_size=config.scheduler_config.max_num_seqs,
+        max_length=model.max_model_len,
+        **options.for_ours({name: getattr(model.hf_config, name, None) for name in names}),
+    )
+    return open_engine(EngineSpec(port_of(folder).family, folder, with_defaults(chosen)), started)

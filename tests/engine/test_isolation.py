@@ -1,14 +1,11 @@
 """A request gets only its own audio and its own failure."""
 
 import gc
-import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import npu_tts
-from npu_tts.models.recent import Recent
 from tests.support import assert_same_audio
 
 SETTINGS = {"seed": 1, "max_frames": 6}
@@ -56,7 +53,7 @@ def test_the_same_for_a_language_model(language_model, no_collection, monkeypatc
     settings = {"seed": 1, "max_new_tokens": 6, "min_new_tokens": 6}
     want = language_model.generate([5, 6, 7], **settings).tokens
     abandon(language_model.stream([70, 80], seed=2, max_new_tokens=50, min_new_tokens=50))
-    monkeypatch.setattr(language_model.loop, "_step", collecting(language_model.loop._step))
+    monkeypatch.setattr(frame := language_model.loop._decoder._frame, "run_for", collecting(frame.run_for))
     assert language_model.generate([5, 6, 7], **settings).tokens == want
 
 
@@ -94,7 +91,7 @@ def test_a_prefill_that_kills_the_device_is_not_hidden(on_cpu, monkeypatch):
 
 
 def test_a_language_models_prefill_fails_alone(language_model, monkeypatch):
-    settings, model = {"seed": 1, "max_new_tokens": 6, "min_new_tokens": 6}, language_model.loop.model
+    settings, model = {"seed": 1, "max_new_tokens": 6, "min_new_tokens": 6}, language_model.loop._decoder.backbone
     want = language_model.generate([5, 6, 7], **settings).tokens
     monkeypatch.setattr(model, "start", failing(model.start, lambda *args: args[-1] == 13))
     running = language_model.stream([5, 6, 7], **settings)
@@ -102,30 +99,3 @@ def test_a_language_models_prefill_fails_alone(language_model, monkeypatch):
     with pytest.raises(npu_tts.SynthesisError, match="planted"):
         language_model.generate([8], seed=13)
     assert [first, *running] == want
-
-
-def test_a_new_clip_holds_up_only_those_who_ask_for_the_same():
-    recent, begun, done, made = Recent(4), threading.Event(), threading.Event(), []
-
-    def slow():
-        begun.set()
-        made.append(done.wait(10))
-        return "new"
-
-    recent.get("cached", lambda: "old")
-    with ThreadPoolExecutor(3) as pool:
-        same = [pool.submit(recent.get, "new", slow) for _ in range(2)]
-        assert begun.wait(10)
-        others = pool.submit(lambda: (recent.get("cached", slow), recent.get("other", lambda: "quick")))
-        try:
-            assert others.result(5) == ("old", "quick")
-        finally:
-            done.set()
-        assert [each.result() for each in same] == ["new", "new"] and made == [True]
-
-
-def test_a_failed_encoding_is_tried_again():
-    recent = Recent(1)
-    with pytest.raises(IndexError):
-        recent.get("clip", failing(None, lambda: True))
-    assert recent.get("clip", lambda: "good") == "good"

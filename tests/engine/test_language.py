@@ -147,10 +147,10 @@ def test_a_stream_gives_its_first_token_at_once_and_frees_its_slot(made):
     stream = single.stream(prompt(3))
     next(stream)
     (job,) = single.loop._running.values()
-    assert len(job.tokens) == 1
+    assert job.frames == 1
     stream.close()
     single.generate(prompt(3), max_new_tokens=2)
-    assert len(job.tokens) == 1
+    assert job.frames == 1
 
 
 def test_nan_fails_one_prompt_and_spoils_no_slot(made, tmp_path):

@@ -20,10 +20,16 @@ def test_marks_and_line_ends(tmp_path, encoding, newline):
 
 @pytest.mark.parametrize(
     "text",
-    ["你好", "今天天气很好", "你好，世界。\r\n\r\n第二行：iPhone 15，￥3.5！", "王堃说，明天下午三点在北京见。😀"],
+    ["你好", "今天天气很好", "你好，世界。\r\n\r\n第二行：iPhone 15，￥3.5！", "王堃说，明天下午三点在北京见。"],
 )
-def test_gbk_needs_no_flag(tmp_path, text):
-    assert read(tmp_path, text.encode("gb18030")) == read(tmp_path, text.encode())
+def test_gbk_is_refused_with_the_flag_that_reads_it(tmp_path, text):
+    with pytest.raises(InputError, match="--encoding gbk"):
+        read(tmp_path, text.encode("gbk"))
+    assert read(tmp_path, text.encode("gbk"), "gbk") == read(tmp_path, text.encode())
+
+
+def test_a_mark_wins_over_the_flag(tmp_path):
+    assert read(tmp_path, "你好".encode("utf-8-sig"), "gbk") == [(1, "你好")]
 
 
 @pytest.mark.parametrize(

@@ -11,21 +11,22 @@ from pathlib import Path
 
 import torch
 
-from npu_tts.engine import Engine
-from npu_tts.engine.device import open_target
+from npu_tts.engine.device import open_target, with_defaults
 from npu_tts.engine.selfcheck.journal import Journal
-from npu_tts.engine.selfcheck.spec import EngineSpec
+from npu_tts.engine.spec import EngineSpec
 from npu_tts.engine.selfcheck.trials import Examiner
+from npu_tts.models.families import port_of
 from npu_tts.ops.policy import FastPathPolicy
+from npu_tts.options import Options
 
 if __name__ == "__main__":
     gc.freeze()
-    settings = {"slots": 8, "max_length": 4096, "chunk_frames": 8}
-    spec = EngineSpec.of(Engine, Path(sys.argv[1]), open_target(None, None, fused=True), settings, frozenset())
+    folder = Path(sys.argv[1])
+    spec = EngineSpec(port_of(folder).family, folder, with_defaults(Options()))
     with tempfile.NamedTemporaryFile(prefix="journal-") as file:
         journal = Journal(Path(file.name))
         if "--no-check" in sys.argv:
-            spec.engine(spec.target(FastPathPolicy()))
+            spec.build(open_target(spec.options))
         else:
             Examiner(FastPathPolicy(), journal).examine(spec)
     used = resource.getrusage(resource.RUSAGE_SELF)

@@ -1,7 +1,6 @@
 """Run under the dry run: loads a model once for each set of options, speaks, and saves what happened."""
 
 import json
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -9,6 +8,7 @@ from unittest import mock
 
 import npu_tts
 from npu_tts.dryrun import counting
+from npu_tts.engine.selfcheck import process
 
 TEXTS = ["Hello.", "Good day."]
 SETTINGS = {"seed": 3, "max_frames": 3}
@@ -17,15 +17,14 @@ SIZES = {"dtype": "float32", "batch_size": 1, "max_length": 256, "chunk_frames":
 
 def start(model, options):
     started = time.monotonic()
-    with mock.patch.object(subprocess, "Popen", wraps=subprocess.Popen) as popen, counting() as counts:
+    with mock.patch.object(process, "Child", wraps=process.Child) as child, counting() as counts:
         try:
             loaded = npu_tts.load(model, **SIZES | options)
             audio = [speech.audio.tolist() for speech in loaded.speak_many(TEXTS, **SETTINGS)]
             outcome = {"audio": audio, "table": loaded.engine.describe(), "cold_start": loaded.engine.cold_start}
         except npu_tts.NpuTtsError as error:
             outcome = {"error": str(error)}
-    children = sum("faulthandler" in call.args[0] for call in popen.call_args_list)
-    return outcome | {"children": children, "counts": counts, "seconds": time.monotonic() - started}
+    return outcome | {"children": child.call_count, "counts": counts, "seconds": time.monotonic() - started}
 
 
 if __name__ == "__main__":

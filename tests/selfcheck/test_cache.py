@@ -1,4 +1,4 @@
-"""The cache and the ladder of fallbacks, with scripted trial processes in the place of the child."""
+"""The cache and the order of fallbacks, with scripted trial processes in the place of the child."""
 
 import fcntl
 import json
@@ -15,10 +15,10 @@ import torch
 
 import npu_tts
 from npu_tts import InputError, NpuTtsError
-from npu_tts.engine.selfcheck import judge, key, store
+from npu_tts.engine.selfcheck import cache, check, key
 from npu_tts.engine.selfcheck.journal import Entry
-from npu_tts.engine.selfcheck.spec import EngineSpec
-from npu_tts.engine.selfcheck.switches import Switches
+from npu_tts.engine.spec import EngineSpec
+from npu_tts.options import Options
 
 SWIGLU = "swiglu:npu_swiglu"
 NOBODY = 65534
@@ -47,9 +47,8 @@ class Card:
     def file(self):
         return next(self.cache.glob("self-check/*/verdicts.json"))
 
-    def start(self, deadline=5):
-        spec = EngineSpec(object, self.cache, "npu:0", "bfloat16", {"fused": True}, {})
-        return judge.rule(spec, Switches("", False, frozenset(), deadline)).policy
+    def start(self):
+        return check.run_self_check(EngineSpec("", self.cache, Options(device="npu:0"))).policy
 
 
 @pytest.fixture
@@ -57,8 +56,8 @@ def card(monkeypatch):
     card = Card(Path(tempfile.mkdtemp()))  # not below pytest's folder, which no other user may enter
     monkeypatch.setenv("NPU_TTS_CACHE", str(card.cache))
     monkeypatch.setenv("TRITON_CACHE_DIR", "")
-    monkeypatch.setattr(judge, "run_trials", card.run_trials)
-    monkeypatch.setattr(judge, "key_of", lambda spec, off: card.key)
+    monkeypatch.setattr(check, "run_trials", card.run_trials)
+    monkeypatch.setattr(check, "key_of", lambda spec: card.key)
     yield card
     shutil.rmtree(card.cache)
 
@@ -107,26 +106,26 @@ def test_a_damaged_file_is_checked_again_and_replaced(card, caplog, damage):
 
 def test_another_version_of_the_format_is_not_read(card, monkeypatch):
     card.start()
-    monkeypatch.setattr(store, "FORMAT_VERSION", 2)
+    monkeypatch.setattr(cache, "FORMAT_VERSION", 2)
     assert "cache" not in card.start().summary
 
 
 def test_verdicts_of_version_1_still_open(card):
     content = {"version": 1, "key": card.key, "complete": True, "failed": {SWIGLU: "was off"}, "kernels": {}}
-    (folder := store.Store(card.key).folder).mkdir(parents=True)
-    (folder / "verdicts.json").write_text(json.dumps(content | {"digest": store.digest(content)}))
+    (folder := cache.VerdictCache(card.key).folder).mkdir(parents=True)
+    (folder / "verdicts.json").write_text(json.dumps(content | {"digest": cache.digest(content)}))
     assert (card.start().barred, card.children) == ({SWIGLU: "was off"}, 0)
 
 
 def test_a_verdict_vouches_only_for_the_trials_that_gave_it(tmp_path, monkeypatch):
-    trials = shutil.copytree(Path(judge.__file__).parent, tmp_path / "engine" / "selfcheck")
+    trials = shutil.copytree(Path(check.__file__).parent, tmp_path / "engine" / "selfcheck")
     monkeypatch.setattr(npu_tts, "__file__", str(tmp_path / "__init__.py"))
     monkeypatch.setattr(torch.cpu, "get_device_name", str, raising=False)
-    spec = EngineSpec(object, tmp_path, "cpu", "bfloat16", {}, {})
-    strong = store.Store(key.key_of(spec, frozenset())).folder
-    assert store.Store(key.key_of(spec, frozenset())).folder == strong
+    spec = EngineSpec("", tmp_path, Options(device="cpu"))
+    strong = cache.VerdictCache(key.key_of(spec)).folder
+    assert cache.VerdictCache(key.key_of(spec)).folder == strong
     (trials / "attention.py").unlink()
-    assert store.Store(key.key_of(spec, frozenset())).folder != strong
+    assert cache.VerdictCache(key.key_of(spec)).folder != strong
 
 
 def test_a_damaged_kernel_is_compiled_again(card):
@@ -155,11 +154,12 @@ def test_simultaneous_first_starts_check_once(card):
     assert card.children == 2
 
 
-def test_a_start_that_never_lets_go_is_not_waited_for(card):
+def test_a_start_that_never_lets_go_is_not_waited_for(card, monkeypatch):
+    monkeypatch.setenv("NPU_TTS_SELF_CHECK_SECONDS", "0.05")
     card.start()
     with card.file.with_name("lock").open() as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        assert SWIGLU in card.start(deadline=0.05).barred
+        assert SWIGLU in card.start().barred
 
 
 def test_an_interrupted_check_keeps_what_it_has_found(card, monkeypatch):
@@ -169,12 +169,12 @@ def test_an_interrupted_check_keeps_what_it_has_found(card, monkeypatch):
         return card.run_trials(*args)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(judge, "run_trials", interrupted)
+        patch.setattr(check, "run_trials", interrupted)
         card.start()
     assert SWIGLU in card.start().barred and card.children == 2
 
 
-def test_a_passing_cause_is_tried_again_and_a_lasting_one_is_not(card):
+def test_a_transient_fault_is_tried_again_and_a_persistent_one_is_not(card):
     card.faults.append(Entry("graph:frame", "being captured", outcome="raised", message="NPU out of memory."))
     assert set(card.start().barred) == {SWIGLU, "graph:frame"}
     card.faults = []

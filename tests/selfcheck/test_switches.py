@@ -1,7 +1,6 @@
 """Off switches and strict mode, and what counts as a disagreement."""
 
 import math
-import subprocess
 
 import pytest
 import torch
@@ -20,7 +19,7 @@ def test_the_cpu_starts_no_child_and_has_the_switches(checkpoint, monkeypatch):
     monkeypatch.setenv("NPU_TTS_SELF_CHECK", "1")
     monkeypatch.setenv("NPU_TTS_OFF", " rms_norm, sampling:topk,")
     load = npu_tts.load
-    monkeypatch.setattr(subprocess, "Popen", None)
+    monkeypatch.setattr("npu_tts.engine.selfcheck.process.Child", None)
     engine = load(checkpoint(), off=["addcmul"], strict=True, **SMALL).engine
     off = {choice.operator for choice in engine.target.choices if choice.reason.endswith("is switched off")}
     assert off == {"rms_norm", "sampling", "snake"}
@@ -34,7 +33,7 @@ def test_the_cpu_starts_no_child_and_has_the_switches(checkpoint, monkeypatch):
         ({"off": ["swigloo"]}, {}, "no fast path 'swigloo'.*npu_swiglu"),
         ({"off": ["graph:fram"]}, {}, "no graph:fram .*graph:frame"),
         ({"strict": "no"}, {}, "strict must be true or false"),
-        ({}, {"NPU_TTS_STRICT": "yes"}, "NPU_TTS_STRICT must be 0 or 1"),
+        ({}, {"NPU_TTS_STRICT": "maybe"}, "NPU_TTS_STRICT must be 1 or 0"),
         ({}, {"NPU_TTS_SELF_CHECK_SECONDS": "nan"}, "number of seconds"),
     ],
 )

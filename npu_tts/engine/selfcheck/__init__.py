@@ -1,6 +1,5 @@
-"""The self-check: a fast path must earn its place on this device before a model takes it.
+"""The self-check: each fast path must pass a trial on this device before a model uses it.
 
-`switches` reads what the user asked for. `judge` finds the verdicts in the `store`, or has `child` start a process in
-which `trials` builds the same engine and tries each path, saying where it is in a
-`journal`.
+`check` takes the verdicts from the `cache`, or has `process` run this package as a module. There `trials` builds the
+same engine and tries each path. It writes its progress to a `journal`, so a crash or a hang can be traced to one path.
 """

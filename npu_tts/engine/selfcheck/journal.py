@@ -1,4 +1,4 @@
-"""The file in which the child says what it is about to try. If it dies or hangs, the last line names the culprit."""
+"""The file in which the child writes what it is about to try. If it dies or hangs, the last line names the path."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -36,7 +36,7 @@ class Journal:
 
     @contextmanager
     def trial(self, path: str, doing: str) -> Iterator[None]:
-        """A device reports an error late, so both ends wait for it. After an error, `path` stays the culprit."""
+        """A device reports an error late, so both ends wait for it. After an error, `path` stays in the last line."""
         outer = self.entry
         self.wait()
         self.write(path=path, doing=doing)

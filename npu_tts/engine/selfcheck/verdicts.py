@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from npu_tts.engine.selfcheck.journal import STARTING, UNKNOWN, Entry
-from npu_tts.engine.selfcheck.switches import CHECK_VARIABLE, DEADLINE_VARIABLE
 from npu_tts.errors import InputError, NpuTtsError
 from npu_tts.ops.policy import FUSED, GRAPHS, graph_path
+from npu_tts.options import OPTIONS
 
+DEADLINE_VARIABLE = "NPU_TTS_SELF_CHECK_SECONDS"
 # CANN's codes, and the words that vllm-ascend's acl_graph.py looks for.
 _NO_MEMORY = re.compile(r"out of memory|MemoryError|\b207001\b", re.IGNORECASE)
 _NO_STREAMS = re.compile(r"\b207008\b|insufficient_stream_resources|stream resources are insuff|alloc sq cq fail", re.I)
@@ -21,7 +22,7 @@ def out_of_memory(message: str) -> bool:
 
 
 def brief(message: str) -> str:
-    """torch-npu's errors run to many lines."""
+    """torch-npu's errors have many lines."""
     line = " ".join(message.split())
     return line if len(line) <= _LONGEST_CAUSE else f"{line[:_LONGEST_CAUSE]}..."
 
@@ -41,44 +42,45 @@ def _is_graph(path: str) -> bool:
 
 @dataclass
 class Verdicts:
-    lasting: dict[str, str] = field(default_factory=dict)  # why, by path
-    # What depends on the card's other tenants or on the host holds for this start only.
-    passing: dict[str, str] = field(default_factory=dict)
+    persistent: dict[str, str] = field(default_factory=dict)  # the reason, by path
+    # A fault that other users of the card or the host may have caused holds for this start only.
+    transient: dict[str, str] = field(default_factory=dict)
     graph_limit: int | None = None
-    complete: bool = False  # all else has passed
+    complete: bool = False  # all other paths have passed
 
     @property
-    def barred(self) -> dict[str, str]:
-        return self.lasting | self.passing
+    def failed(self) -> dict[str, str]:
+        return self.persistent | self.transient
 
     @property
     def findings(self) -> list[str]:
         streams = [f"the device ran out of streams after {self.graph_limit} graphs"] * (self.graph_limit is not None)
-        return [*(f"{path} {reason}" for path, reason in self.barred.items()), *streams]
+        return [*(f"{path} {reason}" for path, reason in self.failed.items()), *streams]
 
     def add(self, entry: Entry, fused: bool, log: Path) -> None:
-        """Take one step down for the trial process that ended with `entry`. Raises where there is no step left."""
+        """Switches off the path on which a trial process failed. Raises if no fallback is left."""
         if entry.outcome not in ("wrong", "raised", "hung", "killed", "died"):
             raise (InputError if entry.outcome == InputError.__name__ else NpuTtsError)(entry.message)
         if _NO_STREAMS.search(entry.message) and (self.graph_limit is None or entry.graphs < self.graph_limit):
             self.graph_limit = entry.graphs
             return
-        happened, starved = _what_happened(entry), out_of_memory(entry.message)
-        path = entry.path or FUSED  # with no one path on trial, any fused operator may have done it
-        if entry.path == UNKNOWN and starved:
+        happened, no_memory = _what_happened(entry), out_of_memory(entry.message)
+        path = entry.path or FUSED  # if no single path was on trial, any fused operator may be the cause
+        if entry.path == UNKNOWN and no_memory:
             raise NpuTtsError(f"The device {happened}. {MEMORY_ADVICE}")
         if path == STARTING:
             raise NpuTtsError(
-                f"The self-check's process {happened}. Its output is in {log}. {CHECK_VARIABLE}=0 starts without it."
+                f"The self-check's process {happened}. Its output is in {log}. "
+                f"{OPTIONS['self_check'].variable}=0 starts without it."
             )
-        if path in self.barred or (path == FUSED and not fused):
+        if path in self.failed or (path == FUSED and not fused):
             advice = f" If it is only slow, raise {DEADLINE_VARIABLE}." * (entry.outcome == "hung")
             raise NpuTtsError(f"Even on plain PyTorch, the device {happened}. The output is in {log}.{advice}")
-        if not _is_graph(path):  # the functions' graphs held this form, so they get another chance
-            for found in (self.lasting, self.passing):
+        if not _is_graph(path):  # the failed graphs may have contained this implementation, so they are tried again
+            for found in (self.persistent, self.transient):
                 for stale in [name for name in found if name.startswith(graph_path(""))]:
                     del found[stale]
         slow_disk = entry.path == UNKNOWN and entry.outcome == "hung"
-        passing = starved or slow_disk or entry.outcome == "killed" or bool(_NO_STREAMS.search(entry.message))
+        transient = no_memory or slow_disk or entry.outcome == "killed" or bool(_NO_STREAMS.search(entry.message))
         who = "the model " * (entry.path == UNKNOWN) or "it "
-        (self.passing if passing else self.lasting)[path] = f"failed the self-check: {who}{happened}"
+        (self.transient if transient else self.persistent)[path] = f"failed the self-check: {who}{happened}"

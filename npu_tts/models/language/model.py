@@ -64,6 +64,8 @@ class Backbone:
     A prompt reaches the device as embeddings, so the checkpoint's table stays on the host.
     """
 
+    blank_frame, status_width = torch.tensor(0), 1
+
     def __init__(
         self,
         target: Target,
@@ -89,6 +91,7 @@ class Backbone:
         self.weight_bytes = {STAGE: self._stack.nbytes + self._head.nbytes}
 
         self.cache = PagedCache(target, config.shape, buckets.slots, buckets.capacity)
+        self.caches = [self.cache]
         self._states = target.zeros(buckets.slots, config.shape.width)  # at each slot's last position
         self._penalties = target.zeros(buckets.slots, self._choices, dtype=torch.float32).fill_(1)
         self._requests: dict[int, tuple[Sampling, np.random.Generator]] = {}
@@ -140,6 +143,8 @@ class Backbone:
             states = self._advance(F.embedding(chosen[:, None], self._feedback), slots, positions[:, None], length)
             self._states.index_copy_(0, slots, states[:, 0])
             return chosen, torch.cat([logits, states[:, 0]], 1).sum(1, keepdim=True, dtype=torch.float32)
+
+    frame = step  # with this it is a `FrameModel`, whose frame is one token
 
     def _read(self, slot: Tensor, positions: Tensor, last: Tensor, x: Tensor, penalties: Tensor, length: int) -> None:
         self._states.index_copy_(0, slot, self._advance(x, slot, positions, length)[0].index_select(0, last))

@@ -9,11 +9,12 @@ from npu_tts.config.omni.case import Case
 from npu_tts.config.omni.flags import COMMAND_LINE
 from npu_tts.config.omni.rules.base import Faults, meant, rule
 from npu_tts.config.stock_pipelines import RUNTIME_CONFIG, STARTUP_LORA
+from npu_tts.options import OPTIONS, mismatch
 from npu_tts.platform.releases import WITH_OUR_PIPELINE, spell
 
 _RUNNER, _ENGINE = "npu_tts/serving/startup.py", "npu_tts/engine/engine.py"
 _NEEDED = {"worker_cls": ours.WORKER, "async_scheduling": False, "enable_prefix_caching": False}
-LIMITS = {"max_num_seqs": range(1, 257), "max_model_len": range(1, 32769)}
+LIMITS = {option.server_key: option.kind for option in OPTIONS.values() if isinstance(option.kind, range) and option.server_key}
 _MORE_CARDS = (
     "Remove it: the whole model runs on one card. To use more cards, serve a copy on each, with NPU_TTS_DEVICES=0-7 "
     "or `npu-tts serve --devices 0-7`."
@@ -37,8 +38,6 @@ _INSTEAD = {
         "Set default_sampling_params on stage 0, in a file or with --stage-overrides.",
     ),
 }
-_SERVER_NAMES = {"batch_size": "max_num_seqs", "slots": "max_num_seqs", "max_length": "max_model_len"}  # for `load`'s
-_VARIABLES = {"self_check": "NPU_TTS_SELF_CHECK", "strict": "NPU_TTS_STRICT", "off": "NPU_TTS_OFF"}
 # Besides nothing, zero, false and "auto", these values ask for what our pipeline does anyway.
 _NEUTRAL = {"top_p": 1, "top_k": -1, "repetition_penalty": 1, "n": 1, "generation_config": "vllm", "nnodes": 1}
 _NEUTRAL |= {"session_mode": "turn", "stream_interval": 1, "final_output": True}
@@ -91,7 +90,7 @@ def our_limits(case: Case) -> Faults:
         for section, kinds in ((sizes, LIMITS), (overrides, options.of(case.port))):
             for key, value in section.pick(kinds).items():
                 judged = key != options.LORA and value is not None and "${" not in str(value)
-                if judged and (wanted := options.wanted(kinds[key], value)):
+                if judged and (wanted := mismatch(kinds[key], value)):
                     message = f"{key} is {shown(value)}, so our pipeline cannot start."
                     yield error(section, key, message, f"Make it {wanted}.")
 
@@ -106,9 +105,9 @@ def our_options(case: Case) -> Faults:
         read = *known, options.LORA, RUNTIME_CONFIG, *{"custom_voice_dir"} & set(case.kind.stage_keys)
         for key in overrides.without(*read):
             fix = f"{meant(key, known)} {listed}"
-            if key in _VARIABLES:
-                fix = f"Set the variable {_VARIABLES[key]}."
-            elif (name := _SERVER_NAMES.get(key, key)) in schema.READ_BY_OURS:
+            if key is False:
+                fix = 'YAML reads off as false. Write "off", in quotes.'
+            elif (name := OPTIONS[key].server_key if key in OPTIONS else key) in schema.READ_BY_OURS:
                 fix = f"Set {name} on the stage itself, or by its own flag."
             elif "lora" in str(key).lower() and options.LORA in known:
                 fix = f"Did you mean {options.LORA}?"

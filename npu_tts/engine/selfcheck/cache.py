@@ -1,27 +1,27 @@
 """Verdicts and compiled kernels on disk: a folder for each set of chip, versions and shapes."""
 
 import atexit
-import fcntl
 import hashlib
 import json
 import logging
 import os
 import shutil
 import tempfile
-import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
+
 from npu_tts.engine.selfcheck.verdicts import Verdicts
 from npu_tts.platform.host import cache_folder
+from npu_tts.platform.outputs import write_text
 
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 _MAX_BYTES = 8 << 20
-_POLL_SECONDS = 0.2
 
 
 def digest(value: Any) -> str:
@@ -29,13 +29,13 @@ def digest(value: Any) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
-class Store:
-    """The folder for `key`. Use it only within `held`."""
+class VerdictCache:
+    """The folder for `key`. Use it only within `locked`."""
 
     def __init__(self, key: dict[str, Any]) -> None:
         self._key = json.loads(json.dumps(key, default=repr))
         self.folder = cache_folder() / "self-check" / digest(self._key)[:16]
-        self.unkept = ""  # why nothing will be there for the next start
+        self.write_error = ""  # why nothing will be there for the next start
 
     @property
     def kernels(self) -> Path:
@@ -50,16 +50,16 @@ class Store:
         return self.folder / "verdicts.json"
 
     @contextmanager
-    def held(self, patience: float) -> Iterator[None]:
-        """Waits for another start that is checking the same. A folder that cannot be had is replaced by a copy."""
+    def locked(self, seconds: float) -> Iterator[None]:
+        """Waits for another start that is running the same check. If the folder cannot be used, a copy of it is."""
         with ExitStack() as stack:
             try:
                 self.folder.mkdir(parents=True, exist_ok=True)
                 tempfile.TemporaryFile(dir=self.folder).close()
-                _lock(stack.enter_context((self.folder / "lock").open("ab")), patience)
+                stack.enter_context(_acquire(FileLock(self.folder / "lock"), seconds))
                 self.log.open("ab").close()
             except OSError as error:
-                self.unkept = f"{self.folder} cannot be used ({error.strerror})"
+                self.write_error = f"{self.folder} cannot be used ({error.strerror or 'another start has locked it'})"
                 copy = Path(tempfile.mkdtemp(prefix="npu-tts-"))
                 atexit.register(shutil.rmtree, copy, ignore_errors=True)
                 _copy_contents(self.folder, copy)
@@ -67,7 +67,7 @@ class Store:
             yield
 
     def read(self) -> Verdicts:
-        """None so far, if the file or a compiled kernel is not as it was written."""
+        """Returns empty verdicts if the file or a compiled kernel is not as it was written."""
         try:
             with self._file.open("rb") as file:
                 content = json.loads(file.read(_MAX_BYTES))
@@ -83,16 +83,14 @@ class Store:
             return Verdicts()
 
     def write(self, verdicts: Verdicts) -> None:
-        """Whole or not at all. After a passing cause the record is incomplete, so the next start checks again."""
-        complete = verdicts.complete and not verdicts.passing and verdicts.graph_limit is None
-        content = {"version": FORMAT_VERSION, "key": self._key, "complete": complete, "failed": verdicts.lasting}
-        partial = self._file.with_suffix(".partial")
+        """After a transient fault the record is incomplete, so the next start checks again."""
+        complete = verdicts.complete and not verdicts.transient and verdicts.graph_limit is None
+        content = {"version": FORMAT_VERSION, "key": self._key, "complete": complete, "failed": verdicts.persistent}
         try:
             content["kernels"] = self._kernel_digests()
-            partial.write_text(json.dumps(content | {"digest": digest(content)}, indent=2) + "\n")
-            partial.replace(self._file)
+            write_text(self._file, json.dumps(content | {"digest": digest(content)}, indent=2) + "\n")
         except OSError as error:
-            self.unkept = f"{self._file} cannot be written ({error.strerror})"
+            self.write_error = f"{self._file} cannot be written ({error.strerror})"
 
     def forget(self) -> None:
         with suppress(OSError):
@@ -103,23 +101,16 @@ class Store:
         return {str(path.relative_to(self.kernels)): digest(path.read_bytes()) for path in files}
 
 
-def _lock(file: Any, patience: float) -> None:
-    """The kernel frees it when its holder ends, however that ends."""
-    limit, told = time.monotonic() + patience, False
-    while True:
-        try:
-            return fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError as error:
-            if time.monotonic() > limit:
-                raise OSError(error.errno, f"another start has held it for {patience:g} s") from None
-        if not told:
-            logger.info("Waiting for another start's self-check.")
-            told = True
-        time.sleep(_POLL_SECONDS)
+def _acquire(lock: FileLock, seconds: float) -> AbstractContextManager[object]:
+    try:
+        return lock.acquire(timeout=0)
+    except Timeout:
+        logger.info("Waiting for another start's self-check.")
+        return lock.acquire(timeout=seconds)
 
 
 def _copy_contents(source: Path, copy: Path) -> None:
-    """What can be read, without its permissions."""
+    """Copies what can be read, without its permissions."""
     with suppress(OSError):
         for path in filter(Path.is_file, (source / "verdicts.json", *source.glob("triton/**/*"))):
             place = copy / path.relative_to(source)
