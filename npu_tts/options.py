@@ -60,11 +60,15 @@ class Options:
     )
     chunk_frames: int = _option(8, range(1, 33), "How many frames are made between two waits for the device.")
     lora: str | None = _option(None, Path, "A LoRA adapter, which is merged into the weights at load.", for_model=True)
-    flow_steps: int | None = _option(None, int, "The steps of a flow solver, if the model has one.", for_model=True, changes_audio=True)
+    flow_steps: int | None = _option(
+        None, int, "The steps of a flow solver, if the model has one.", for_model=True, changes_audio=True
+    )
     graphs: bool = _option(True, bool, "Capture graphs, or run eagerly.", flag="--graphs/--eager")
     fused: bool = _option(True, bool, "Use fused operators, or their plain PyTorch references.")
     triton: bool = _option(True, bool, "Use our Triton kernels, or only the vendor's.", variable="NPU_TTS_TRITON")
-    int8: bool = _option(False, bool, "Quantise the weights that a frame reads many times. This changes the audio.", changes_audio=True)
+    int8: bool = _option(
+        False, bool, "Quantise the weights that a frame reads many times. This changes the audio.", changes_audio=True
+    )
     nz: bool | None = _option(None, bool, "Keep weights in Ascend's tiled NZ layout. By default the chip decides.")
     stage_graphs: bool = _option(False, bool, "Capture one graph for each stage, so that a profiler can time it.")
     off: tuple[str, ...] = _option(

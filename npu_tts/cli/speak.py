@@ -40,7 +40,9 @@ def _options(context: click.Context, parameter: click.Parameter, pairs: tuple[st
 @flags.encoding_flag
 @flags.voice_flags
 @click.option(
-    "--stream", is_flag=True, help="Make the audio in chunks, starting with one frame. With -o -, each is written at once."
+    "--stream",
+    is_flag=True,
+    help="Make the audio in chunks, starting with one frame. With -o -, each is written at once.",
 )
 @click.option("--greedy", is_flag=True, help="Always take the likeliest choice, if the model can.")
 @click.option("--seed", type=int, help="Every line gets this seed. [default: random]")
@@ -50,9 +52,16 @@ def _options(context: click.Context, parameter: click.Parameter, pairs: tuple[st
 @click.option("--repetition-penalty", type=float, help="[default: the checkpoint's]")
 @click.option("--guidance", type=float, help="How closely a flow solver follows the text. [default: the model's]")
 @click.option(
-    "--option", "options", multiple=True, metavar="NAME=VALUE", callback=_options, help="Set an option that the model's page lists."
+    "--option",
+    "options",
+    multiple=True,
+    metavar="NAME=VALUE",
+    callback=_options,
+    help="Set an option that the model's page lists.",
 )
-@click.option("--max-frames", type=int, help="Stop after this many frames. This replaces the check for speech that never ends.")
+@click.option(
+    "--max-frames", type=int, help="Stop after this many frames. This replaces the check for speech that never ends."
+)
 @click.option("--timings", is_flag=True, help="Print the time of each stage. This implies --stage-graphs.")
 @flags.start_flags(defaults={"batch_size": f"the number of texts, up to {Options.batch_size}"})
 def speak(

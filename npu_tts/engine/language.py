@@ -66,7 +66,7 @@ class LanguageModel:
     """
 
     def __init__(self, engine: Engine, config: LanguageConfig, tokens: Sequence[int], own_head: bool) -> None:
-        """`tokens` has the token id of each of the decoder's choices. With an `own_head`, no prompt's id is a choice."""
+        """`tokens` has the id of each of the decoder's choices. With an `own_head`, no prompt's id is a choice."""
         self.loop, self._config, self._tokens = engine, config, tokens
         self._choices = {} if own_head else {token: choice for choice, token in enumerate(tokens)}
 

@@ -223,7 +223,9 @@ class Decoder:
             self._loop(slots, count)
         if not self.has_vocoder:
             made = download([self._status[len(slots)][:count]], self._device)[0].numpy()
-            return {slot: self._tokens_of(stream, made[:, row]) for row, (slot, stream) in enumerate(self._streams.items())}
+            return {
+                slot: self._tokens_of(stream, made[:, row]) for row, (slot, stream) in enumerate(self._streams.items())
+            }
         if self._chunk_stage:
             count = self._run_chunk_stage(slots, count)
         with stage("vocoder"):
@@ -308,7 +310,9 @@ class Decoder:
                 f"Latents must be 1 to {self._buckets.capacity} frames shaped {shape}, not {frames.shape}."
             )
         followed = np.concatenate([frames, np.broadcast_to(self._silent(frames[-1]), (late, *shape))])
-        audio = torch.cat([self._vocode_alone.fetch(*inputs).flatten() for inputs in self._vocoder_feed(slot, followed)])
+        audio = torch.cat(
+            [self._vocode_alone.fetch(*inputs).flatten() for inputs in self._vocoder_feed(slot, followed)]
+        )
         if not audio.isfinite().all():
             raise InputError("These latents give NaN or infinity.")
         return audio[late * self.frame_samples :].clamp(-1, 1).numpy()

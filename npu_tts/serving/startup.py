@@ -8,9 +8,9 @@ import torch
 from npu_tts.config.omni import options
 from npu_tts.config.stock_pipelines import RUNTIME_CONFIG
 from npu_tts.engine import Engine
+from npu_tts.engine.device import with_defaults
 from npu_tts.engine.loading import open_engine
 from npu_tts.engine.spec import EngineSpec
-from npu_tts.engine.device import with_defaults
 from npu_tts.errors import InputError
 from npu_tts.models.families import family_of, port_of
 from npu_tts.options import HF_OVERRIDES, Options

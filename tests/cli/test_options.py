@@ -61,7 +61,9 @@ def test_each_command_passes_each_option_on(command, checkpoint, monkeypatch, tm
     assert loaded.value.args == (want,)
 
 
-@pytest.mark.parametrize(("setting", "strict"), [("1", True), ("true", True), (" On ", True), ("No", False), ("", False)])
+@pytest.mark.parametrize(
+    ("setting", "strict"), [("1", True), ("true", True), (" On ", True), ("No", False), ("", False)]
+)
 def test_a_variable_takes_the_usual_words(monkeypatch, setting, strict):
     monkeypatch.setenv("NPU_TTS_STRICT", setting)
     assert Options.of().strict is strict

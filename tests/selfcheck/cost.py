@@ -13,8 +13,8 @@ import torch
 
 from npu_tts.engine.device import open_target, with_defaults
 from npu_tts.engine.selfcheck.journal import Journal
-from npu_tts.engine.spec import EngineSpec
 from npu_tts.engine.selfcheck.trials import Examiner
+from npu_tts.engine.spec import EngineSpec
 from npu_tts.models.families import port_of
 from npu_tts.ops.policy import FastPathPolicy
 from npu_tts.options import Options

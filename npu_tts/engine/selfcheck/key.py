@@ -11,8 +11,8 @@ from torch.utils._pytree import tree_map_only
 
 import npu_tts
 from npu_tts.config import ports
-from npu_tts.engine.spec import EngineSpec
 from npu_tts.engine.selfcheck.cache import digest
+from npu_tts.engine.spec import EngineSpec
 from npu_tts.platform import releases
 from npu_tts.platform.host import FAULTS_VARIABLE, in_dry_run
 

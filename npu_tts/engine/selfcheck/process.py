@@ -38,7 +38,14 @@ def run_trials(spec: EngineSpec, known: FastPathPolicy, deadline: float, log: Pa
         spec_file, journal = Path(scratch, "spec"), Path(scratch, "journal")
         spec_file.write_bytes(pickle.dumps((spec, known)))
         journal.touch()
-        command = [sys.executable, "-X", "faulthandler", "-m", "npu_tts.engine.selfcheck", *map(str, (os.getpid(), spec_file, journal))]
+        command = [
+            sys.executable,
+            "-X",
+            "faulthandler",
+            "-m",
+            "npu_tts.engine.selfcheck",
+            *map(str, (os.getpid(), spec_file, journal)),
+        ]
         # The child must import the same modules as we do, and none from the current folder.
         variables = {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONSAFEPATH": "1", UNCOUNTED_VARIABLE: scratch}
         with Child(command, env=os.environ | variables, stdout=output, stderr=output) as child:

@@ -14,7 +14,11 @@ from npu_tts.platform.releases import WITH_OUR_PIPELINE, spell
 
 _RUNNER, _ENGINE = "npu_tts/serving/startup.py", "npu_tts/engine/engine.py"
 _NEEDED = {"worker_cls": ours.WORKER, "async_scheduling": False, "enable_prefix_caching": False}
-LIMITS = {option.server_key: option.kind for option in OPTIONS.values() if isinstance(option.kind, range) and option.server_key}
+LIMITS = {
+    option.server_key: option.kind
+    for option in OPTIONS.values()
+    if isinstance(option.kind, range) and option.server_key
+}
 _MORE_CARDS = (
     "Remove it: the whole model runs on one card. To use more cards, serve a copy on each, with NPU_TTS_DEVICES=0-7 "
     "or `npu-tts serve --devices 0-7`."
