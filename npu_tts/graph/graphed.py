@@ -34,7 +34,8 @@ class _Bucket:
         for i in self._copied:
             self._inputs[i] = torch.empty_like(example[i], memory_format=torch.contiguous_format)
         self._fill(example)
-        stages = stages_of(self.eager)  # also loads kernels and fills lazy tables, which a capture may not do
+        # This warm-up also loads kernels and fills lazy tables, which a capture may not do. A CPU needs neither.
+        stages = [] if pool.device.type == "cpu" else stages_of(self.eager)
         self._by_stage = pool.stage_graphs and bool(stages)
         self.graphs = len(stages) if self._by_stage else 1
 
@@ -72,9 +73,9 @@ class Graphed:
     """Runs `function` as one graph replay for each call.
 
     Each of `examples` is a tuple of arguments and gets a graph now; nothing is captured later. Tensors are matched by
-    shape, dtype and device type, and other arguments by value. Host tensors are moved to the device in one copy. The
-    function runs once on each example, with its side effects, and must not read values back to the host. If the pool
-    has too few graphs left, calls run eagerly and `pool.grants` says why.
+    shape, dtype and device type, and other arguments by value. Host tensors are moved to the device in one copy. Except
+    on a CPU, the function first runs once on each example, with its side effects. It must not read values back to the
+    host. If the pool has too few graphs left, calls run eagerly and `pool.grants` says why.
 
     Outputs are copies, so they are safe to keep.
     """

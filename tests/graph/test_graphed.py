@@ -34,6 +34,7 @@ def test_nothing_is_captured_after_start_up(target):
     calls = []
     graphed = Graphed(lambda x: calls.append(1) or x + 1, [(torch.zeros(2, device=target.device),)])
     at_start = len(calls)
+    assert at_start == (0 if target.device.type == "cpu" else 2), "a warm-up and a capture"
     graphed(torch.zeros(2, device=target.device))
     assert len(calls) - at_start == (target.device.type == "cpu")
     with pytest.raises(InputError, match="was not captured for"):
