@@ -1,4 +1,4 @@
-"""`npu-tts config`."""
+"""The `npu-tts config` commands."""
 
 import json
 import sys
@@ -12,16 +12,20 @@ from npu_tts.config import document, hosts, models, omni, sglang
 from npu_tts.config.findings import SEVERITIES, Finding
 from npu_tts.config.resolution import FORMAT_VERSION, PROFILES, Resolution
 from npu_tts.errors import InputError
-from npu_tts.platform import outputs, releases
+from npu_tts.platform import chips, outputs, releases
 from npu_tts.platform.hardware import parse_devices
 
 _FILE = click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
-_MODEL = click.option("--model", help="A folder or a hub id. [default: what the file says of its model]")
+_MODEL = click.option("--model", help="The model's folder or hub id. [default: the model that FILE names]")
 _SGLANG = click.option(
-    "--sglang-omni-version", help=f"For sglang-omni. [default: the one installed, or {sglang.RELEASE}]"
+    "--sglang-omni-version", help=f"Use this release of sglang-omni. [default: the installed one, or {sglang.RELEASE}]"
 )
-_OUTPUT = click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="[default: stdout]")
-_ENCODING = click.option("--encoding", help="The encoding of FILE, such as gbk. [default: UTF-8]")
+_OUTPUT = click.option(
+    "-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="The file to write. [default: stdout]"
+)
+_ENCODING = click.option(
+    "--encoding", help="The encoding of FILE, such as gbk. [default: UTF-8]"
+)
 _FORCE = click.option("--force", is_flag=True, help=outputs.FORCE_HELP)
 
 
@@ -32,11 +36,11 @@ def _about_the_host(command: Callable[..., None]) -> Callable[..., None]:
             "--omni-version",
             help=f"The release of vLLM-Omni, from {releases.spell(releases.KNOWN)}. [default: the one installed]",
         ),
-        click.option("--free-memory", type=click.FloatRange(0, 4096), help="GiB on each device. [default: npu-smi's]"),
+        click.option("--free-memory", type=click.FloatRange(0, 4096), help="The free GiB on each device. [default: from npu-smi]"),
         click.option(
             "--chip",
-            help="910B3, A3, 950, 310P, or as torch-npu names it. 910B means a 910B3; the first generation is "
-            "Ascend910B. [default: this host's]",
+            help=f"A chip of the families {', '.join(chips.names())}, such as 910B3, or its name in torch-npu. 910B "
+            "means a 910B3, and the first generation is Ascend910B. [default: this host's chip]",
         ),
     ):
         command = option(command)
@@ -45,7 +49,7 @@ def _about_the_host(command: Callable[..., None]) -> Callable[..., None]:
 
 @click.group()
 def config() -> None:
-    """Write, check and migrate serving configs. These need no card and no torch."""
+    """Write, check and migrate serving configs. These commands need no card and no torch."""
 
 
 def _read(file: Path, encoding: str | None) -> document.Section:
@@ -81,8 +85,8 @@ def _deliver(
 @click.argument("model")
 @_about_the_host
 @_SGLANG
-@click.option("--profile", type=click.Choice(PROFILES), default="latency", show_default=True)
-@click.option("--devices", default="0", show_default=True, help="The devices to spread over, such as 0-7.")
+@click.option("--profile", type=click.Choice(PROFILES), default="latency", show_default=True, help="What to tune for.")
+@click.option("--devices", default="0", show_default=True, help="The devices to serve on, such as 0-7.")
 @_OUTPUT
 @_FORCE
 def resolve(
@@ -140,7 +144,7 @@ def lint(
     as_json: bool,
     sglang_omni_version: str | None,
 ) -> None:
-    """Judge the config that FILE would put in effect. Exits with 1 if it has an error."""
+    """Check the config that FILE would put in effect. The exit status is 1 if it has an error."""
     assumed: list[str] = []
     content, hardware = _read(file, encoding), hosts.find_hardware(chip, free_memory, assumed)
     if sglang.is_config(content) or (sglang_omni_version and not omni_version):

@@ -1,4 +1,4 @@
-"""`npu-tts doctor`."""
+"""The `npu-tts doctor` command."""
 
 import json
 import sys
@@ -14,17 +14,20 @@ _COLOURS = {"ok": "green", "note": "blue", "warning": "yellow", "error": "red"}
 
 @click.command()
 @click.argument("model", required=False)
-@click.option("--model", "named", metavar="MODEL", help="The same as the argument.")
+@click.option("--model", "named", metavar="MODEL", help="Another way to give the MODEL argument.")
 @click.option(
     "--timeout",
     type=click.FloatRange(0, 3600),
     default=DEADLINE_SECONDS,
     show_default=True,
-    help="Seconds that importing torch or vLLM may take. 0 imports nothing.",
+    help="The seconds that an import of torch or vLLM may take. With 0, nothing is imported.",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 def doctor(model: str | None, named: str | None, timeout: float, as_json: bool) -> None:
-    """Check the cards, CANN, the packages, the environment and the files of MODEL. Exits with 1 on an error."""
+    """Check the cards, CANN, the packages, the environment and the files of MODEL.
+
+    The exit status is 1 if there is an error.
+    """
     checks = examine(model or named, timeout)
     if as_json:
         click.echo(json.dumps({"version": FORMAT_VERSION, "checks": list(map(asdict, checks))}, indent=2))

@@ -1,1 +1,1 @@
-"""Which serving config goes with which model and chip. Needs no torch."""
+"""Chooses and checks the serving config for a model and a chip. This package does not import torch."""

@@ -1,4 +1,4 @@
-"""The config files that come with the installed vLLM-Omni, found without importing it."""
+"""Finds the config files that come with the installed vLLM-Omni, without importing it."""
 
 import importlib.util
 from pathlib import Path
@@ -11,19 +11,19 @@ _FOLDERS = "deploy", "model_executor/stage_configs"
 
 
 def home() -> Path:
-    """The package's folder. If it is not installed, one that does not exist."""
+    """The folder of vLLM-Omni. If it is not installed, this is a folder that does not exist."""
     spec = importlib.util.find_spec("vllm_omni")
     return Path(spec.origin).resolve().parent if spec and spec.origin else Path(__file__) / "vllm_omni"
 
 
 def locate(name: str) -> Path:
-    """As upstream: a bare name may be one of its own files."""
+    """A name with no folder may be one of vLLM-Omni's own files. Upstream looks names up in the same way."""
     path, own = Path(name), home() / "deploy" / name
     return own if not path.exists() and path.parent == Path() and own.exists() else path
 
 
 def original(file: Section, model: Model) -> Path | None:
-    """The file of upstream's that this is, or is an unchanged copy of."""
+    """If `file` equals one of vLLM-Omni's own files for this model, return the path of that file."""
     files = _files(model)
     if "base_config" in file:
         base = Path(file.place.file).parent / str(file["base_config"])

@@ -1,4 +1,4 @@
-"""Reading a YAML file as people save it, keeping the line of every key."""
+"""Reads a YAML file and keeps the line of every key, within limits on size, nesting and aliases."""
 
 import re
 from collections.abc import Iterable
@@ -13,16 +13,16 @@ from npu_tts.platform.text import decode
 
 MAX_BYTES = 256 << 10
 MAX_DEPTH = 32
-MAX_VALUES = 50_000  # with every alias written out
+MAX_VALUES = 50_000  # counted after every alias is expanded
 
 _Loader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _MERGE = "tag:yaml.org,2002:merge"
-_EXPONENT = re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+")  # a number to OmegaConf, a string to plain YAML 1.1
+_EXPONENT = re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+")  # OmegaConf reads this as a number, and YAML 1.1 as a string
 
 
 @dataclass(frozen=True)
 class Place:
-    """Where a value was set. With no line, `file` says what else set it, such as the command line."""
+    """Where a value was set. If `line` is None, `file` names another source, such as the command line."""
 
     file: str
     line: int | None = None
@@ -42,9 +42,16 @@ class Section(dict[Any, Any]):
 
     @classmethod
     def of(cls, values: dict[Any, Any], place: Place) -> "Section":
+        """Convert plain dicts, including nested ones. Every key gets the same place."""
+
+        def convert(value: Any) -> Any:
+            if type(value) is list:
+                return list(map(convert, value))
+            return cls.of(value, place) if type(value) is dict else value
+
         section = cls(place)
         for key, value in values.items():
-            section.put(key, cls.of(value, place) if type(value) is dict else value, place)
+            section.put(key, convert(value), place)
         return section
 
     def put(self, key: Any, value: Any, place: Place) -> None:
@@ -93,15 +100,21 @@ class Section(dict[Any, Any]):
         return merged
 
 
+def one_line(value: Any) -> str:
+    """A value as YAML on one line."""
+    style = '"' if isinstance(value, str) and not value.isprintable() else None
+    text = yaml.safe_dump(value, default_flow_style=True, default_style=style, allow_unicode=True, width=MAX_BYTES)
+    return text.removesuffix("\n...\n").strip()
+
+
 def shown(value: Any) -> str:
-    """A value as it would stand in a file, cut to fit a message."""
-    text = yaml.safe_dump(plain(value), default_flow_style=True, allow_unicode=True, width=MAX_BYTES)
-    text = text.removesuffix("...\n").strip()
+    """A value as YAML, shortened to fit in a message."""
+    text = one_line(plain(value))
     return text if len(text) <= 60 else f"{text[:57]}..."
 
 
 def plain(value: Any) -> Any:
-    """Without places, and with no part shared, so that it is written without aliases."""
+    """Copy to plain dicts and lists. The copy shares no part, so YAML writes it without aliases."""
     if isinstance(value, dict):
         return {key: plain(item) for key, item in value.items()}
     return [plain(item) for item in value] if isinstance(value, list | tuple) else value
@@ -120,7 +133,7 @@ def read(path: Path, encoding: str | None = None, advice: str = "Save it as UTF-
 
 
 def parse(text: str, name: str) -> Section:
-    """The mapping that `text` holds. Whatever stops that is an InputError with its line."""
+    """Return the top-level mapping of `text`. Any problem raises an InputError that names its line."""
     if "\0" in text:
         raise InputError(f"{name} holds NUL bytes: it is not text, or is UTF-16 with no byte order mark. Use UTF-8.")
     try:
@@ -141,7 +154,7 @@ def parse(text: str, name: str) -> Section:
 
 
 def _scan(text: str, name: str) -> list[int]:
-    """Where the anchors are. It also bounds the nesting, which the composer would follow by recursion."""
+    """Return the offsets of the anchors. This also checks the nesting, before `yaml.compose` recurses into it."""
     anchors, depth = [], 0
     events: Iterable[Any] = yaml.parse(text, _Loader)
     for event in events:
@@ -163,12 +176,12 @@ def _syntax(error: yaml.MarkedYAMLError, text: str, name: str) -> str:
 
 
 class _Builder:
-    """Nodes to values. An alias is written out each time that it is met, against one budget."""
+    """Turns YAML nodes into values. It expands every alias, and stops at MAX_VALUES values in total."""
 
     def __init__(self, name: str) -> None:
         self._name, self._left = name, MAX_VALUES
         self._scalars = yaml.constructor.SafeConstructor()
-        self._top = Place(name, 1)  # of the top-level key that is being built
+        self._top = Place(name, 1)  # the place of the top-level key that is being built
 
     def _place(self, node: yaml.Node) -> Place:
         return Place(self._name, node.start_mark.line + 1)

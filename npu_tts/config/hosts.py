@@ -1,4 +1,4 @@
-"""The chip and the release that a command is about: given, detected, or else assumed and said so."""
+"""Finds the chip and the release for a command: from its flags, from this host, or else from a stated default."""
 
 from npu_tts.errors import InputError, NpuTtsError
 from npu_tts.platform import hardware, releases
@@ -8,7 +8,7 @@ ASSUMED_CHIP = "910B3"
 
 
 def find_hardware(chip: str | None, free_gib: float | None, assumed: list[str]) -> Hardware:
-    """A named chip stands for idle cards elsewhere, so this host's are not asked."""
+    """A named chip means idle cards on another host, so this host's cards are not queried."""
     if chip is not None and not chip.strip():
         raise InputError("--chip is empty. Give a name such as 910B3, A3 or 310P.")
     try:

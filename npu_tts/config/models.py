@@ -1,4 +1,4 @@
-"""Which port and release a model's name or files belong to, with no torch and no network."""
+"""Finds the port and the release of a model from its name or its files, without torch or a network."""
 
 import functools
 import re
@@ -9,7 +9,7 @@ from pathlib import Path
 from npu_tts.config import ports, stock_pipelines
 from npu_tts.config.stock_pipelines import Kind
 from npu_tts.errors import InputError
-from npu_tts.platform.host import run_briefly
+from npu_tts.platform import child
 from npu_tts.platform.model_files import MissingFile, adapter_in, member_in, member_patterns, read_json, uses_modelscope
 
 _ASK_MODELSCOPE = """
@@ -55,15 +55,15 @@ def described(read: ports.Reader) -> Model | None:
 
 
 def found(path: Path) -> Model | None:
-    """For a checkpoint that has no config.json to describe it."""
+    """Identify a checkpoint that has no config.json."""
     return next((_model(port, release) for port in ports.registered() if (release := port.finds(path))), None)
 
 
 def at(path: Path) -> Model | None:
-    """None for a model that no port takes. Raises InputError if there is no model at all."""
+    """Return None for a model that no port supports. Raise InputError if `path` holds no model at all."""
     if (model := described(reader(path)) or found(path)) is None:
         if adapter_in(path) and not (path / "config.json").exists():
-            raise InputError(f"{path} is a LoRA adapter. Give the model that it was trained on, and this as --lora.")
+            raise InputError(f"{path} is a LoRA adapter. Give the model that it was trained on, and give this folder as --lora.")
         read_json(path / "config.json")
     return model
 
@@ -82,13 +82,13 @@ def local_path(name: str) -> Path | None:
 
 
 def collection_of(name: str) -> Model | None:
-    """The first release from the repository that `name` is in, if that holds many models."""
+    """If `name` is in a repository that holds many models, return the first release of that repository."""
     repository = name.lower().partition(":")[0]
     return next((model for model in every_model() if model.hub_id.lower().startswith(f"{repository}:")), None)
 
 
 def path_of(name: str, revision: str | None = None) -> Path | None:
-    """A folder or a model file, or a hub id's in that hub's cache, where it may be there only in part."""
+    """The local folder or model file. For a hub id it is in the hub's cache, and may be only partly downloaded."""
     if path := local_path(name):
         return path
     repository, _, member = name.partition(":")
@@ -116,19 +116,19 @@ def _cached(repository: str, member: str, revision: str | None) -> Path | None:
 
 
 def _modelscope_cached(repository: str, revision: str | None) -> Path | None:
-    """Only its own client knows every layout that its cache has had. That imports torch, so a child asks it."""
+    """Only ModelScope's client knows every layout of its cache. It imports torch, so a child process calls it."""
     if client := sys.modules.get("modelscope"):
         try:
             return Path(client.snapshot_download(repository, revision=revision, local_files_only=True))
-        except Exception:  # it has not got the model. Each of its releases raises another kind
+        except Exception:  # the model is not cached. Each release of the client raises a different exception
             return None
     command = sys.executable, "-c", _ASK_MODELSCOPE, repository, revision or "", *filter(None, sys.path)
-    answer = re.search(r"^folder: (.+)$", run_briefly(command, 60)[1], re.MULTILINE)
+    answer = re.search(r"^folder: (.+)$", child.run(command, 60)[1], re.MULTILINE)
     return Path(answer[1]) if answer else None
 
 
 def find(name: str, revision: str | None = None) -> Model | None:
-    """By its config files or its released name. None if it is some other model, or too little is downloaded to tell."""
+    """Identify a model by its released name or its config files. Return None if neither identifies it."""
     if not Path(name).exists():
         for model in every_model():
             if name.lower() in (model.hub_id.lower(), model.name.lower()):

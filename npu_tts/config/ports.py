@@ -1,4 +1,4 @@
-"""Every model is a port, which an entry point names: ours, or another package's. docs/porting.md lists its parts."""
+"""The registry of models. Each model is a port, which any package can add by an entry point. See docs/porting.md."""
 
 import functools
 import logging
@@ -18,18 +18,18 @@ Reader = Callable[[str], Mapping[str, Any] | None]  # a checkpoint's JSON file b
 
 @dataclass(frozen=True)
 class Release:
-    """What it takes to plan a server's memory, to tell whether a download is whole, and to ask it for speech."""
+    """The facts about one released checkpoint: its sizes, its files, and what its requests need."""
 
     hub_id: str  # "owner/repository", or "owner/repository:name" for one of the many models in a repository
     parameters: int  # without the vocoder
     vocoder_parameters: int
-    kv_values: int  # per position
+    kv_values: int  # the values in the KV cache for one position
     frame_rate: float  # frames per second of speech
-    files: tuple[tuple[str, ...], ...] = ()  # that a checkpoint needs, each with its alternatives
-    clones: bool = False  # from a clip with its transcript
+    files: tuple[tuple[str, ...], ...] = ()  # the files that a checkpoint needs, each with its alternatives
+    clones: bool = False  # whether it can clone a voice from a clip and its transcript
     needs: str | None = None  # "ref_audio" or "instruct", if it cannot speak without one
     task_type: str | None = None  # the speech API's field, if its requests have to set that
-    stock_pipeline: str | None = None  # vLLM-Omni's own for it, if config/stock_pipelines.py lists one
+    stock_pipeline: str | None = None  # vLLM-Omni's own pipeline for it, if config/stock_pipelines.py lists one
 
     @property
     def name(self) -> str:
@@ -38,7 +38,7 @@ class Release:
 
 @dataclass(frozen=True, eq=False)
 class Port:
-    """The module that holds it must import no torch: `config`, `doctor` and every vLLM process read it.
+    """Registers a model. Its module must not import torch, because `config`, `doctor` and every vLLM process load it.
 
     `describes` or `finds` gives the release that a checkpoint is, or was tuned from, and None for any other model.
     """
@@ -48,14 +48,14 @@ class Port:
     family: str  # its `npu_tts.models.Family`, as "module:name"
     releases: tuple[Release, ...]
     describes: Callable[[Reader], Release | None] = lambda read: None  # for a folder with a config.json
-    architecture: str = "Qwen2ForCausalLM"  # one that vLLM knows, to get through its config checks; it is never built
+    architecture: str = "Qwen2ForCausalLM"  # any that vLLM knows. It passes vLLM's checks, and is never built
     config_folder: str | None = None  # where vLLM finds a config.json, in a checkpoint with none at its top
     sampling: Mapping[str, Any] = field(default_factory=dict)  # a server's defaults, under vLLM's names
     finds: Callable[[Path], Release | None] = lambda path: None  # for a file, or a folder with no config.json
     check: Callable[[Path], object] = lambda path: None  # raises InputError for what `Release.files` cannot show
     adapter: str = "npu_tts.serving.adapter:DefaultAdapter"  # reads the speech API's fields, as "module:name"
-    more_files: Callable[[Path], Iterable[Path]] = lambda path: ()  # that it needs, if their place depends on the path
-    # As "module:name". Given the checkpoint, it raises what the loader would. `doctor` calls it in a child, with torch.
+    more_files: Callable[[Path], Iterable[Path]] = lambda path: ()  # needed files whose place depends on the path
+    # A function, as "module:name", that raises what the loader would. `doctor` calls it in a child process with torch.
     check_tensors: str | None = None
     # Its `Family.decoder_options`, for `config lint`: each with its type or its range. None leaves them to the server.
     options: Mapping[str, type | range] | None = None
@@ -71,7 +71,7 @@ def pipeline_of(port_name: str) -> str:
 
 @functools.cache
 def registered() -> tuple[Port, ...]:
-    """A package that is broken costs its own model, with a warning, and no other. Ours come first."""
+    """The built-in ports come first. A port that cannot be loaded is skipped with a warning."""
     ports: dict[str, Port] = {}
     entries = sorted(entry_points(group=GROUP), key=lambda entry: (not entry.value.startswith("npu_tts."), entry.name))
     for entry in entries:

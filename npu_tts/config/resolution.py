@@ -1,13 +1,11 @@
-"""A config that we wrote, with the reason for each choice."""
+"""A config that npu-tts wrote, with the reason for each choice."""
 
 import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import yaml
-
-from npu_tts.config.document import MAX_BYTES
+from npu_tts.config.document import one_line
 
 FORMAT_VERSION = 1
 PROFILES = ("latency", "throughput", "safe")
@@ -26,7 +24,7 @@ class Resolution:
     title: str
     tree: dict[str, Any]
     pipeline: str  # "ours", "stock" or "sglang-omni"
-    command: str  # serves this config, once it is saved as FILE
+    command: str  # the command that serves this config after it is saved as FILE
     notes: tuple[str, ...] = ()
 
     @property
@@ -39,7 +37,7 @@ class Resolution:
 
     @property
     def yaml(self) -> str:
-        """With the reasons as comments."""
+        """The config as YAML, with the reasons as comments."""
         header = [line for text in (self.title, *self.notes, f"Serve: {self.command}") for line in _comment(text)]
         return "\n".join([*header, *_lines(self.tree), ""])
 
@@ -69,15 +67,9 @@ def _reasons(value: Any, path: str) -> Iterator[tuple[str, Why]]:
 
 
 def _comment(text: str) -> list[str]:
-    """Whatever breaks a line in `text`, which may hold a user's path, cannot end the comment."""
+    """`text` may hold a user's path. Its line breaks become spaces, so that they cannot end the comment."""
     text = "".join(character if character.isprintable() else " " for character in text)
     return [f"# {line}" for line in textwrap.wrap(text, 110, break_long_words=False, break_on_hyphens=False)]
-
-
-def _flow(value: Any) -> str:
-    style = '"' if isinstance(value, str) and not value.isprintable() else None
-    text = yaml.safe_dump(value, default_flow_style=True, default_style=style, allow_unicode=True, width=MAX_BYTES)
-    return text.removesuffix("\n...\n").strip()
 
 
 def _lines(tree: dict[str, Any]) -> Iterator[str]:
@@ -86,13 +78,13 @@ def _lines(tree: dict[str, Any]) -> Iterator[str]:
             yield from _comment(value.reason)
             value = value.value
         if value and isinstance(value, dict):
-            yield f"{_flow(key)}:"
+            yield f"{one_line(key)}:"
             yield from (f"  {line}" for line in _lines(value))
         elif value and isinstance(value, list) and all(item and isinstance(item, dict) for item in value):
-            yield f"{_flow(key)}:"
+            yield f"{one_line(key)}:"
             for item in value:
                 lines = list(_lines(item))
                 first = next(index for index, line in enumerate(lines) if not line.startswith("#"))
                 yield from (f"  {'-' if index == first else ' '} {line}" for index, line in enumerate(lines))
         else:
-            yield f"{_flow(key)}: {_flow(_bare(value))}"
+            yield f"{one_line(key)}: {one_line(_bare(value))}"

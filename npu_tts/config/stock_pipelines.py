@@ -8,21 +8,21 @@ from npu_tts.platform.releases import since
 
 @dataclass(frozen=True)
 class Kind:
-    """Models that one stock pipeline serves, or the releases of a port that has none."""
+    """The models that one stock pipeline serves. If a port has no stock pipeline, all its releases are one kind."""
 
-    stock: str  # that pipeline, or else ours
-    family: str  # the port's name
+    stock: str  # the name of the stock pipeline, or of ours if there is none
+    port_name: str
     stock_releases: range = range(0)
-    architectures: tuple[str, ...] = ()  # of its stages
+    architectures: tuple[str, ...] = ()  # one for each stock stage
     stage_keys: tuple[str, ...] = ()  # settings that only some models read, on stock's pipeline and on ours
-    lora_releases: range = range(0)  # whose stock stage merges the adapter at STARTUP_LORA
+    lora_releases: range = range(0)  # the releases whose stock stage merges the adapter at STARTUP_LORA
 
     @property
     def ours(self) -> str:
-        return pipeline_of(self.family)
+        return pipeline_of(self.port_name)
 
 
-# Under `hf_overrides`, and one of its keys. From vllm_omni/model_executor/models/voxcpm2/runtime_config.py.
+# A mapping under `hf_overrides`, and one of its keys. See vllm_omni/model_executor/models/voxcpm2/runtime_config.py.
 RUNTIME_CONFIG, STARTUP_LORA = "voxcpm2_runtime_config", "startup_lora_path"
 _VOICES = ("custom_voice_dir",)
 

@@ -1,4 +1,4 @@
-"""What is wrong with this host, its packages or a model's folder. It imports neither torch nor vLLM."""
+"""Finds problems with this host, its packages or a model's folder. This package imports neither torch nor vLLM."""
 
 from npu_tts.doctor import cards, environment, imports, model, packages
 from npu_tts.doctor.check import Check
@@ -9,7 +9,7 @@ DEADLINE_SECONDS = 60
 
 
 def examine(model_name: str | None = None, deadline: float | None = DEADLINE_SECONDS) -> list[Check]:
-    """`deadline` is for each import, in a child process. With None, nothing is imported."""
+    """Each import runs in a child process and gets `deadline` seconds. If that is None, nothing is imported."""
     folder = list(model.checks(model_name, deadline)) if model_name else []  # first, since a mistyped name is refused
     checks = [*cards.checks(), *packages.checks(), *environment.checks()]
     return [*checks, *(imports.checks(deadline) if deadline else ()), *folder]

@@ -1,4 +1,4 @@
-"""The driver, the cards, their memory and who holds it."""
+"""Checks the driver, the cards, their memory and the processes that hold it."""
 
 import os
 import re
@@ -16,15 +16,14 @@ _IDLE_GIB, _IDLE_SHARE = 4, 1 / 16
 
 def checks() -> Iterator[Check]:
     if in_dry_run():
-        yield Check("card", "note", f"A dry run stands in for an {os.environ['NPU_TTS_DRY_RUN_SOC']}.")
+        yield Check("card", "note", f"This is a dry run, which simulates an {os.environ['NPU_TTS_DRY_RUN_SOC']}.")
         return
     try:
         table = smi.ask()
         cards = smi.parse(table or "")
     except NpuTtsError as error:
-        yield Check(
-            "driver", "error", str(error), "Check the driver on the host, and that this user may read its devices."
-        )
+        fix = "Check the driver on the host, and check that this user may read its devices."
+        yield Check("driver", "error", str(error), fix)
         return
     if table is None and has_card():
         message = "There are Ascend devices but no npu-smi, so the free memory is not known."
@@ -32,7 +31,7 @@ def checks() -> Iterator[Check]:
     elif not cards:
         yield Check("card", "warning", "No Ascend card was found.", "With no card, use `npu-tts dry-run`.")
     if version := re.search(r"Version:\s*(\S+)", table or ""):
-        yield Check("driver", "ok", f"Driver {version[1]}, by npu-smi.", facts={"version": version[1]})
+        yield Check("driver", "ok", f"npu-smi reports driver {version[1]}.", facts={"version": version[1]})
     for device, card in enumerate(cards):
         yield _card(device, card)
     try:
@@ -51,12 +50,12 @@ def _card(device: int, card: smi.Card) -> Check:
         faults.append((f"Its health is {card.health}.", f"See `npu-smi info -t health -i {card.board}`."))
     if chip.family is chips.UNKNOWN:
         faults.append(("It is an unknown chip, so it gets the plain path.", "Expect no graphs and no fused operators."))
-    if chip.family is chips.FIRST:
-        fix = "Expect float16 on the plain path, in `npu-tts speak` and npu_tts.load. vllm-ascend does not support it."
-        faults.append(("It is a first-generation Ascend 910, not an Atlas A2, and has no bfloat16.", fix))
+    if chip.family.stock == "unsupported":
+        fix = "vllm-ascend does not support it. `npu-tts speak` and npu_tts.load run it on the plain path."
+        faults.append((f"It is a {chip.family.name} chip, which runs {' and '.join(chip.family.dtypes)} only.", fix))
     if card.tenants or card.used_gib > max(_IDLE_GIB, _IDLE_SHARE * card.total_gib):
         named = ", ".join(f"{tenant.name} (pid {tenant.pid}, {tenant.gib:.1f} GiB)" for tenant in card.tenants)
-        fix = "npu-tts plans for the free memory, but the tenants share the compute: prefer an idle device."
-        faults.append((f"Other tenants: {named or 'none that this container can see'}.", fix))
+        fix = "npu-tts plans for the free memory, but it shares the compute with them. Prefer an idle device."
+        faults.append((f"Other processes use it: {named or 'none that this container can see'}.", fix))
     message = " ".join([said, *(text for text, _ in faults)])
     return Check("card", "warning" if faults else "ok", message, " ".join(fix for _, fix in faults), facts)

@@ -10,7 +10,7 @@ class Check:
     status: Literal["ok", "note", "warning", "error"]
     message: str
     fix: str = ""
-    facts: dict[str, Any] = field(default_factory=dict)  # the message's figures, for programs
+    facts: dict[str, Any] = field(default_factory=dict)  # the figures of the message, for programs to read
 
     def __str__(self) -> str:
         return f"{self.status:<8}{self.topic:<13}{self.message}" + (f"\n{'':21}{self.fix}" if self.fix else "")

@@ -1,4 +1,4 @@
-"""Environment variables that break graphs or drop the plugin."""
+"""Checks for environment variables that break graphs or disable the plugin."""
 
 import os
 from collections.abc import Iterator
@@ -14,4 +14,4 @@ def checks() -> Iterator[Check]:
         message = f"With {trap.name}={value}, {trap.consequence}."
         yield Check("environment", "error" if trap.fatal else "warning", message, trap.fix, {trap.name: value})
     if not traps:
-        yield Check("environment", "ok", "No variable breaks graphs or drops the plugin.")
+        yield Check("environment", "ok", "No variable breaks graphs or disables the plugin.")

@@ -1,4 +1,4 @@
-"""Whether torch and vLLM can be imported, each tried in a child process with a deadline."""
+"""Checks that torch and vLLM can be imported. Each import runs in a child process with a deadline."""
 
 import signal
 import sys
@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from npu_tts.doctor.check import Check
-from npu_tts.platform import releases
-from npu_tts.platform.host import has_cann, run_briefly
+from npu_tts.platform import child, releases
+from npu_tts.platform.host import has_cann
 
 _MODULES = {"torch": "torch", "torch-npu": "torch_npu", "vllm": "vllm", "vllm-omni": "vllm_omni"}
 # A hung import shows its stack just before it is killed. The working folder must not shadow a package.
@@ -36,14 +36,14 @@ def checks(deadline: float) -> Iterator[Check]:
 
 def _try(module: str, deadline: float) -> Check:
     program = _PROGRAM.format(module=module, seconds=0.9 * deadline)
-    status, output = run_briefly([sys.executable, "-c", program], deadline)
+    status, output = child.run([sys.executable, "-c", program], deadline)
     lines = [line.strip() for line in output.splitlines() if line.strip()]
-    fix, facts = f"Run `python -c 'import {module}'` to see all of it.", {"module": module, "output": output[-4000:]}
+    fix, facts = f"Run `python -c 'import {module}'` for the full output.", {"module": module, "output": output[-4000:]}
     if status == 0:
         return Check("imports", "ok", f"import {module} works.")
     if status is None:
         where = next((f", at {line}" for line in lines if line.startswith("File ") and "<frozen" not in line), "")
-        return Check("imports", "error", f"import {module} hangs: no end after {deadline:g} s{where}.", fix, facts)
+        return Check("imports", "error", f"import {module} hangs after {deadline:g} s{where}.", fix, facts)
     if status < 0:
         return Check("imports", "error", f"import {module} crashes: {signal.strsignal(-status)}.", fix, facts)
     cause = next((line for line in reversed(lines) if "Error" in line.partition(":")[0]), "".join(lines[-1:]))

@@ -1,4 +1,4 @@
-"""A model's missing or cut files, and tensors that its loader would refuse."""
+"""Checks a model for missing or truncated files, and for tensors that its loader would refuse."""
 
 import sys
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from pathlib import Path
 from npu_tts.config import models
 from npu_tts.doctor.check import Check
 from npu_tts.errors import InputError
-from npu_tts.platform.host import run_briefly
+from npu_tts.platform import child
 from npu_tts.platform.model_files import MissingFile, adapter_in, check_whole, first_of, shards_of, uses_modelscope
 
 _IMPORTED, _REFUSED = "torch is imported", "refused: "
@@ -40,7 +40,7 @@ def checks(name: str, deadline: float | None = None, revision: str | None = None
         if model := models.at(folder):
             model.port.check(folder)
         else:
-            message = f"{folder} is not a model that npu-tts knows, so missing files cannot be told."
+            message = f"{folder} is not a model that npu-tts knows, so it cannot tell which files are missing."
             yield Check("model", "warning", message)
         files = _files(model, folder)
     except (InputError, OSError) as error:
@@ -48,7 +48,7 @@ def checks(name: str, deadline: float | None = None, revision: str | None = None
     for path in files:
         try:
             check_whole(path)
-            files += [shard for shard in shards_of(path) if shard != path]  # so this loop comes to them too
+            files += [shard for shard in shards_of(path) if shard != path]  # this loop then checks them too
         except (InputError, OSError) as error:
             faults[path] = error
 
@@ -74,17 +74,17 @@ def _files(model: models.Model | None, folder: Path) -> list[Path]:
 
 
 def _awaited(path: Path | None, fault: Exception, folder: Path) -> bool:
-    """A hub's client brings the files that its cache lacks. It does not mend one that is there."""
+    """Whether the next download brings this file. A hub's client adds missing files, but does not repair any."""
     return isinstance(fault, MissingFile) and (path is None or path.is_relative_to(folder))
 
 
 def _ask_loader(hook: str, folder: Path, deadline: float, fine: str) -> Check:
-    status, output = run_briefly([sys.executable, "-c", _PROGRAM, hook, str(folder)], deadline)
+    status, output = child.run([sys.executable, "-c", _PROGRAM, hook, str(folder)], deadline)
     if status == 1 and _REFUSED in output:
         return Check("model", "error", output.partition(_REFUSED)[2].strip())
     if status == 0:
         return Check("model", "ok", f"{fine} Its tensors fit its config.")
-    if _IMPORTED not in output:  # the check of imports reports that, and it is no fault of the model's
+    if _IMPORTED not in output:  # the check of imports reports that, and the model is not the cause
         return Check("model", "ok", f"{fine} Its tensors were not checked, since torch cannot be imported.")
-    cause = f"no end after {deadline:g} s" if status is None else output.strip().rpartition("\n")[2][:300]
+    cause = f"it took over {deadline:g} s" if status is None else output.strip().rpartition("\n")[2][:300]
     return Check("model", "warning", f"{fine} Its tensors could not be checked: {cause}")

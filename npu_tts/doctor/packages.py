@@ -1,9 +1,10 @@
-"""Whether CANN and the installed packages form a set that is known to go together."""
+"""Checks that CANN and the installed packages form a set that is known to work together."""
 
 import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Literal
 
 from npu_tts.doctor.check import Check
 from npu_tts.platform import releases, torch_pair
@@ -17,7 +18,7 @@ _COMPLETE = [release for release in RELEASES if release.ascend]
 
 
 def cann_version() -> str | None:
-    """From the toolkit's install record, as torch-npu reads it."""
+    """Read the version from the toolkit's install record, as torch-npu does."""
     home = os.environ.get("ASCEND_HOME_PATH")
     for folder in map(Path, [home] if home else _CANN_HOMES):
         for path in sorted((*folder.glob("ascend_*_install.info"), *folder.glob("*-linux/ascend_*_install.info"))):
@@ -37,7 +38,7 @@ def _differences(known: OmniRelease, found: dict[str, str | None]) -> dict[str, 
 
 
 def nearest(found: dict[str, str | None]) -> OmniRelease:
-    """The fewest changes away, where the three serving packages weigh most. A tie goes to the newest."""
+    """The known set that needs the fewest changes. A serving package counts three times, and the newest wins a tie."""
 
     def distance(known: OmniRelease) -> int:
         return sum(3 if name in _SERVING else 1 for name in _differences(known, found)) + (not known.transformers)
@@ -58,9 +59,8 @@ def checks() -> Iterator[Check]:
     if not changes:
         yield Check("packages", "ok", f"The known set of vLLM-Omni {known.omni}: {listed}.", facts=facts)
     elif not serving:
-        yield Check(
-            "packages", "note", f"vLLM-Omni is not installed, which only serving needs. Found: {listed}.", fix, facts
-        )
+        message = f"vLLM-Omni is not installed, but only serving needs it. Found: {listed}."
+        yield Check("packages", "note", message, fix, facts)
     else:
         broken = len({releases.minor_of(found[name] or "") for name in _SERVING}) > 1
         yield Check("packages", "error" if broken else "warning", f"These are not a known set: {listed}.", fix, facts)
@@ -70,13 +70,12 @@ def checks() -> Iterator[Check]:
 
 def _cann(known: OmniRelease | None) -> Iterator[Check]:
     version, needed = cann_version(), has_card() and not in_dry_run()
+    status: Literal["error", "note"] = "error" if needed else "note"
     if version is None:
-        yield Check(
-            "CANN", "error" if needed else "note", "CANN was not found.", "Install it, and source its set_env.sh."
-        )
+        yield Check("CANN", status, "CANN was not found.", "Install it, and source its set_env.sh.")
     elif "ASCEND_HOME_PATH" not in os.environ:
         message = f"CANN {version} is installed, but ASCEND_HOME_PATH is not set."
-        yield Check("CANN", "error" if needed else "note", message, "Source its set_env.sh.", {"version": version})
+        yield Check("CANN", status, message, "Source its set_env.sh.", {"version": version})
     elif known and not any(_agrees(version, wanted) for wanted in known.cann):
         message = f"CANN is {version}, and vllm-ascend {known.ascend} is built on {' or '.join(known.cann)}."
         yield Check("CANN", "warning", message, "Use the vllm-ascend image of that release.", {"version": version})
@@ -99,4 +98,4 @@ def _release(minor: int | None) -> Iterator[Check]:
             yield Check("packages", "warning", f"0.{minor} has a known fault. {fault}: {_REPORTS}/{report}", upgrade)
     if minor is not None and minor not in releases.WITH_OUR_PIPELINE:
         does = "gives the stock stages their NPU config" if minor in releases.KNOWN else "changes nothing"
-        yield Check("packages", "note", f"On vLLM-Omni 0.{minor} the plugin {does}: it has no pipeline there.", upgrade)
+        yield Check("packages", "note", f"On vLLM-Omni 0.{minor} our pipeline does not run. The plugin {does}.", upgrade)

@@ -1,13 +1,14 @@
-"""Reading a model's small files, and telling whether its large ones are whole. Needs no torch."""
+"""Reads a model's small files, and checks that its large files are complete. It does not import torch."""
 
 import glob
 import json
 import os
-import re
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+
+from packaging.version import Version
 
 from npu_tts.errors import InputError
 from npu_tts.platform import releases
@@ -29,7 +30,7 @@ _PICKLES = (".bin", ".ckpt", ".pt", ".pth")
 
 
 class MissingFile(InputError):
-    """A download that is resumed may bring it."""
+    """A file is missing. Resuming the download may bring it."""
 
 
 def uses_modelscope() -> bool:
@@ -46,17 +47,17 @@ def require(path: Path) -> Path:
 
 
 def first_of(folder: Path, names: Sequence[str]) -> Path:
-    """The first that exists, or else the first."""
+    """The first of these files that exists. If none exists, the first name."""
     return next((folder / name for name in names if (folder / name).exists()), folder / names[0])
 
 
 def adapter_in(folder: Path) -> Path | None:
-    """The weights of a LoRA adapter that lies in this folder."""
+    """The weights file of a LoRA adapter in this folder, if there is one."""
     return next((folder / name for name in ADAPTER_FILES if (folder / name).exists()), None)
 
 
 def shards_of(path: Path) -> list[Path]:
-    """The files that an index names. Any other file stands for itself."""
+    """The files that an index lists. For a file that is not an index, that file alone."""
     if not path.name.endswith(".index.json"):
         return [path]
     homes = read_json(path).get("weight_map")
@@ -70,7 +71,7 @@ def shards_of(path: Path) -> list[Path]:
 
 def unpickles_safely(torch_version: str) -> bool:
     """Before torch 2.10, a crafted file can run code in spite of `weights_only` (CVE-2026-24747)."""
-    return [int(part) for part in re.findall(r"\d+", torch_version)[:2]] >= [2, 10]
+    return Version(torch_version).release >= (2, 10)
 
 
 def refuse_unsafe_pickle(path: Path, torch_version: str | None) -> None:
@@ -87,7 +88,7 @@ def member_patterns(member: str) -> list[str]:
 
 
 def member_in(folder: Path, member: str) -> Path | None:
-    """That model's own file. The names of those that go with it are longer, as x.onnx.json is than x.onnx."""
+    """The main file of that model. It has the shortest name: x.onnx is shorter than its companion x.onnx.json."""
     files = (path for path in folder.rglob(member_patterns(member)[0]) if path.suffix != ".json")
     return min(files, key=lambda path: (len(path.name), path), default=None)
 
@@ -105,7 +106,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def check_whole(path: Path) -> None:
-    """Raises InputError if a file is missing or cut. It reads headers only, so it cannot see changed bytes."""
+    """Raise InputError if a file is missing or truncated. It reads headers only, so it cannot see changed bytes."""
     from safetensors import SafetensorError, safe_open
 
     if not require(path).stat().st_size:

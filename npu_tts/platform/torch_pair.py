@@ -1,4 +1,4 @@
-"""Whether a torch and a torch-npu can be loaded together. This reads their files: a wrong pair crashes in C++."""
+"""Checks that torch and torch-npu can be loaded together. It only reads files, because a wrong pair crashes in C++."""
 
 import importlib.machinery
 import importlib.util
@@ -7,6 +7,8 @@ import re
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
+
+from packaging.version import Version
 
 _ACCELERATORS = {"cuda": "CUDA", "hip": "ROCm", "xpu": "XPU"}  # as torch/version.py names them
 _PYBIND = b"__pybind11_internals_v"
@@ -21,7 +23,7 @@ class Fault(NamedTuple):
 
 
 def folder_of(package: str) -> Path | None:
-    """Where this Python has it, even if it is hidden from `import`."""
+    """The folder of a package, even if the package is hidden from `import`."""
     spec = importlib.util.find_spec(package) or importlib.machinery.PathFinder.find_spec(package)
     return Path(spec.origin).parent if spec and spec.origin else None
 
@@ -38,7 +40,7 @@ def version_of(package: Path | None) -> str | None:
 
 
 def _after(mark: bytes, package: Path | None, library: str) -> bytes | None:
-    """The few bytes that follow `mark` in a library: none if it is not there, and None if the library is not."""
+    """The bytes that follow `mark` in a library. They are empty if it lacks `mark`, and None if it cannot be read."""
     if package:
         with (
             suppress(OSError, ValueError),
@@ -55,11 +57,10 @@ def _pybind_abi(package: Path | None, library: str) -> str:
 
 
 def fault(torch: str, npu: str, torch_folder: Path | None, npu_folder: Path | None) -> Fault | None:
-    """What is wrong with these two versions in these folders."""
-    wanted = ".".join(npu.partition("+")[0].split(".")[:3])
-    fix = f"Install torch=={wanted}+cpu from PyTorch's index of CPU wheels."
-    if npu.split(".")[:2] != torch.split(".")[:2]:
-        return Fault(f"torch-npu {npu} does not go with torch {torch}.", f"{fix} Or take that torch's torch-npu.")
+    """Say why this torch and this torch-npu cannot be loaded together, or return None if they can."""
+    fix = f"Install torch=={Version(npu).base_version}+cpu from PyTorch's index of CPU wheels."
+    if Version(npu).release[:2] != Version(torch).release[:2]:
+        return Fault(f"torch-npu {npu} does not go with torch {torch}.", f"{fix} Or install the matching torch-npu.")
     abi, needed = _pybind_abi(torch_folder, "libtorch_python.so"), _pybind_abi(npu_folder, "libtorch_npu.so")
     if abi and needed and abi != needed:  # as in conda-forge's torch 2.14.1
         return Fault(f"This torch {torch} has pybind11's ABI {abi}, and torch-npu {npu} needs ABI {needed}.", fix)

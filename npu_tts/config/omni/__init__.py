@@ -1,4 +1,4 @@
-"""vLLM-Omni's configs: resolved, linted, migrated, and completed for the server."""
+"""Resolves, lints and migrates vLLM-Omni's configs, and completes them for the server."""
 
 from dataclasses import replace
 
@@ -20,7 +20,7 @@ __all__ = ["RULES", "Flags", "Overrides", "lint", "migrate", "resolve"]
 def lint(
     file: Section, model: Model | None, hardware: Hardware, release: int, flags: Flags | None = None
 ) -> list[Finding]:
-    """With no `model`, its kind is taken from the file where that tells it."""
+    """If `model` is None, the kind of model is taken from the file where possible."""
     given = case.build(file, model, hardware, release, flags)
     thin = given.kind and release in WITH_OUR_PIPELINE and "pipeline" not in given.top and not given.written_for_stock
     return judge(replace(given, thin=bool(thin)))

@@ -1,9 +1,9 @@
-"""A deployment together with what it is judged for: the questions that rules ask of it."""
+"""The effective config that the lint rules check, together with its model, hardware and release."""
 
 import math
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from npu_tts.config import models, ports, stock_pipelines
 from npu_tts.config.document import Section
@@ -25,7 +25,7 @@ _ON_FOR_STOCK_ONLY = (
 
 @dataclass(frozen=True)
 class Case:
-    """Values that are mistyped or interpolated are taken out of `top`, `stages` and `extra`, and listed apart."""
+    """`top`, `stages` and `extra` hold only usable values. Mistyped and interpolated values are listed separately."""
 
     deployment: Deployment
     model: Model | None
@@ -35,10 +35,10 @@ class Case:
     kind: Kind | None
     top: Section
     stages: dict[int, Section]
-    extra: Section  # of the connector that carries codes to the vocoder
+    extra: Section  # the `extra` of the connector that carries codes to the vocoder
     mistyped: list[tuple[Section, str]]
     interpolated: list[tuple[Section, str]]  # OmegaConf resolves these when the server starts
-    thin: bool = False  # it names no pipeline, and the server would complete it for ours
+    thin: bool = False  # the file names no pipeline, and the server would run it on ours
 
     @property
     def ours(self) -> bool:
@@ -52,7 +52,7 @@ class Case:
     def port(self) -> ports.Port | None:
         if self.model:
             return self.model.port
-        return next((port for port in ports.registered() if self.kind and port.name == self.kind.family), None)
+        return next((port for port in ports.registered() if self.kind and port.name == self.kind.port_name), None)
 
     @property
     def written_for_stock(self) -> bool:
@@ -76,7 +76,7 @@ class Case:
         return self.kind is kind and not self.ours and bool(kind.architectures) and named
 
     def stage(self, stage_id: int, kind: Kind) -> Iterator[Section]:
-        """That stage, if it is one of upstream's for this kind of model."""
+        """Yield that stage if the stock stages serve this kind of model, and nothing otherwise."""
         if self.stock(kind) and stage_id in self.stages:
             yield self.stages[stage_id]
 
@@ -137,7 +137,7 @@ def ranks(stage: Section) -> int:
 
 
 def _kind_in(loaded: Deployment) -> Kind | None:
-    """From what the file says of its model, where it says anything."""
+    """Guess the kind of model from the pipeline, the architecture or the keys that the file names."""
     first = loaded.stages.get(0, Section(loaded.top.place))
     for kind in reversed(models.every_kind()):
         if loaded.top.get("pipeline") in (kind.stock, kind.ours) or first.get("model_arch") in kind.architectures:
@@ -145,23 +145,6 @@ def _kind_in(loaded: Deployment) -> Kind | None:
     if stock_pipelines.RUNTIME_CONFIG in str(first.get("hf_overrides")):
         return stock_pipelines.VOXCPM2
     return stock_pipelines.QWEN3_TTS if "subtalker_sampling_params" in first else None
-
-
-@dataclass
-class _Sorter:
-    mistyped: list[tuple[Section, str]] = field(default_factory=list)
-    interpolated: list[tuple[Section, str]] = field(default_factory=list)
-
-    def usable(self, section: Section) -> Section:
-        kept = Section(section.place)
-        for key, value in section.items():
-            if key in schema.TYPES and isinstance(value, str) and "${" in value:
-                self.interpolated.append((section, key))
-            elif key in schema.TYPES and value is not None and not schema.TYPES[key][1](value):
-                self.mistyped.append((section, key))
-            elif value is not None:
-                kept.put(key, self.usable(value) if key == "default_sampling_params" else value, section.places[key])
-        return kept
 
 
 def codes_connector(loaded: Deployment) -> Section:
@@ -179,13 +162,27 @@ def build(
     flags: Flags | None = None,
     kind: Kind | None = None,
 ) -> Case:
-    flags, sorter = flags or Flags(), _Sorter()
+    flags = flags or Flags()
+    mistyped: list[tuple[Section, str]] = []
+    interpolated: list[tuple[Section, str]] = []
+
+    def usable(section: Section) -> Section:
+        kept = Section(section.place)
+        for key, value in section.items():
+            if key in schema.TYPES and isinstance(value, str) and "${" in value:
+                interpolated.append((section, key))
+            elif key in schema.TYPES and value is not None and not schema.TYPES[key][1](value):
+                mistyped.append((section, key))
+            elif value is not None:
+                kept.put(key, usable(value) if key == "default_sampling_params" else value, section.places[key])
+        return kept
+
     loaded = deployment.load(file, release, flags)
     kind = model.kind if model else kind or _kind_in(loaded)
     count = 0 if loaded.legacy else stage_count(kind, loaded.top)
     loaded = deployment.with_stages(loaded, count, release, flags)
     read = schema.LEGACY_TOP_LEVEL if loaded.legacy else schema.TOP_LEVEL
-    top = sorter.usable(loaded.top.pick(key for key, releases in read.items() if loaded.legacy or release in releases))
-    stages = {n: sorter.usable(stage) for n, stage in sorted(loaded.stages.items()) if not count or n in range(count)}
-    extra = sorter.usable(codes_connector(loaded).section("extra"))
-    return Case(loaded, model, hardware, release, flags, kind, top, stages, extra, sorter.mistyped, sorter.interpolated)
+    top = usable(loaded.top.pick(key for key, releases in read.items() if loaded.legacy or release in releases))
+    stages = {n: usable(stage) for n, stage in sorted(loaded.stages.items()) if not count or n in range(count)}
+    extra = usable(codes_connector(loaded).section("extra"))
+    return Case(loaded, model, hardware, release, flags, kind, top, stages, extra, mistyped, interpolated)

@@ -1,13 +1,13 @@
-"""When a stream's chunks arrive, against when they must play."""
+"""Computes whether each chunk of a stream is ready before the audio ahead of it has finished playing."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from npu_tts.config.omni.schema import CHUNK_KEYS
 
-STEADY = 25  # upstream's chunk, in frames
+STEADY = 25  # upstream's chunk size, in frames
 CONTEXT = 72  # the window of the codec's attention, in frames
-# Stock was reported at RTF 0.53 for one stream on a 910B3 (vllm-omni PR 5608). A stream must hold at least about that.
+# Stock was reported at RTF 0.53 for one stream on a 910B3 (vllm-omni PR 5608), so chunks must allow about that RTF.
 LEAST_PACE = 0.5
 PLANNED_PACE = 0.75
 
@@ -18,7 +18,7 @@ def pace(sizes: Sequence[int]) -> float:
 
 
 def ramp(first: int = 4) -> list[int]:
-    """The steepest rise to the steady size that holds the planned pace."""
+    """The chunk sizes that grow fastest to the steady size, and still leave no gap at the planned RTF."""
     sizes = [first]
     while sizes[-1] < STEADY:
         sizes.append(max(size for size in range(1, STEADY + 1) if pace([*sizes, size]) >= PLANNED_PACE))
@@ -26,7 +26,7 @@ def ramp(first: int = 4) -> list[int]:
 
 
 def parse_ramp(value: Any) -> list[int] | None:
-    """As upstream does: None for what it drops."""
+    """Parse a ramp as upstream does. Return None for a value that upstream ignores."""
     try:
         sizes = [int(size) for size in (value.split(",") if isinstance(value, str) else value)]
     except (TypeError, ValueError, OverflowError):
@@ -35,7 +35,7 @@ def parse_ramp(value: Any) -> list[int] | None:
 
 
 def schedule(extra: Mapping[str, Any], release: int) -> tuple[str, list[int]] | None:
-    """The key that decides a lone stream's chunk sizes, and those sizes. None if they adapt to the stream's pace."""
+    """The key that decides the chunk sizes of a single stream, and those sizes. None means that they are adaptive."""
     read = {key: extra[key] for key, releases in CHUNK_KEYS.items() if key in extra and release in releases}
     steady = read.get("codec_chunk_frames", STEADY)
     if read.get("codec_chunk_adaptive"):

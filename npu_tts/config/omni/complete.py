@@ -1,4 +1,4 @@
-"""The config that a server runs: the user's choices, and ours wherever those are silent."""
+"""Completes a user's config for the server. It keeps the user's values, and adds ours for the missing keys."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,23 +18,23 @@ from npu_tts.platform.hardware import Hardware
 from npu_tts.platform.releases import WITH_OUR_PIPELINE
 
 OURS = Place("npu-tts's own settings")
-# After one of these, there is nothing to complete.
+# A file with an error from one of these rules cannot be completed.
 _UNLOADABLE = "old-schema", "new-schema", "wrong-type", "our-release", "other-model", "unknown-pipeline"
 
 
 @dataclass(frozen=True)
 class Completed:
-    config: dict[str, Any]  # not to be served if a finding is an error
+    config: dict[str, Any]  # it must not be served if a finding is an error
     ours: bool
     findings: list[Finding]
     notes: tuple[str, ...] = ()
-    devices: tuple[int, ...] = ()  # of its first stage
+    devices: tuple[int, ...] = ()  # the devices of the first stage
 
 
 def complete(
     file: Section | None, model: Model, hardware: Hardware, release: int, flags: Flags, overrides: Overrides
 ) -> Completed:
-    """With no `file`, the resolver's config. Either way, it is judged with the `flags` on top."""
+    """If `file` is None, the resolver's config is used. The result is linted with the `flags` applied."""
     given = cases.build(Section(OURS) if file is None else file, model, hardware, release, flags)
     as_given = judge(given) if file is not None else []
     overrides = _overrides(given, overrides, own_file=file is not None)
@@ -44,12 +44,12 @@ def complete(
 
     resolution = resolve(model, hardware, release, overrides)
     ours = resolution.pipeline == "ours"
-    defaults = cases.build(_placed(resolution.config), model, hardware, release).deployment
+    defaults = cases.build(Section.of(resolution.config, OURS), model, hardware, release).deployment
     own = defaults if file is None else cases.build(file, model, hardware, release).deployment
     merged = _fill_legacy(own, defaults, flags, release) if own.legacy else _fill(own, defaults, flags, ours)
     final = cases.build(merged, model, hardware, release, flags)
     findings, devices = judge(final), cases.devices_of(final.stages.get(0, Section(OURS))) or overrides.devices
-    # What the loader would drop from their file is not in the merged one.
+    # The merged file lacks the keys that the loader ignores, so their findings come from the user's own file.
     seen = {(finding.place, finding.key) for finding in findings}
     findings += [f for f in as_given if f.rule in ignored.NAMES and (f.place, f.key) not in seen]
     config = plain(merged)
@@ -60,15 +60,9 @@ def complete(
     return Completed(config, ours, findings, resolution.notes, tuple(dict.fromkeys(devices)))
 
 
-def _placed(value: Any) -> Any:
-    if isinstance(value, dict):
-        return Section.of({key: _placed(item) for key, item in value.items()}, OURS)
-    return [_placed(item) for item in value] if isinstance(value, list) else value
-
-
 def _overrides(given: Case, overrides: Overrides, own_file: bool) -> Overrides:
     first = given.stages.get(0, Section(OURS))
-    if given.ours:  # named outright, so no profile takes it away
+    if given.ours:  # the file names our pipeline, so no profile may switch to the stock one
         overrides = replace(overrides, stock=given.release not in WITH_OUR_PIPELINE, ours=True)
     elif "pipeline" in given.top or (own_file and given.written_for_stock) or given.flags.by_stage.keys() - {0}:
         overrides = replace(overrides, stock=True)
@@ -84,7 +78,7 @@ def _overrides(given: Case, overrides: Overrides, own_file: bool) -> Overrides:
 
 
 def _offered(own: Section, defaults: Section) -> Section:
-    """Our settings for a stage, less those that would undo a choice of the user's."""
+    """Our settings for a stage, without those that would undo a choice of the user."""
     if "devices" in own:
         defaults = defaults.without("num_replicas")
     if own.get("enforce_eager") is True:
@@ -100,13 +94,13 @@ def _fill_chunks(connector: Section, defaults: Deployment) -> None:
 
 
 def _fill(own: Deployment, defaults: Deployment, flags: Flags, our_pipeline: bool) -> Section:
-    """Written flat, with the bases and the platform block applied."""
+    """Merge into one flat file, in which the base files and the platform block are already applied."""
     merged = defaults.top.without(*schema.PIPELINE_WIDE).under(own.top)
     connectors, name = own.connectors, stock.CONNECTOR
     if defaults.connectors:
         connectors = own.connectors or defaults.connectors
         name = next(iter(connectors))
-    if defaults.connectors or (connectors and our_pipeline):  # there a rule refuses them
+    if defaults.connectors or (connectors and our_pipeline):  # on our pipeline, a rule then refuses them
         merged.put("connectors", connectors, own.merged.at("connectors"))
     stages = []
     for stage_id, ours in defaults.stages.items():
@@ -128,7 +122,7 @@ def _fill(own: Deployment, defaults: Deployment, flags: Flags, our_pipeline: boo
 
 
 def _fill_legacy(own: Deployment, defaults: Deployment, flags: Flags, release: int) -> Section:
-    """In place, since such a file also holds the topology. It beats the command line, so flags are written into it."""
+    """Fill a `stage_args` file in place. Such a file overrides the command line, so the flags are written into it."""
     for stage_id, entry in entries(own.merged, "stage_args").items():
         if stage_id not in defaults.stages:
             continue

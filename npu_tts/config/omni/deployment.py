@@ -16,16 +16,16 @@ MAX_BASES = 8
 
 @dataclass(frozen=True)
 class Deployment:
-    files: list[Section]  # the one that was named, then its bases
-    merged: Section  # those as one, still in the file's own layout
+    files: list[Section]  # the file that the user named, then its base files
+    merged: Section  # those files merged, still in the layout of a file
     legacy: bool
-    top: Section  # what holds for the pipeline as a whole
-    stages: dict[int, Section]  # each flat, with what it inherits
+    top: Section  # the settings of the whole pipeline
+    stages: dict[int, Section]  # each stage as one flat mapping, with the values that it inherits
     connectors: Section
 
 
 def entries(owner: Section, key: str = "stages") -> dict[Any, Section]:
-    """A list of stages, by their ids."""
+    """The entries of a list of stages, by their ids."""
     for entry in owner.sections(key):
         if not isinstance(entry.get("stage_id"), int | str | float):
             raise InputError(f"{entry.at('stage_id')}: each entry of {key} needs a stage_id, such as 0.")
@@ -78,7 +78,7 @@ def _read(keys: dict[str, range], release: int) -> Iterable[str]:
 
 
 def _present(section: Section) -> Section:
-    """A null is the same as silence."""
+    """A null value means the same as a missing key."""
     return section.pick(key for key, value in section.items() if value is not None)
 
 
@@ -137,7 +137,7 @@ def platform_values(entry: Section) -> Section:
 
 
 def _legacy(file: Section, release: int, flags: Flags) -> Deployment:
-    """Here the file beats the command line."""
+    """Load a `stage_args` file. Its values override the command line."""
     stages = {}
     for stage_id, entry in entries(file, "stage_args").items():
         if type(stage_id) is int:

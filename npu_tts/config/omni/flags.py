@@ -12,7 +12,7 @@ from npu_tts.config.omni import schema
 
 COMMAND_LINE = Place("the command line")
 FILE_KEYS = "deploy_config", "stage_configs_path"  # the arguments that name a config file
-DRAIN_SECONDS = 30  # for the requests in flight at a signal, unless --shutdown-timeout is given
+DRAIN_SECONDS = 30  # the default of --shutdown-timeout: how long running requests may go on after a signal
 # These flags are written into the served file. Upstream would drop them, or replace the file's whole mapping by them.
 WRITTEN = "hf_overrides", "default_sampling_params", "env", "trust_remote_code"
 _JUDGED = (schema.STAGE_KEYS & schema.TYPES.keys()) - {"model_arch"}
@@ -25,11 +25,11 @@ _ENGINE_FLAGS = schema.STAGE_KEYS - {"model"} | {"enable_lora", "lora_modules", 
 class Flags:
     every_stage: dict[str, Any] = field(default_factory=dict)
     by_stage: dict[int, dict[str, Any]] = field(default_factory=dict)
-    others: dict[str, Any] = field(default_factory=dict)  # the engine's other flags, which only our pipeline judges
+    others: dict[str, Any] = field(default_factory=dict)  # other engine flags, which only our pipeline checks
 
     @classmethod
     def among(cls, settings: Mapping[str, Any], engine_flags: Set[str] = frozenset()) -> "Flags":
-        """Those of a server's arguments that a rule may judge."""
+        """Pick the server's arguments that the lint rules check."""
         by_stage: dict[int, dict[str, Any]] = {}
         overrides = settings.get("stage_overrides") or {}
         with suppress(ValueError, TypeError, AttributeError):  # upstream says what is wrong with them
@@ -53,7 +53,7 @@ class Flags:
 
 
 def without_written(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments to change once the served file holds the mappings of WRITTEN. None takes an argument out."""
+    """The arguments to change after the served file has taken over those in WRITTEN. None removes an argument."""
     mappings = (key for key, value in settings.items() if isinstance(value, dict))
     changes: dict[str, Any] = {key: None for key in mappings if re.fullmatch(r"(stage_\d+_)?hf_overrides", key)}
     if given := settings.get("stage_overrides"):

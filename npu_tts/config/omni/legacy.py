@@ -1,4 +1,4 @@
-"""The topology that a `stage_args` file must spell out, and that later releases keep in code."""
+"""The wiring of the stages, which a `stage_args` file must state. Later releases keep it in their code."""
 
 from typing import Any
 
@@ -40,7 +40,7 @@ def _stage(stage: dict[str, Any], kind: stock_pipelines.Kind, release: int) -> d
     engine |= {key: value for key, value in stage.items() if key not in ("stage_id", *runtime, *schema.WIRING)}
     if release < 18:
         runtime["max_batch_size"] = engine.pop("max_num_seqs")
-        engine["hf_overrides"] = Why({"architectures": [architecture]}, "As upstream's file for this release.")
+        engine["hf_overrides"] = Why({"architectures": [architecture]}, "This follows upstream's file.")
     entry = {"stage_id": number, "stage_type": "llm", "runtime": runtime, "engine_args": engine}
     entry |= {key: stage[key] for key in schema.WIRING if key in stage}
     entry["default_sampling_params"] = entry["default_sampling_params"] | SAMPLING[kind][number]
@@ -52,7 +52,7 @@ def _stage(stage: dict[str, Any], kind: stock_pipelines.Kind, release: int) -> d
 
 
 def from_deploy(tree: dict[str, Any], kind: stock_pipelines.Kind, release: int) -> dict[str, Any]:
-    """A stock config of ours, in the older schema."""
+    """Convert a config that we wrote for the stock stages to the older `stage_args` schema."""
     shared = {key: tree[key] for key in schema.PIPELINE_WIDE if key in tree}
     stages = [_stage(shared | stage, kind, release) for stage in tree["stages"]]
     runtime = {

@@ -1,4 +1,4 @@
-"""What a stage needs of a card, in GiB."""
+"""Estimates the memory that a stage needs on a card, in GiB."""
 
 import math
 from dataclasses import dataclass
@@ -8,11 +8,11 @@ from npu_tts.config.models import Model
 from npu_tts.platform.hardware import Hardware
 
 GIB = 2**30
-# Allowances, not measurements: the runtime's context, operator workspaces, and the graphs' pool.
+# These are allowances, not measurements. They cover the runtime's context, operator workspaces and the graphs' pool.
 _WORKSPACE = 2.0
 _PER_FRAME_IN_FLIGHT = 6 / 1024  # on our pipeline: a step's frames, and their audio
 _STOCK_WORKSPACE = 3.0
-# A stock vocoder accounts for no memory. Its warm-up alone reserved 5.7 GiB on a GPU (vllm-omni issue 4855).
+# vLLM does not plan a stock vocoder's memory. Its warm-up alone reserved 5.7 GiB on a GPU (vllm-omni issue 4855).
 _STOCK_VOCODER_WORKSPACE = 6.0
 
 
@@ -56,5 +56,5 @@ def stock(model: Model, dtype: str, slots: int, length: int) -> list[Need]:
 
 
 def room(hardware: Hardware, device: int) -> float:
-    """The share of a device that we may plan for: what is free, less a tenth of the card for other tenants."""
+    """The share of a device that we may plan for: the free memory, minus a tenth of the card as headroom."""
     return hardware.free(device) / hardware.total_gib - (1 - LARGEST_SHARE) + 1e-9

@@ -1,4 +1,4 @@
-"""From a `stage_args` file to the schema of `--deploy-config`."""
+"""Converts a `stage_args` file to the schema of `--deploy-config`."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -34,8 +34,7 @@ class Dropped:
         return f"{self.place}: {self.key}: {shown(self.value)} has no equivalent: {self.reason}."
 
     def as_json(self) -> dict[str, Any]:
-        where = {"file": self.place.file, "line": self.place.line}
-        return where | {"key": self.key, "value": plain(self.value), "reason": self.reason}
+        return vars(self.place) | {"key": self.key, "value": plain(self.value), "reason": self.reason}
 
 
 @dataclass
@@ -73,7 +72,7 @@ class _Migration:
         return stage if stage[key] else stage.without(key)
 
     def on_ours(self, stages: list[Section], connectors: Section, kind: stock_pipelines.Kind) -> dict[str, Any]:
-        """For a model that upstream has dropped."""
+        """Move a model that upstream has dropped to our pipeline."""
         reason = "our pipeline is one stage, with its own settings"
         for section in (stages[0].without("stage_id", *_KEPT_ON_OURS), *(s.without("stage_id") for s in stages[1:])):
             self.drop(section, reason)
@@ -86,7 +85,7 @@ class _Migration:
 def migrate(
     file: Section, model: models.Model | None, hardware: Hardware, release: int, name: str
 ) -> tuple[Resolution, list[Dropped], list[Finding]]:
-    """Values are kept, even where the new release wants others. The findings, on the result as `name`, say where."""
+    """Values are kept even if the new release needs others. The findings report those, and call the result `name`."""
     old = cases.build(file, model, hardware, release)
     resolution, dropped = _converted(old)
     new = cases.build(document.parse(resolution.yaml, name), model, hardware, release, kind=old.kind)
@@ -115,7 +114,7 @@ def _converted(case: Case) -> tuple[Resolution, list[Dropped]]:
     if kind and on_ours:
         tree = work.on_ours(stages, connectors, kind)
     else:
-        tree = {"async_chunk": file.get("async_chunk", False)}  # the default has turned round
+        tree = {"async_chunk": file.get("async_chunk", False)}  # the new schema's default is true
         tree |= ({"connectors": plain(connectors)} if connectors else {}) | {"stages": plain(stages)}
     title = f"Migrated by npu-tts from {file.place.file}, for vLLM-Omni 0.{release}. Its comments are not carried over."
     command = "vllm serve MODEL --omni --deploy-config FILE"

@@ -1,4 +1,4 @@
-"""The sizes of a deployment: how many slots fit on which devices."""
+"""Plans the size of a deployment: how many slots fit on which devices."""
 
 import os
 from collections.abc import Callable
@@ -24,9 +24,9 @@ class Overrides:
     slots: int | None = None
     length: int = LENGTH
     dtype: str | None = None
-    stock: bool = False  # upstream's stages in any profile
-    explicit_profile: bool = False  # so even the default one beats what a file of upstream's would select
-    ours: bool = False  # our pipeline in any profile: in the safe one, its plain path
+    stock: bool = False  # use the stock stages, whatever the profile
+    explicit_profile: bool = False  # the user named the profile, so one of upstream's files cannot select another
+    ours: bool = False  # use our pipeline, whatever the profile. The safe profile then means our plain path
 
     @property
     def names_profile(self) -> bool:
@@ -34,7 +34,7 @@ class Overrides:
 
     @classmethod
     def of_environment(cls) -> "Overrides":
-        """A server's, which has no flags of ours."""
+        """A server takes these from environment variables, because `vllm serve` has no flags of ours."""
         profile = os.environ.get("NPU_TTS_PROFILE")
         if profile and profile not in PROFILES:
             raise InputError(f"NPU_TTS_PROFILE is {profile}. Use one of: {', '.join(PROFILES)}.")
@@ -50,12 +50,12 @@ class Plan:
     overrides: Overrides
 
     def devices(self, stage: int) -> tuple[int, ...]:
-        """With no replicas, each stage gets a card of its own while they last."""
+        """On a release without replicas, the first two stages each get their own device, if there are two."""
         devices = self.overrides.devices
         return devices if self.release in schema.REPLICAS else devices[:2][-1:] if stage else devices[:1]
 
     def sizes(self, most: int, why: str, needs: Callable[[int], list[Need]]) -> list[dict[str, Any]]:
-        """For each stage: its devices, slots, and share of memory. Slots are halved until they fit."""
+        """Return each stage's devices, slots and share of memory. The slots are halved until they fit."""
         slots = self.overrides.slots or most
         while not self.overrides.slots and (device := self._overfull(needs(slots))) is not None:
             if slots == 1:
@@ -63,10 +63,10 @@ class Plan:
                 raise InputError(
                     f"{self.model.name} needs {total:.1f} GiB for one stream, and a tenth of the card as headroom. "
                     f"Device {device} has {self.hardware.free(device):.1f} of {self.hardware.total_gib:.0f} GiB free. "
-                    "Free some (`npu-tts doctor` lists who holds it), or choose another device."
+                    "Free some memory, or choose another device. `npu-tts doctor` lists the processes that hold it."
                 )
-            slots, why = slots // 2, f"Fewer than the usual {most}, to fit in the free memory."
-        reason = "As you chose." if self.overrides.slots else why
+            slots, why = slots // 2, f"The usual {most} slots do not fit in the free memory."
+        reason = "You chose this value." if self.overrides.slots else why
         return [self._stage(number, Why(slots, reason), need) for number, need in enumerate(needs(slots))]
 
     def _overfull(self, needs: list[Need]) -> int | None:
@@ -81,10 +81,10 @@ class Plan:
         free = min(map(self.hardware.free, devices))
         stage: dict[str, Any] = {"stage_id": number, "devices": ",".join(map(str, devices))}
         if len(devices) > 1:
-            stage["num_replicas"] = Why(len(devices), "One on each device. vLLM-Omni shares the requests among them.")
-        reason = f"{need}. A device has {free:.1f} of {self.hardware.total_gib:.0f} GiB free."
+            stage["num_replicas"] = Why(len(devices), "Each device runs one. vLLM-Omni shares the requests among them.")
+        reason = f"The stage needs {need}. A device has {free:.1f} of {self.hardware.total_gib:.0f} GiB free."
         return stage | {"max_num_seqs": slots, "gpu_memory_utilization": Why(min(need.share(self.hardware), 1), reason)}
 
     def length(self) -> Why:
         seconds = self.overrides.length / self.model.frame_rate
-        return Why(self.overrides.length, f"Positions for prompt and speech: up to {seconds:.0f} s.")
+        return Why(self.overrides.length, f"The prompt and the speech share these positions: {seconds:.0f} s at most.")

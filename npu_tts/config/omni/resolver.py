@@ -1,4 +1,4 @@
-"""From a model, its cards and a release of vLLM-Omni to a config. `config resolve` and the plugin both call this."""
+"""Chooses the config for a model, its cards and a vLLM-Omni release. `config resolve` and the plugin both call it."""
 
 import shlex
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ from npu_tts.platform.releases import WITH_OUR_PIPELINE, spell
 def resolve(
     model: Model, hardware: Hardware, release: int, overrides: Overrides | None = None, served_as: str | None = None
 ) -> Resolution:
-    """A pure function. Raises InputError if no pipeline serves the model, or if it does not fit."""
+    """This function has no side effects. It raises InputError if no pipeline serves the model, or if it does not fit."""
     plan = Plan(model, hardware, release, overrides or Overrides())
     if hardware.free_gib and max(plan.overrides.devices) >= len(hardware.free_gib):
         raise InputError(f"There is no device {max(plan.overrides.devices)}: this host shows {len(hardware.free_gib)}.")
@@ -35,9 +35,10 @@ def resolve(
 
 
 def stock_runs(model: Model, hardware: Hardware, release: int) -> bool:
-    """Whether upstream has this model and, on 310P, its patches for that chip."""
-    on_chip = hardware.chip.family is not chips.P310 or (model.kind is stock_pipelines.QWEN3_TTS and release >= 24)
-    return release in model.kind.stock_releases and on_chip and hardware.chip.family is not chips.FIRST
+    """Whether the stock stages have this model and support it on this chip."""
+    support = hardware.chip.family.stock
+    patched = support == "patched" and model.kind is stock_pipelines.QWEN3_TTS and release >= 24
+    return release in model.kind.stock_releases and (support == "supported" or patched)
 
 
 def _on_ours(plan: Plan) -> bool:
@@ -57,19 +58,19 @@ def _notes(plan: Plan, on_ours: bool) -> Iterator[str]:
     model, release, chip = plan.model, plan.release, plan.hardware.chip
     if chip.family is chips.UNKNOWN:
         yield f"{chip.name} is an unknown chip, so it gets the plain path: no graphs and no fused operators of ours."
-    if chip.family is chips.FIRST:
+    if chip.family.stock == "unsupported":
         yield (
-            f"{chip.name} is a first-generation chip, which vllm-ascend does not support, so this may not start. "
-            "It gets float16 on the plain path."
+            f"{chip.name} is a {chip.family.name} chip, which vllm-ascend does not support, so this may not start. "
+            f"It gets {chip.family.dtypes[0]} on the plain path."
         )
     if on_ours and plan.overrides.profile == "safe":
-        why = "The config names it" if plan.overrides.ours else f"Upstream cannot serve {model.name} here"
+        why = "The config names our pipeline" if plan.overrides.ours else f"Upstream cannot serve {model.name} here"
         yield f"{why}, so the safe profile is our pipeline, eager and unfused."
     if not on_ours and release not in WITH_OUR_PIPELINE:
         yield f"This is the stock pipeline: ours supports vLLM-Omni {spell(WITH_OUR_PIPELINE)}, not 0.{release}."
-    if not on_ours and chip.family is chips.P310 and not stock_runs(model, plan.hardware, release):
-        yield "On 310P upstream supports only Qwen3-TTS, and only from 0.24, so this may not start."
+    if not on_ours and chip.family.stock == "patched" and not stock_runs(model, plan.hardware, release):
+        yield f"On {chip.name} upstream supports only Qwen3-TTS, and only from 0.24, so this may not start."
     if not on_ours and model.kind is not stock_pipelines.QWEN3_TTS:
-        yield "The stock stages import the makers' package: pip install voxcpm."
+        yield "The stock stages import the model's reference implementation: pip install voxcpm."
     if release not in schema.REPLICAS and len(plan.overrides.devices) > 2:
         yield "This release has no replicas, so only two devices are used. Start a server for each further pair."

@@ -1,4 +1,4 @@
-"""What vLLM-Omni's loaders read, by release. From config/stage_config.py and entrypoints/utils.py of each."""
+"""The keys that each vLLM-Omni release reads, taken from its config/stage_config.py and entrypoints/utils.py."""
 
 from collections.abc import Callable
 from typing import Any
@@ -36,7 +36,7 @@ LEGACY_TOPOLOGY = (
     *("final_output_type", "custom_process_input_func", "prompt_expand_func", "cfg_kv_collect_func", "tts_args"),
 )
 
-# What 0.30 takes for a stage of a language model or a vocoder. It refuses any other key; a test holds the list.
+# The keys that 0.30 takes for a language model or vocoder stage. It refuses any other key. A test checks this list.
 STAGE_KEYS = frozenset(
     """
     active_stream_window additional_config all2all_backend allowed_local_media_path allowed_media_domains
@@ -72,8 +72,8 @@ STAGE_KEYS = frozenset(
     use_v2_model_runner watermark worker_cls worker_extension_cls
     """.split()  # noqa: SIM905
 )
-# The settings of a stage, and the engine's flags, that have their effect on our pipeline: in our runner, or in the
-# API server, scheduler and worker around it. Any other is refused, so one that a later release adds is never dropped.
+# The stage settings and engine flags that take effect on our pipeline, in our runner or in vLLM's code around it.
+# Any other setting is refused, so a setting that a later release adds is never silently ignored.
 READ_BY_OURS = frozenset(
     """
     additional_config aggregate_engine_logging allowed_local_media_path allowed_media_domains async_chunk
@@ -87,11 +87,11 @@ READ_BY_OURS = frozenset(
     worker_cls worker_extension_cls
     """.split()  # noqa: SIM905
 )
-# Where a checkpoint comes from, which is the same for all its stages.
+# These say where a checkpoint comes from, so they are the same for all stages.
 SOURCE_KEYS = "trust_remote_code", "revision", "code_revision", "tokenizer_revision", "download_dir", "hf_token"
 SAMPLING_KEYS = "max_tokens", "min_tokens", "temperature", "top_k", "top_p", "repetition_penalty"
 
-# Under a connector's `extra`, for Qwen3-TTS.
+# Qwen3-TTS reads these under a connector's `extra`.
 CHUNK_KEYS = {
     "codec_chunk_frames": KNOWN,
     "initial_codec_chunk_frames": since(22),
@@ -113,7 +113,7 @@ _COUNTS = "max_num_seqs", "max_num_batched_tokens", "max_batch_size", "max_token
 _SIZES = "tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size", "kv_cache_memory_bytes"
 _MAPPINGS = "env", "hf_overrides", "additional_config", "subtalker_sampling_params", *WIRING
 
-# What a value must be, wherever its key stands.
+# For each key: a description of its valid values, and a test for them.
 TYPES = {
     **dict.fromkeys(_SWITCHES, _of(bool, "true or false, without quotes")),
     **dict.fromkeys((*_COUNTS, *_SIZES), _whole(1)),

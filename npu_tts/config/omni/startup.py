@@ -1,4 +1,4 @@
-"""From a server's arguments to the config that it runs. The plugin acts on this, and `npu-tts serve` foresees it."""
+"""Turns a server's arguments into its config. The plugin serves the result, and `npu-tts serve` checks it first."""
 
 import os
 import re
@@ -30,11 +30,11 @@ class Startup:
     model: Model
     overrides: Overrides
     own: Section | None = None  # the user's file
-    replaced: Path | None = None  # the file of upstream's that was named instead
+    replaced: Path | None = None  # the file of vLLM-Omni that the user named, which our config replaces
 
     @classmethod
     def of(cls, model: Model, settings: Mapping[str, Any], overrides: Overrides) -> "Startup":
-        if settings.get("forced_aligner") or settings.get("forced_aligner_config"):  # a further stock stage
+        if settings.get("forced_aligner") or settings.get("forced_aligner_config"):  # it adds a stock stage
             overrides = replace(overrides, stock=True)
         if not (names := files_in(settings)):
             return cls(model, overrides)
@@ -46,17 +46,15 @@ class Startup:
         return cls(model, overrides, replaced=theirs)
 
     def config(self, hardware: Hardware, release: int, flags: Flags, folder: Path | None = None) -> Completed:
-        """Raises InputError with every finding that is an error. `folder` is the checkpoint, if it is at hand."""
+        """Raise an InputError that lists every error. `folder` is the checkpoint, if it is already on disk."""
         try:
             result = complete(self.own, self.model, hardware, release, flags, self.overrides)
             named = _lora_of(result)
             if folder and result.config and not result.ours and (adapter := adapter_in(folder)):
-                if (
-                    release not in self.model.kind.lora_releases
-                    or Path(str(named or folder)).resolve() != folder.resolve()
-                ):
+                is_other = Path(str(named or folder)).resolve() != folder.resolve()
+                if is_other or release not in self.model.kind.lora_releases:
                     raise InputError(f"the stock stages would drop the adapter {adapter}. Serve our pipeline.")
-                flags = flags.with_overrides({options.LORA: named or str(folder.absolute())})  # ours finds it by itself
+                flags = flags.with_overrides({options.LORA: named or str(folder.absolute())})  # only stock needs this
                 result = complete(self.own, self.model, hardware, release, flags, self.overrides)
         except InputError as error:
             raise InputError(f"npu-tts refuses to start: {error}") from None

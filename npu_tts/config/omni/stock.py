@@ -8,7 +8,6 @@ from npu_tts.config import stock_pipelines
 from npu_tts.config.omni import chunks, memory
 from npu_tts.config.omni.plan import Plan
 from npu_tts.config.resolution import Why
-from npu_tts.platform import chips
 from npu_tts.platform.releases import since
 
 GRAPHED_TALKER = since(24)
@@ -18,8 +17,8 @@ CONNECTOR = "codes"
 
 
 def _sizes(plan: Plan, dtype: str, usual: int, most: int) -> list[dict[str, Any]]:
-    slots, why = (most, "The largest batch of") if plan.overrides.profile == "throughput" else (usual, "Within")
-    why = f"{why} upstream's own files for this release." if slots > 1 else "As upstream's NPU file for this release."
+    slots = most if plan.overrides.profile == "throughput" else usual
+    why = f"Upstream's own files for this release use up to {most}." if slots > 1 else "Upstream's NPU file uses one."
     return plan.sizes(slots, why, lambda count: memory.stock(plan.model, dtype, count, plan.overrides.length))
 
 
@@ -27,11 +26,11 @@ def _shared(plan: Plan) -> tuple[str, dict[str, Any]]:
     chip = plan.hardware.chip
     no_bf16 = "bfloat16" not in chip.family.dtypes
     dtype = plan.overrides.dtype or ("float16" if no_bf16 else "bfloat16")
-    why = f"{chip.name} has no bfloat16." if no_bf16 else "The stock stages expect the checkpoint's own."
+    why = f"{chip.name} has no bfloat16." if no_bf16 else "The stock stages expect the checkpoint's own dtype."
     return dtype, {
         "dtype": Why(dtype, why),
         "trust_remote_code": True,
-        "enable_prefix_caching": Why(False, "A cached prefix has given minutes of babble, and saves little here."),
+        "enable_prefix_caching": Why(False, "A cached prefix has caused minutes of garbled speech, and saves little."),
     }
 
 
@@ -42,23 +41,23 @@ def _chunks(release: int) -> dict[str, Any]:
         "connector_get_max_wait_first_chunk": 3000,
         "connector_get_max_wait": 300,
         "codec_chunk_frames": chunks.STEADY,
-        "codec_left_context_frames": Why(chunks.CONTEXT, "The codec's window. Less leaves noise where chunks join."),
+        "codec_left_context_frames": Why(chunks.CONTEXT, "This is the codec's window. Less causes noise between chunks."),
     }
     no_gap = f"playback has no gap up to an RTF of {chunks.PLANNED_PACE}."
     if release in SAFE_RAMP:
         extra["codec_chunk_ramp"] = Why(chunks.ramp(), f"Chunks grow slowly enough that {no_gap}")
     elif release >= 22:
         first = math.ceil(chunks.STEADY * chunks.PLANNED_PACE)
-        extra["initial_codec_chunk_frames"] = Why(first, f"This release has no safe ramp. After this much, {no_gap}")
+        extra["initial_codec_chunk_frames"] = Why(first, f"No ramp is safe in this release. With this size, {no_gap}")
     return extra
 
 
 def _talker_graphs(plan: Plan) -> dict[str, Any]:
     if plan.release not in GRAPHED_TALKER:
         return {"enforce_eager": Why(True, "Before 0.24 the talker is eager on an NPU: with graphs, requests hang.")}
-    if plan.hardware.chip.family not in chips.MANY_GRAPHS:
+    if not plan.hardware.chip.family.many_graphs:
         return {"enforce_eager": Why(True, "This chip may not hold a graph for each layer and batch size.")}
-    mode = Why("PIECEWISE", "A full graph would hold the code predictor's own, which fails or hangs.")
+    mode = Why("PIECEWISE", "A full graph would contain the code predictor's graph, and that fails or hangs.")
     return {"enforce_eager": False, "compilation_config": {"cudagraph_mode": mode}}
 
 
@@ -68,7 +67,7 @@ def _qwen3_tts(plan: Plan) -> dict[str, Any]:
     usual, most = (1, 4) if release < 20 else (8, 10) if release < 26 else (16, 64)
     talker, vocoder = _sizes(plan, dtype, usual, most)
     if release in range(20, 22):
-        vocoder["max_num_seqs"] = Why(1, "As upstream's file for this release.")
+        vocoder["max_num_seqs"] = Why(1, "This follows upstream's file.")
     sampling = {**plan.model.port.sampling, "max_tokens": length} | ({"min_tokens": 2} if release >= 26 else {})
     talker |= _talker_graphs(plan) | {
         "async_scheduling": release >= 20,
@@ -83,7 +82,7 @@ def _qwen3_tts(plan: Plan) -> dict[str, Any]:
     vocoder |= {
         "enforce_eager": Why(True, "A vocoder graph has corrupted audio on an NPU, and gained no speed."),
         "async_scheduling": release >= 20,
-        "max_model_len": Why(codes if release >= 20 else codes // 2, f"{CODES_PER_FRAME} codes for each frame."),
+        "max_model_len": Why(codes if release >= 20 else codes // 2, f"A frame has {CODES_PER_FRAME} codes."),
         "max_num_batched_tokens": codes if release >= 20 else 8192,
         "input_connectors": {"from_stage_0": CONNECTOR},
         "default_sampling_params": {"temperature": 0.0, "max_tokens": codes},
@@ -99,7 +98,7 @@ def _qwen3_tts(plan: Plan) -> dict[str, Any]:
 
 def _eager_stage(plan: Plan, overlapped: bool) -> dict[str, Any]:
     return {
-        "enforce_eager": Why(True, "The only mode in which upstream has run this model on an NPU."),
+        "enforce_eager": Why(True, "Upstream has run this model on an NPU only in eager mode."),
         "async_scheduling": overlapped,
         "max_model_len": plan.length(),
         "max_num_batched_tokens": plan.overrides.length,
@@ -119,7 +118,7 @@ def _voxcpm2(plan: Plan) -> dict[str, Any]:
 
 def _voxcpm(plan: Plan) -> dict[str, Any]:
     dtype, shared = _shared(plan)
-    path = Why("${oc.env:VLLM_OMNI_VOXCPM_HF_CONFIG_PATH,}", "As upstream's file: the checkpoint has no model_type.")
+    path = Why("${oc.env:VLLM_OMNI_VOXCPM_HF_CONFIG_PATH,}", "The checkpoint has no model_type, so stock needs this.")
     first, second = (s | _eager_stage(plan, False) | {"hf_config_path": path} for s in _sizes(plan, dtype, 1, 1))
     second |= {"dtype": "float32", "default_sampling_params": {"temperature": 0.0, "max_tokens": 1}}
     return {"async_chunk": False, **shared, "stages": [first, second]}

@@ -1,13 +1,15 @@
 """Lint and resolve sglang-omni's configs, without importing it."""
 
-import re
+from dataclasses import replace
+
+from packaging.version import InvalidVersion, Version
 
 from npu_tts.config.document import Section, shown
-from npu_tts.config.findings import Fault, Finding, error, note
+from npu_tts.config.findings import Finding, did_you_mean, error, note
 from npu_tts.config.resolution import Resolution
 from npu_tts.config.sglang import models, resolver, rules_layout, rules_loading, rules_memory, rules_npu, rules_speech
 from npu_tts.config.sglang.case import RELEASE, RULES, Case
-from npu_tts.config.sglang.loader import REFUSED, nearest
+from npu_tts.config.sglang.loader import REFUSED
 from npu_tts.config.sglang.pipelines import OTHER_CLASSES, PIPELINES, default_class
 from npu_tts.errors import InputError
 from npu_tts.platform.hardware import Hardware
@@ -19,7 +21,7 @@ _STAGES = {stage for pipeline in PIPELINES.values() for stage in pipeline.stages
 
 
 def is_config(document: Section) -> bool:
-    """Whether this is a file of sglang-omni's, even one that lacks `config_cls`."""
+    """Whether this is an sglang-omni config. It is recognised even if it lacks `config_cls`."""
     stages = document.get("stages")
     by_name = isinstance(stages, Section) and not _STAGES.isdisjoint(stages)
     bare = "model_path" in document and document.keys().isdisjoint(("stages", "stage_args", "base_config", "pipeline"))
@@ -32,18 +34,19 @@ def serves(model: str) -> bool:
 
 
 def lint(document: Section, model: str | None, hardware: Hardware, release: str) -> list[Finding]:
-    """`model` stands for --model-path, which overrides the file's."""
+    """`model` is the server's --model-path, which overrides `model_path` in the file."""
     fix = "Check it with that release's `sgl-omni config resolve` too."
     notes = [_found(note(document, "config_cls", text, fix), "other-release") for text in _release_notes(release)]
     name = document.get("config_cls")
     if isinstance(name, str) and name in PIPELINES:
-        return RULES.run(Case(document, PIPELINES[name], model, hardware), RELEASE) + notes
+        return RULES.run(Case(document, PIPELINES[name], model, hardware)) + notes
     if isinstance(name, str) and name.startswith(OTHER_CLASSES):
         raise InputError(f"{document.at('config_cls')}: {name} cannot be judged. We know only: {models.NAMES}.")
     path = model or document.get("model_path")
     known = models.find(path) if isinstance(path, str) else None
-    fix = f"Use {default_class(known)}." if known else nearest(name, PIPELINES, f"Use one of: {', '.join(PIPELINES)}.")
-    state = "missing" if name is None else f"{shown(name)}, which is no class of sglang-omni {RELEASE}"
+    listed = f"Use one of: {', '.join(PIPELINES)}."
+    fix = f"Use {default_class(known)}." if known else did_you_mean(name, PIPELINES, listed, 0.75)
+    state = "missing" if name is None else f"{shown(name)}, which is not a class of sglang-omni {RELEASE}"
     unproven = note(document, "config_cls", rules_npu.unproven(known), rules_npu.TRY_IT)
     refused = error(document, "config_cls", f"config_cls is {state}, {REFUSED}.", fix)
     return [_found(refused, "unknown-class"), _found(unproven, rules_npu.not_proof.name), *notes]
@@ -52,17 +55,18 @@ def lint(document: Section, model: str | None, hardware: Hardware, release: str)
 def resolve(
     model: str, hardware: Hardware, release: str, profile: str = "latency", devices: tuple[int, ...] = (0,)
 ) -> Resolution:
-    """A config that lints with no error or warning. Where there is none, an InputError says why."""
+    """Return a config that lints with no error or warning. If there is no such config, raise an InputError."""
     return resolver.resolve(model, hardware, profile, devices, _release_notes(release))
 
 
-def _found(fault: Fault, rule: str) -> Finding:
-    return Finding(**vars(fault), rule=rule, source=f"sglang-omni {RELEASE}")
+def _found(finding: Finding, rule: str) -> Finding:
+    return replace(finding, rule=rule, source=f"sglang-omni {RELEASE}")
 
 
 def _release_notes(release: str) -> list[str]:
-    match = re.fullmatch(r"v?(\d+\.\d+(?:\.\d+)?(?:[.-]?(?:a|b|rc|post|dev)\d+)*)(?:\+[\w.]+)?", release.strip())
-    if not match:
-        raise InputError(f"{release!r} is not a version of sglang-omni. Write it like {RELEASE}.")
-    text = f"Our facts are those of sglang-omni {RELEASE}. The keys and defaults of {match[1]} may differ."
-    return [] if match[1] == RELEASE else [text]
+    try:
+        version = Version(release).public
+    except InvalidVersion:
+        raise InputError(f"{release!r} is not a version of sglang-omni. Write it like {RELEASE}.") from None
+    text = f"npu-tts knows sglang-omni {RELEASE}. The keys and defaults of {version} may differ."
+    return [] if version == RELEASE else [text]

@@ -1,4 +1,4 @@
-"""What a rule is given: the effective config, and what the model's engine would make of it."""
+"""The effective sglang-omni config that the lint rules check."""
 
 import contextlib
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ RELEASE = "0.1.9"
 
 
 def valid(section: Section, key: str, field: Field, default: Any = None) -> Any:
-    """A free-form value if it is set and of this kind. Another rule reports one that is not."""
+    """Return the value if it is set and valid for `field`, or else `default`. Another rule reports an invalid one."""
     with contextlib.suppress(ValueError):
         if (value := field.read(section.get(key))) is not None:
             return value
@@ -51,7 +51,7 @@ class Case:
             self.engine = self.engine.under(passed)
 
     def wrote(self, stage: str, *path: str) -> bool:
-        """Whether the file sets this key, as against the class."""
+        """Whether the file itself sets this key. A default of the class does not count."""
         value: Any = self._written
         for key in "stages", stage, *path:
             value = value.get(key) if isinstance(value, dict) else None
@@ -71,7 +71,7 @@ class Case:
 
     @property
     def frame_cap(self) -> int | None:
-        """None where the file has no say."""
+        """None if the file cannot limit the length of speech."""
         if self.model.cap_key is None:
             return None
         default = self.pipeline.stages[self.model.engine].defaults["factory"].get(self.model.cap_key)
@@ -79,7 +79,7 @@ class Case:
 
     @cached_property
     def processes(self) -> dict[str, list[str]]:
-        """The stages of each."""
+        """The stages of each process."""
         members: dict[str, list[str]] = {}
         for name, stage in self.stages.items():
             members.setdefault(stage["process"] or name, []).append(name)
@@ -89,13 +89,13 @@ class Case:
         return self.top.section("processes").section(process)
 
     def devices(self, stage: str) -> list[int]:
-        """As the stage itself names them."""
+        """The devices in the stage's own `gpu` key."""
         gpu = self.stages[stage]["gpu"]
         return [] if gpu is None else gpu if isinstance(gpu, list) else [gpu]
 
     @cached_property
     def by_device(self) -> dict[int, list[Instance]]:
-        """In the order that they load."""
+        """The instances on each device, in the order in which they load."""
         found: dict[int, list[Instance]] = {}
         for name, stage in self.stages.items():
             process, own = stage["process"] or name, self.devices(name)
@@ -104,4 +104,4 @@ class Case:
         return found
 
 
-RULES: RuleSet[Case] = RuleSet((RELEASE,))
+RULES: RuleSet[Case] = RuleSet()

@@ -1,15 +1,13 @@
 """The config that sglang-omni would hold after reading a file: class defaults, then `shared`, then `stages`.
 
-Its loader stops at the first thing that it refuses. This one records each, and goes on without it.
+sglang-omni's loader stops at the first value that it refuses. This loader records each such value, and continues.
 """
 
-import difflib
 from collections import defaultdict
-from collections.abc import Iterable
 from typing import Any
 
 from npu_tts.config.document import MAX_DEPTH, Place, Section, shown
-from npu_tts.config.findings import Fault, error
+from npu_tts.config.findings import Finding, did_you_mean, error
 from npu_tts.config.sglang import schema
 from npu_tts.config.sglang.pipelines import Pipeline
 from npu_tts.config.sglang.schema import ANY, FREE, Field
@@ -19,22 +17,16 @@ Trail = tuple[tuple[str, Place], ...]  # the keys that lead to a value, each wit
 _Writes = dict[tuple[str, ...], tuple[Trail, Any]]
 
 
-def nearest(word: Any, known: Iterable[str], otherwise: str) -> str:
-    """A fix for a name that is not known."""
-    close = difflib.get_close_matches(str(word), [name for name in known if name != ANY], n=1, cutoff=0.75)
-    return f"Did you mean {close[0]}?" if close else otherwise
-
-
 class Loader:
     def __init__(self, document: Section, pipeline: Pipeline) -> None:
         self._pipeline, self._schema = pipeline, pipeline.schema
-        self.refused: dict[str, list[Fault]] = defaultdict(list)  # by kind
+        self.refused: dict[str, list[Finding]] = defaultdict(list)  # by kind
         shared: _Writes = {}
         explicit: _Writes = {}
         self._shared(document, shared)
         rest = document.without("config_cls", "shared", *(["stages"] if document.get("stages") is None else []))
         self._mapping((), rest, self._schema, explicit)
-        # Built twice, since the second is filled in.
+        # The tree is built twice, because `effective` also gets the defaults.
         self.written, self.effective = (_tree(shared | explicit, document.at("config_cls")) for _ in range(2))
         stages: dict[str, Any] = {
             name: ({"engine": {}} if name == pipeline.model.engine else {}) | stage.defaults
@@ -44,7 +36,7 @@ class Loader:
 
     def _refuse(self, kind: str, trail: Trail, message: str, fix: str) -> None:
         key, place = trail[-1]
-        self.refused[kind].append(Fault("error", place, key, f"{message}, {REFUSED}.", fix))
+        self.refused[kind].append(Finding("error", place, key, f"{message}, {REFUSED}.", fix))
 
     def _mapping(self, trail: Trail, mapping: Section, group: Any, writes: _Writes) -> None:
         for name, value in mapping.items():
@@ -86,7 +78,7 @@ class Loader:
         if path == ["stages"]:
             message, fix = f"{self._pipeline.model.name} has no stage {key}", f"Use one of: {', '.join(known)}."
         elif key in schema.REMOVED:
-            message, fix = f"{key} is of an earlier schema", schema.REMOVED[key]
+            message, fix = f"{key} belongs to an earlier schema", schema.REMOVED[key]
         elif key in schema.WIRING + schema.WIRING_HOOKS:
             message, fix = f"{key} belongs to the model's class and cannot be set", "Remove it."
         elif in_stage and key == "engine":
@@ -94,12 +86,10 @@ class Loader:
         elif in_stage and key in self._pipeline.takes(path[1]):
             message, fix = f"{key} is not a key of the stage itself", "Move it under factory."
         elif in_stage and key in schema.ENGINE:
-            message, fix = (
-                f"{key} is not a key of the stage itself",
-                f"Move it to {self._pipeline.model.engine}.engine.",
-            )
+            message = f"{key} is not a key of the stage itself"
+            fix = f"Move it to {self._pipeline.model.engine}.engine."
         else:
-            message, fix = f"{key} is not a key of {'.'.join(path) or 'the file'}", nearest(key, known, "Remove it.")
+            message, fix = f"{key} is not a key of {'.'.join(path) or 'the file'}", did_you_mean(key, known, cutoff=0.75)
         self._refuse("key", trail, message, fix)
 
     def _shared(self, document: Section, writes: _Writes) -> None:

@@ -1,4 +1,4 @@
-"""What the stages would take of a card, in GiB. The rules judge by it, and the resolver plans by it."""
+"""Estimates the GiB that the stages would take on a card. The lint rules and the resolver both use it."""
 
 import math
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from npu_tts.config.sglang.models import GIB, PROMPT_TOKENS, Model
 from npu_tts.config.sglang.schema import COUNT, SHARE
 
 FRACTION, STATIC = "gpu_memory_fraction", "mem_fraction_static"
-# Only these engines are told their stage's gpu_memory_fraction. To the others it is a promise that nothing keeps.
+# Only these engines are told their stage's gpu_memory_fraction. The other engines ignore it.
 SIZED_BY_FRACTION = (models.HIGGS, models.MOSS, models.MOSS_LOCAL)
 _SGLANG_SHARE = 0.85  # assumed, where SGLang would choose one by itself
 # A slot of dots.tts keeps, for each patch, five rows of its DiT's KV for every solver step and one more for scratch,
@@ -58,9 +58,9 @@ class Card:
         self.free = case.hardware.free(device)
         self.engines = sum(instance.stage == case.model.engine for instance in self.instances)
         self._ranks = case.engine_stage["tp_size"]
-        self.weights = case.weights_gib / self._ranks  # of one engine
+        self.weights = case.weights_gib / self._ranks  # the GiB for one engine
         tail = tail_gib(case.model, case.streams, case.frame_cap, valid(case.factory, "num_steps", COUNT, 4))
-        self.beside = self._side(self.instances) + self.engines * tail  # all but the static pools
+        self.beside = self._side(self.instances) + self.engines * tail  # the GiB outside the static pools
 
     def _side(self, instances: list[Instance]) -> float:
         return sum(self._case.model.side_gib.get(instance.stage, 0) for instance in instances)
@@ -71,7 +71,7 @@ class Card:
 
     @property
     def shares(self) -> list[float]:
-        """As declared, but an engine that takes more counts for what it takes."""
+        """The declared shares. If an engine really takes more than it declares, its real share counts."""
         case = self._case
         taken = 0 if case.engine.get("kv_cache_bytes") else static_share(case).value
         pairs = zip(self.instances, self.declared, strict=True)
@@ -80,10 +80,10 @@ class Card:
 
     @property
     def scale(self) -> tuple[float, float]:
-        """An engine's pool is (its share + the first) x the second.
+        """Return `more` and `base`, such that an engine's pool is (its share + more) x base GiB.
 
-        SGLang's share is of what is free when the engine starts. MOSS-TTS takes its share of the whole card instead,
-        with that of the stages before it in its process: without NVML it cannot see what those have taken.
+        SGLang takes its share of the memory that is free when the engine starts. MOSS-TTS takes its share of the whole
+        card, and adds the shares of the earlier stages in its process. Without NVML it cannot see what those took.
         """
         case = self._case
         first = next(index for index, instance in enumerate(self.instances) if instance.stage == case.model.engine)
@@ -95,7 +95,7 @@ class Card:
 
     @property
     def pool(self) -> float:
-        """Of one engine."""
+        """The GiB of one engine's static pool."""
         if kv_bytes := valid(self._case.engine, "kv_cache_bytes", COUNT):
             return self.weights + kv_bytes / GIB
         more, base = self.scale

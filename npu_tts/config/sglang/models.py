@@ -1,31 +1,34 @@
 """The eight speech models of sglang-omni that we know: their codecs, limits and sizes."""
 
-import json
+import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from npu_tts.errors import InputError
+from npu_tts.platform.model_files import read_json
+
 GIB = 2**30
 PROMPT_TOKENS = 512  # allowed for a request's text and reference clip
-_MAX_JSON_BYTES = 4 << 20
 
 
 def _weights(billions: float) -> float:
-    """In GiB, at 16 bits. A published parameter count is rounded, so it gets a tenth more."""
+    """The GiB of the weights at 16 bits. A published parameter count is rounded, so this adds a tenth."""
     return billions * 1.1e9 * 2 / GIB
 
 
 @dataclass(frozen=True)
 class Model:
     name: str
-    hub_ids: str  # a pattern
+    hub_ids: str  # a regular expression
     architectures: tuple[str, ...]  # and model types, as a checkpoint's own files give them
-    frame_rate: float  # the codec's samples a second over its samples a frame
-    context: int  # tokens, of prompt and frames together
+    frame_rate: float  # the codec's sample rate, divided by its samples per frame
+    context: int  # the tokens that the prompt and the frames share
     request_frames: int  # for a request that names no length
     weights_gib: float  # of the engine stage
-    kv_bytes: int  # a token: layers x KV heads x head size x 4
+    kv_bytes: int  # for one token: layers x KV heads x head size x 4
     side_gib: dict[str, float] = field(hash=False)  # our allowance for each other stage on a card
     engine: str = "tts_engine"
     cap_key: str | None = None  # under the engine's `factory`. Without one, only a request sets the length
@@ -156,7 +159,7 @@ def find(name: str) -> Model | None:
 
 
 def weights_gib(model: Model, name: str) -> float:
-    """Of the checkpoint called `name`. One that does not say is taken for the model's largest."""
+    """The GiB of the checkpoint `name`. If its size is unknown, the largest size of the model is assumed."""
     described = _described(name)
     talker = (described or {}).get("talker_config")
     small = talker.get("hidden_size") == 1024 if isinstance(talker, dict) else "-0.6b-" in name.lower()
@@ -164,18 +167,11 @@ def weights_gib(model: Model, name: str) -> float:
 
 
 def _described(name: str) -> dict[str, Any] | None:
-    """What a folder says of itself, or None if `name` is no folder."""
-    try:
-        if not name or not Path(name).is_dir():
-            return None
-    except OSError:
+    """The contents of the folder's JSON configs, or None if `name` is not a folder."""
+    if not os.path.isdir(name):  # noqa: PTH112  # Path.is_dir raises an error on a name that is too long
         return None
     described: dict[str, Any] = {}
     for file in "params.json", "config.json":
-        try:
-            with (Path(name) / file).open("rb") as stream:
-                content = json.loads(stream.read(_MAX_JSON_BYTES))
-        except (OSError, ValueError, RecursionError):
-            continue
-        described |= content if isinstance(content, dict) else {}
+        with suppress(InputError, OSError):
+            described |= read_json(Path(name) / file)
     return described

@@ -1,4 +1,4 @@
-"""From a model and its cards to an sglang-omni config, with the reason for each choice."""
+"""Chooses an sglang-omni config for a model and its cards, with the reason for each choice."""
 
 import math
 from dataclasses import dataclass
@@ -35,7 +35,7 @@ _EAGER = {  # beside the engine's own graphs: by model, the stage and its factor
 
 
 @dataclass(frozen=True)
-class _Plan:
+class _PoolSize:
     streams: int
     share: float
     reason: str
@@ -73,28 +73,28 @@ class _Resolver:
             gib = model.side_gib[stage]
             self.set(stage, FRACTION, math.ceil(1000 * gib / total) / 1000, f"{gib:g} GiB of the card's {total:g}.")
             if "total_reserve_bytes" in self.pipeline.stages[stage].defaults:
-                self.set(stage, "total_reserve_bytes", None, "The share replaces it.")
-        plan = self._plan()
+                self.set(stage, "total_reserve_bytes", None, "gpu_memory_fraction replaces this key.")
+        pool = self._size_pool()
         if declares:
-            self.set(model.engine, FRACTION, plan.share, plan.reason if model in memory.SIZED_BY_FRACTION else None)
+            self.set(model.engine, FRACTION, pool.share, pool.reason if model in memory.SIZED_BY_FRACTION else None)
         if model not in memory.SIZED_BY_FRACTION:
             group = "factory" if STATIC in self.pipeline.takes(model.engine) else "engine"
-            self.set(model.engine, f"{group}.{STATIC}", plan.share, plan.reason)
+            self.set(model.engine, f"{group}.{STATIC}", pool.share, pool.reason)
         most, limit = self._most_streams()
-        reason = limit if plan.streams == most else f"Memory holds no more. Otherwise it would be {most}."
-        self.set(model.engine, "engine.max_running_requests", plan.streams, reason)
+        reason = limit if pool.streams == most else f"The usual {most} streams do not fit in the free memory."
+        self.set(model.engine, "engine.max_running_requests", pool.streams, reason)
         if model.graph_batch and model is not models.S2_PRO:
-            self.set(model.engine, "engine.cuda_graph_max_bs", plan.streams, "The graphs must cover every batch.")
+            self.set(model.engine, "engine.cuda_graph_max_bs", pool.streams, "The graphs must cover every batch.")
 
     def _most_streams(self) -> tuple[int, str]:
         if self.model is models.DOTS and not batches(self.name):
             return 1, "Only a MeanFlow checkpoint (dots.tts-mf) can batch, and this one is not known to be."
         if self.model is models.S2_PRO and self.profile == "throughput":
             return 16, "S2-Pro's graphs stop at 16 on an NPU."
-        return _STREAMS[self.profile], f"The {self.profile} profile's."
+        return _STREAMS[self.profile], f"The {self.profile} profile allows this many streams."
 
-    def _plan(self) -> _Plan:
-        """For the card with the least free. The streams are halved until each can hold a long request."""
+    def _size_pool(self) -> _PoolSize:
+        """Size the pool for the fullest card. The streams are halved until each can hold a long request."""
         model, draft = self.model, Section.of(Resolution("", self.tree, "", "").config, Place("plan"))
         card = Card(Case(draft, self.pipeline, self.name, self.hardware), min(self.devices, key=self.hardware.free))
         more, base = card.scale
@@ -122,25 +122,25 @@ class _Resolver:
             share = max(share, math.floor(1000 * min(grown, room / base)) / 1000)
             reason += " The default of 0.5 is for 8-bit weights, so it grows by what bf16 adds."
         pool = (share + more) * base
-        return _Plan(streams, share, f"A pool of {pool:.1f} GiB, of {card.free:.1f} free: {reason}")
+        return _PoolSize(streams, share, f"The pool takes {pool:.1f} of the {card.free:.1f} free GiB. It holds {reason}")
 
-    def speak(self) -> None:
+    def set_lengths(self) -> None:
         model = self.model
         if self.cap:
-            reason = f"{_CAP_SECONDS[model]} seconds at {model.frame_rate:.3g} frames a second."
+            reason = f"This allows {_CAP_SECONDS[model]} seconds at {model.frame_rate:.3g} frames a second."
             if self.cap > model.context - PROMPT_TOKENS:
-                reason += " So the cap no longer ends a passage before the context does."
+                reason += " A long speech then reaches the end of the context before it reaches this cap."
             self.set(model.engine, f"factory.{model.cap_key}", self.cap, reason)
         if model is models.HIGGS and self.profile != "throughput":
             reason = "The first chunk is 20 frames. With the default of 75 next, playback needs an RTF near 0.3."
             self.set("vocoder", "factory.stream_stride", 40, reason)
             self.set("vocoder", "factory.stream_followup_stride", 40)
 
-    def suit_chip(self) -> None:
+    def adapt_to_chip(self) -> None:
         model, chip = self.model, self.hardware.chip
         if model is models.ZONOS2:
-            reason = f"On by default, and {chip.name} {'may lack' if chip.family is chips.UNKNOWN else 'lacks'} it."
-            reason = f"On by default, and untried on {chip.name}." if chip.family.fp8 else reason
+            reason = f"fp8 is on by default, and {chip.name} {'may lack' if chip.family is chips.UNKNOWN else 'lacks'} it."
+            reason = f"fp8 is on by default, and is untried on {chip.name}." if chip.family.fp8 else reason
             self.set(model.engine, "factory.fp8", False, reason)
             self.set(model.engine, "factory.dtype", "bfloat16")
             self.set(model.engine, "factory.compile_sampler", False, _COMPILE)
@@ -150,8 +150,8 @@ class _Resolver:
             self.set(stage, "factory.optimize", False, _COMPILE)
         for stage in self.pipeline.stages if "bfloat16" not in chip.family.dtypes else ():
             self.set(stage, "factory.dtype", "float16", f"{chip.name} has no bfloat16.")
-        if self.profile == "safe" or chip.family not in (chips.A2, chips.A3):
-            reason = "The safe profile's." if self.profile == "safe" else f"Graphs are untried on {chip.name}."
+        if self.profile == "safe" or not chip.family.sglang_graphs:
+            reason = "The safe profile is eager." if self.profile == "safe" else f"Graphs are untried on {chip.name}."
             self.set(model.engine, "engine.disable_cuda_graph", True, reason)
             stage, keys = _EAGER.get(model, ("", ()))
             for key in keys:
@@ -167,7 +167,7 @@ def _refuse(name: str, model: Model, hardware: Hardware, profile: str, devices: 
     if present and max(devices) >= present:
         raise InputError(f"There is no device {max(devices)}: this host has 0 to {present - 1}.")
     if "bfloat16" not in chip.family.dtypes and model is not models.QWEN3:
-        raise InputError(f"sglang-omni runs {name} in bfloat16, which {chip.name} lacks. Use a 910B or A3.")
+        raise InputError(f"sglang-omni runs {name} in bfloat16, which {chip.name} lacks. Use a chip that has it.")
 
 
 def resolve(name: str, hardware: Hardware, profile: str, devices: tuple[int, ...], notes: list[str]) -> Resolution:
@@ -178,8 +178,8 @@ def resolve(name: str, hardware: Hardware, profile: str, devices: tuple[int, ...
     resolver = _Resolver(name, model, hardware, profile, devices)
     resolver.place()
     resolver.size()
-    resolver.speak()
-    resolver.suit_chip()
+    resolver.set_lengths()
+    resolver.adapt_to_chip()
     chip = hardware.chip
     unknown = chip.family is chips.UNKNOWN and f"{chip.name} is not a chip that we know, so it gets the plain path."
     return Resolution(

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from npu_tts.config.document import shown
-from npu_tts.config.findings import Fault, error
+from npu_tts.config.findings import Finding, Findings, error
 from npu_tts.config.sglang import models
 from npu_tts.config.sglang.case import RULES, Case
 from npu_tts.config.sglang.loader import REFUSED
@@ -11,11 +11,11 @@ from npu_tts.config.sglang.memory import FRACTION
 
 
 @RULES("sglang_omni/config/schema.py, StageConfig")
-def tensor_parallel(case: Case) -> Iterator[Fault]:
+def tensor_parallel(case: Case) -> Findings:
     for name, stage in case.stages.items():
         ranks, devices = stage["tp_size"], case.devices(name)
         if ranks > 1 and case.model is models.DOTS:
-            yield error(stage, "tp_size", f"dots.tts has no tp_size but 1, {REFUSED}.", "Use replicas instead.")
+            yield error(stage, "tp_size", f"dots.tts supports only tp_size 1, {REFUSED}.", "Use replicas instead.")
         elif (devices or ranks > 1) and not len(devices) == len(set(devices)) == ranks:
             message = f"gpu is {shown(stage['gpu'])} and tp_size is {ranks} on {name}, {REFUSED}."
             yield error(stage, "gpu", message, "List one different device for each rank.")
@@ -25,7 +25,7 @@ def tensor_parallel(case: Case) -> Iterator[Fault]:
 
 
 @RULES("sglang_omni/config/topology.py")
-def process_layout(case: Case) -> Iterator[Fault]:
+def process_layout(case: Case) -> Findings:
     for name, stage in case.stages.items():
         if not stage["process"] and stage["tp_size"] == 1:
             yield error(stage, "process", f"{name} has no process, {REFUSED}.", "Name one, or remove the key.")
@@ -39,7 +39,7 @@ def process_layout(case: Case) -> Iterator[Fault]:
     together = case.pipeline.together
     if len({case.stages[name]["process"] for name in together}) > 1:
         moved = next(name for name in together if case.stages[name]["process"] != "pipeline")
-        message = f"process parts {' from '.join(together)}, {REFUSED}."
+        message = f"process separates {' from '.join(together)}, {REFUSED}."
         yield error(case.stages[moved], "process", message, "Give both the same process.")
     first = case.stages["preprocessing"]
     shares_process = len(case.processes[first["process"] or "preprocessing"]) > 1
@@ -49,7 +49,7 @@ def process_layout(case: Case) -> Iterator[Fault]:
 
 
 @RULES("sglang_omni/config/topology.py, resolve_replica_devices")
-def replicas(case: Case) -> Iterator[Fault]:
+def replicas(case: Case) -> Findings:
     processes = case.top.section("processes")
     for process, policy in processes.items():
         if process not in case.processes:
@@ -68,7 +68,7 @@ def replicas(case: Case) -> Iterator[Fault]:
 
 
 @RULES("sglang_omni/config/topology.py, validate_gpu_process_colocation")
-def undeclared_share(case: Case) -> Iterator[Fault]:
+def undeclared_share(case: Case) -> Findings:
     demanded = case.top.section("placement").get("require_memory_fraction_for_colocation", True)
     for instances in case.by_device.values():
         processes = {instance.process for instance in instances}
@@ -81,7 +81,7 @@ def undeclared_share(case: Case) -> Iterator[Fault]:
 
 
 @RULES("sglang_omni/pipeline/replicas.py, validate_device_assignment")
-def missing_device(case: Case) -> Iterator[Fault]:
+def missing_device(case: Case) -> Findings:
     present = len(case.hardware.free_gib)
     for device, instances in case.by_device.items():
         if present and device >= present:

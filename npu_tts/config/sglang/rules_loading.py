@@ -1,14 +1,13 @@
 """Rules for what sglang-omni refuses, on any chip, before it loads a weight."""
 
-import difflib
 from collections.abc import Iterator
 from typing import Any
 
 from npu_tts.config.document import Section, shown
-from npu_tts.config.findings import Fault, error, note
+from npu_tts.config.findings import Finding, Findings, did_you_mean, error, note
 from npu_tts.config.sglang import models, schema
 from npu_tts.config.sglang.case import RULES, Case
-from npu_tts.config.sglang.loader import REFUSED, nearest
+from npu_tts.config.sglang.loader import REFUSED
 from npu_tts.config.sglang.memory import FRACTION, STATIC
 from npu_tts.config.sglang.pipelines import default_class
 
@@ -33,24 +32,24 @@ _FREE_FORM = {
 
 
 @RULES("sglang_omni/config/path.py")
-def unknown_key(case: Case) -> list[Fault]:
+def unknown_key(case: Case) -> list[Finding]:
     return case.refused["key"]
 
 
 @RULES("sglang_omni/config/schema.py")
-def bad_value(case: Case) -> Iterator[Fault]:
+def bad_value(case: Case) -> Findings:
     yield from case.refused["value"]
     if "model_path" not in case.document:
         yield error(case.top, "model_path", f"model_path is missing, {REFUSED}.", "Name the model's hub id or folder.")
 
 
 @RULES("sglang_omni/config/sources.py, select_stages")
-def bad_selector(case: Case) -> list[Fault]:
+def bad_selector(case: Case) -> list[Finding]:
     return case.refused["selector"]
 
 
 @RULES("sglang_omni/config/patch.py, require_no_conflicts")
-def set_twice(case: Case) -> list[Fault]:
+def set_twice(case: Case) -> list[Finding]:
     return case.refused["twice"]
 
 
@@ -63,14 +62,14 @@ def _merged_into(value: Any) -> Iterator[Section]:
 
 
 @RULES("sglang_omni/config/sources.py, DuplicateKeyRefusingLoader")
-def merge_key(case: Case) -> Iterator[Fault]:
+def merge_key(case: Case) -> Findings:
     for section in _merged_into(case.document):
         fix = "Write the keys out, or set them for several stages under shared. A plain alias works too."
         yield error(section, "<<", f"Its YAML reader has no << merge, {REFUSED}.", fix)
 
 
 @RULES("sglang_omni/models/registry.py")
-def wrong_model(case: Case) -> Iterator[Fault]:
+def wrong_model(case: Case) -> Findings:
     for key, name in ("model_path", case.top.get("model_path")), ("config_cls", case.model_name):
         other = models.find(name or "")
         if other and other is not case.model:
@@ -80,7 +79,7 @@ def wrong_model(case: Case) -> Iterator[Fault]:
 
 
 @RULES("sglang_omni/config/runtime.py, apply_typed_stage_kwargs")
-def unknown_factory_key(case: Case) -> Iterator[Fault]:
+def unknown_factory_key(case: Case) -> Findings:
     for name, stage in case.stages.items():
         factory, takes = stage["factory"], case.pipeline.takes(name)
         for key, value in factory.items():
@@ -96,12 +95,12 @@ def unknown_factory_key(case: Case) -> Iterator[Fault]:
             elif key == "max_new_tokens":
                 fix = f"Use {case.model.cap_key}." if case.model.cap_key else "Send it with each request instead."
             else:
-                fix = nearest(key, takes, "Remove it.")
+                fix = did_you_mean(key, takes, cutoff=0.75)
             yield error(factory, key, f"The factory of {case.model.name}'s {name} takes no {key}, {REFUSED}.", fix)
 
 
 @RULES("sglang_omni/models/*/stages.py")
-def bad_factory_value(case: Case) -> Iterator[Fault]:
+def bad_factory_value(case: Case) -> Findings:
     for name, stage in case.stages.items():
         factory = stage["factory"]
         for key in (key for key in factory if key in _FREE_FORM and key in case.pipeline.takes(name)):
@@ -113,8 +112,8 @@ def bad_factory_value(case: Case) -> Iterator[Fault]:
 
 
 @RULES("sglang 0.5.22, ServerArgs")
-def unknown_engine_key(case: Case) -> Iterator[Fault]:
-    """SGLang has over 500 arguments, so only the likely strays are known."""
+def unknown_engine_key(case: Case) -> Findings:
+    """SGLang has over 500 arguments, so this rule knows only the likely mistakes."""
     for key in case.engine:
         if key in schema.ENGINE or key in _KNOWN_TO_SGLANG:
             continue
@@ -126,9 +125,7 @@ def unknown_engine_key(case: Case) -> Iterator[Fault]:
             fix = "Move it up, to the stage itself."
         elif key in ("max_new_tokens", "max_model_len"):
             fix = "Remove it."
-        elif close := difflib.get_close_matches(key, list(schema.ENGINE), n=1, cutoff=0.92):
-            fix = f"Did you mean {close[0]}?"
-        else:
+        elif not (fix := did_you_mean(key, schema.ENGINE, "", 0.92)):
             message = f"{key} goes to SGLang unchecked, and stops the engine if SGLang has no such argument."
             yield note(case.engine, key, message, "See SGLang's server arguments.")
             continue
@@ -136,7 +133,7 @@ def unknown_engine_key(case: Case) -> Iterator[Fault]:
 
 
 @RULES("sglang_omni/config/schema.py, EngineArgs and StageConfig")
-def two_budgets(case: Case) -> Iterator[Fault]:
+def two_budgets(case: Case) -> Findings:
     engine = case.engine_stage.section("engine")
     pairs = [(engine, "kv_cache_bytes", STATIC), (engine, "kv_cache_bytes", "max_total_tokens")]
     for section, key, other in pairs + [(stage, "total_reserve_bytes", FRACTION) for stage in case.stages.values()]:

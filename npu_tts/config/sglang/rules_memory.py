@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from npu_tts.config.document import Section
-from npu_tts.config.findings import LARGEST_SHARE, Fault, error, note, warning
+from npu_tts.config.findings import LARGEST_SHARE, Finding, Findings, error, note, warning
 from npu_tts.config.sglang import models
 from npu_tts.config.sglang.case import RULES, Case, valid
 from npu_tts.config.sglang.loader import REFUSED
@@ -38,7 +38,7 @@ def _limit(case: Case) -> float:
 
 
 @RULES("sglang_omni/config/placement.py, validate_memory_budgets")
-def shares_over_limit(case: Case) -> Iterator[Fault]:
+def shares_over_limit(case: Case) -> Findings:
     for card in cards(case):
         if sum(card.declared) > _limit(case):
             message = f"{FRACTION} is {_sum(card.declared)} on device {card.device}, over {_limit(case):g}, {REFUSED}."
@@ -46,7 +46,7 @@ def shares_over_limit(case: Case) -> Iterator[Fault]:
 
 
 @RULES("https://github.com/vllm-project/vllm-omni/issues/4855")
-def no_headroom(case: Case) -> Iterator[Fault]:
+def no_headroom(case: Case) -> Findings:
     for card in cards(case):
         over = sum(card.shares) - LARGEST_SHARE
         if sum(card.declared) > _limit(case):
@@ -70,7 +70,7 @@ def no_headroom(case: Case) -> Iterator[Fault]:
 
 
 @RULES("sglang 0.5.22, _profile_available_bytes; sglang_omni/scheduling/omni_scheduler.py")
-def pool_too_small(case: Case) -> Iterator[Fault]:
+def pool_too_small(case: Case) -> Findings:
     section, key = _pool_key(case)
     wanted = request_tokens(case.model)
     for card in (card for card in cards(case) if card.engines):
@@ -93,7 +93,7 @@ def pool_too_small(case: Case) -> Iterator[Fault]:
 
 
 @RULES("sglang_omni/platforms/xpu.py, zonos2_bf16_mem_fraction_static")
-def bf16_pool(case: Case) -> Iterator[Fault]:
+def bf16_pool(case: Case) -> Findings:
     section, key = _pool_key(case)
     if case.model is not models.ZONOS2 or key != STATIC or static_share(case).value > (case.model.static_share or 0):
         return
@@ -107,7 +107,7 @@ def bf16_pool(case: Case) -> Iterator[Fault]:
 
 
 @RULES("sglang_omni/config/runtime.py, resolve_factory_signature_args; models/*/engine_builder.py")
-def share_not_kept(case: Case) -> Iterator[Fault]:
+def share_not_kept(case: Case) -> Findings:
     stage, share = case.engine_stage, static_share(case)
     fraction, static = stage[FRACTION], valid(case.engine, STATIC, SHARE)
     if not fraction or case.engine.get("kv_cache_bytes"):

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from npu_tts.config.document import Section, shown
-from npu_tts.config.findings import Fault, error, note, warning
+from npu_tts.config.findings import Finding, Findings, error, note, warning
 from npu_tts.config.sglang import models
 from npu_tts.config.sglang.case import RELEASE, RULES, Case, valid
 from npu_tts.config.sglang.loader import REFUSED
@@ -16,7 +16,7 @@ _NPU_CODE = (models.QWEN3, models.HIGGS, models.S2_PRO)  # the models whose code
 TRY_IT = "Send a request on the card, and listen to it."
 _DTYPE_KEYS = ("dtype", "compute_dtype", "precision")
 _FP8_SOURCE = "https://github.com/vllm-project/vllm-ascend/issues/1526; sglang_omni/models/zonos2/engine_builder.py"
-# By model: the stage, its group, the key, and the value that holds whatever the file says.
+# By model: the stage, its group, the key, and the value that is used whatever the file says.
 _FIXED: dict[models.Model, list[tuple[str, str, str, Any]]] = {
     models.VOXTRAL: [("tts_generation", "factory", "max_new_tokens", 4096)],
     models.S2_PRO: [("tts_engine", "factory", "top_k", 30), ("tts_engine", "engine", "cuda_graph_max_bs", 16)],
@@ -40,19 +40,19 @@ def unproven(model: models.Model | None) -> str:
 
 
 @RULES("https://github.com/sgl-project/sglang-omni/issues/1597")
-def not_proof(case: Case) -> Iterator[Fault]:
+def not_proof(case: Case) -> Findings:
     yield note(case.top, "config_cls", unproven(case.model), TRY_IT)
 
 
 @RULES("https://github.com/vllm-project/vllm-omni/pull/6685")
-def unknown_chip(case: Case) -> Iterator[Fault]:
+def unknown_chip(case: Case) -> Findings:
     if case.chip.family is chips.UNKNOWN:
-        message = f"{case.chip.name} is not a chip that we know, so its dtypes and graphs are not judged."
+        message = f"{case.chip.name} is not a chip that we know, so lint cannot check its dtypes and graphs."
         yield note(case.top, "config_cls", message, "Start from the safe profile.")
 
 
 @RULES(_FP8_SOURCE)
-def no_fp8(case: Case) -> Iterator[Fault]:
+def no_fp8(case: Case) -> Findings:
     family = case.chip.family
     report, lacks = (error, "has no fp8") if family is not chips.UNKNOWN else (warning, "may have no fp8")
     if family.fp8:
@@ -82,27 +82,27 @@ def _dtypes(case: Case) -> Iterator[tuple[str, Section, str]]:
 
 
 @RULES("https://github.com/vllm-project/vllm-omni/pull/4283")
-def no_bfloat16(case: Case) -> Iterator[Fault]:
+def no_bfloat16(case: Case) -> Findings:
     if "bfloat16" in case.chip.family.dtypes:
         return
     for name, section, key in _dtypes(case):
         if section.get(key) in (None, "bfloat16", "bf16", "auto"):
             message = f"{key} is bfloat16 on {name}, which {case.chip.name} lacks, so the stage fails."
-            fix = "Set it to float16." if case.model is models.QWEN3 else "Use a 910B or A3: float16 is untried."
+            fix = "Set it to float16." if case.model is models.QWEN3 else "Use another chip: float16 is untried."
             yield error(section, key, message, fix)
 
 
 @RULES("sglang_omni/utils/device.py, resolve_device_spec")
-def wrong_device(case: Case) -> Iterator[Fault]:
+def wrong_device(case: Case) -> Findings:
     for section in case.engine, *(stage["factory"] for stage in case.stages.values()):
         device = section.get("device")
         if device is not None and str(device).strip().lower() not in ("npu", "cpu"):
-            message = f"device is {shown(device)}, and only npu or cpu will do here, {REFUSED}."
+            message = f"device is {shown(device)}, and must be npu or cpu, {REFUSED}."
             yield error(section, "device", message, "Remove it. The stage's gpu gives the number.")
 
 
 @RULES("sglang_omni/mps/runtime.py, pipeline/weight_share.py, models/qwen3_tts/stages.py")
-def cuda_only(case: Case) -> Iterator[Fault]:
+def cuda_only(case: Case) -> Findings:
     for key, needs in ("mps", "NVIDIA's MPS"), ("weight_share", "CUDA IPC"):
         if case.top.get(key) == "on":
             yield error(case.top, key, f"{key} needs {needs}, so the server fails at start.", "Remove it.")
@@ -113,12 +113,12 @@ def cuda_only(case: Case) -> Iterator[Fault]:
 
 
 @RULES("sglang_omni/models/*/engine_builder.py and stages.py; sglang 0.5.22, hardware_backend/npu/utils.py")
-def dropped_key(case: Case) -> Iterator[Fault]:
+def dropped_key(case: Case) -> Findings:
     fixed = [*_FIXED.get(case.model, []), (case.model.engine, "engine", "attention_backend", "ascend")]
     for stage, group, key, value in fixed:
         section = case.stages[stage].section(group)
         if section.get(key) not in (None, value):
-            message = f"{key} does nothing for {case.model.name} on an NPU: {shown(value)} holds whatever it says."
+            message = f"{key} does nothing for {case.model.name} on an NPU: {shown(value)} is always used."
             in_request = key in ("max_new_tokens", "top_k")
             yield warning(section, key, message, "Send it with each request instead." if in_request else "Remove it.")
     for key in STATIC, "max_running_requests", "cuda_graph_max_bs":
@@ -131,7 +131,7 @@ def dropped_key(case: Case) -> Iterator[Fault]:
 
 
 @RULES("sglang_omni/scheduling/generation_batch_policy.py")
-def graphs_miss_batch(case: Case) -> Iterator[Fault]:
+def graphs_miss_batch(case: Case) -> Findings:
     key, off = "cuda_graph_max_bs", case.engine.get("disable_cuda_graph")
     largest = case.model.graph_batch or case.streams
     if case.model is not models.S2_PRO:
@@ -139,7 +139,5 @@ def graphs_miss_batch(case: Case) -> Iterator[Fault]:
     if largest < case.streams and not (case.model is models.DOTS if off is None else off):
         blamed = "max_running_requests" if case.setting("max_running_requests").get("max_running_requests") else key
         message = f"max_running_requests is {case.streams} and {key} only {largest}, {REFUSED}."
-        fix = (
-            "S2-Pro's graphs stop at 16 on an NPU: use replicas." if case.model is models.S2_PRO else "Make them equal."
-        )
+        fix = "Use replicas: S2-Pro's graphs stop at 16." if case.model is models.S2_PRO else "Make them equal."
         yield error(case.setting(blamed), blamed, message, fix)

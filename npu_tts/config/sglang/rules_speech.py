@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import accumulate
 
 from npu_tts.config.document import shown
-from npu_tts.config.findings import SHORTEST_CAP_SECONDS, Fault, error, note, warning
+from npu_tts.config.findings import SHORTEST_CAP_SECONDS, Finding, Findings, error, note, warning
 from npu_tts.config.sglang import models
 from npu_tts.config.sglang.case import RULES, Case, valid
 from npu_tts.config.sglang.loader import REFUSED
@@ -23,11 +23,11 @@ _CHUNKS = {
     models.MOSS_LOCAL: (5, "stream_chunk_frames", 25),
     models.QWEN3: (8, "stream_followup_stride", 8),
 }
-_STEEPEST = 5  # a chunk over all that came before it. Upstream's own defaults go this far
+_STEEPEST = 5  # a chunk may be this many times longer than all earlier chunks, as in upstream's own defaults
 
 
 def request_limits(model: Model) -> str | None:
-    """What still ends a long passage early, whatever the file says."""
+    """Describe the limits that end a long speech early and that no key of the file can change."""
     if model is models.DOTS or model.seconds(model.request_frames) >= SHORTEST_CAP_SECONDS:
         return None
     return (
@@ -43,7 +43,7 @@ def batches(model_name: str) -> bool:
 
 
 @RULES("https://github.com/HaujetZhao/Qwen3-TTS-GGUF/issues/24; each codec's own hop")
-def frame_cap(case: Case) -> Iterator[Fault]:
+def frame_cap(case: Case) -> Findings:
     model, key, frames = case.model, case.model.cap_key, case.frame_cap
     if key is None or frames is None:
         return
@@ -55,14 +55,12 @@ def frame_cap(case: Case) -> Iterator[Fault]:
         least = math.ceil(SHORTEST_CAP_SECONDS * model.frame_rate)
         yield warning(case.factory, key, message, f"Set it to {least:,} or more under {model.engine}.factory.")
     elif model is models.DOTS and frames >= model.context:
-        message = (
-            f"{key} is {frames:,}, and must fit in {model.context:,} tokens with the text, so requests are refused."
-        )
+        message = f"{key} is {frames:,}, but shares {model.context:,} tokens with the text, so requests are refused."
         yield error(case.factory, key, message, f"Lower it to {model.context - PROMPT_TOKENS:,} or less.")
 
 
 @RULES("sglang_omni/models/*/request_builders.py; scheduling/omni_scheduler.py, request_kv_capacity_error")
-def request_length(case: Case) -> Iterator[Fault]:
+def request_length(case: Case) -> Findings:
     if limits := request_limits(case.model):
         most = case.model.context - PROMPT_TOKENS
         fix = f"Send max_new_tokens with long requests, up to about {most:,}, and split longer texts."
@@ -70,27 +68,24 @@ def request_length(case: Case) -> Iterator[Fault]:
 
 
 @RULES("sglang_omni/scheduling/engine_factory.py; models/*/engine_builder.py")
-def unsupported_setting(case: Case) -> Iterator[Fault]:
+def unsupported_setting(case: Case) -> Findings:
     model, engine = case.model, case.engine
     if "context_length" in engine and model not in (models.MOSS, models.MOSS_LOCAL):
         message = f"{model.name}'s context_length is fixed at {model.context:,} and cannot be set, {REFUSED}."
         yield error(engine, "context_length", message, "Remove it.")
     if engine.get("enable_torch_compile") and model in (models.QWEN3, models.DOTS):
-        yield error(
-            engine, "enable_torch_compile", f"{model.name} has no enable_torch_compile, {REFUSED}.", "Remove it."
-        )
+        message = f"{model.name} has no enable_torch_compile, {REFUSED}."
+        yield error(engine, "enable_torch_compile", message, "Remove it.")
     if model is models.MOSS_LOCAL and (case.engine_stage[FRACTION] or 1) < 0.1:
         yield error(case.engine_stage, FRACTION, f"The engine's {FRACTION} is under 0.1, {REFUSED}.", "Raise it.")
     flow = re.search(r"dots\.tts-(soar|base)", case.model_name, re.IGNORECASE)
     if model is models.DOTS and flow and case.streams > 1:
-        message = (
-            f"max_running_requests is {case.streams}, and only dots.tts-mf can batch, so the engine fails at start."
-        )
+        message = f"max_running_requests is {case.streams}, and only dots.tts-mf can batch, so the start fails."
         yield error(engine, "max_running_requests", message, "Set it to 1 under latent_engine.engine.")
 
 
 @RULES("sglang_omni/models/dots_tts/config.py and higgs_tts/config.py")
-def stages_disagree(case: Case) -> Iterator[Fault]:
+def stages_disagree(case: Case) -> Findings:
     vocoder, first = case.stages["vocoder"]["factory"], case.stages["preprocessing"]["factory"]
     pairs = []  # a key that follows another, where that one belongs, and its value
     if case.model is models.HIGGS:
@@ -108,7 +103,7 @@ def stages_disagree(case: Case) -> Iterator[Fault]:
 
 
 @RULES("sglang_omni/models/qwen3_tts/streaming_vocoder.py")
-def bad_ramp(case: Case) -> Iterator[Fault]:
+def bad_ramp(case: Case) -> Findings:
     vocoder, key = case.stages["vocoder"]["factory"], "stream_chunk_ramp"
     if case.model is not models.QWEN3 or not (ramp := valid(vocoder, key, COUNTS)):
         return
@@ -120,7 +115,7 @@ def bad_ramp(case: Case) -> Iterator[Fault]:
 
 
 @RULES("https://github.com/vllm-project/vllm-omni/issues/4913")
-def chunk_gap(case: Case) -> Iterator[Fault]:
+def chunk_gap(case: Case) -> Findings:
     if case.model not in _CHUNKS:
         return
     vocoder, (first, steady_key, steady) = case.stages["vocoder"]["factory"], _CHUNKS[case.model]
@@ -143,7 +138,7 @@ def chunk_gap(case: Case) -> Iterator[Fault]:
 
 
 @RULES("sglang_omni/models/zonos2/config.py")
-def batched_vocoder(case: Case) -> Iterator[Fault]:
+def batched_vocoder(case: Case) -> Findings:
     vocoder = case.stages["vocoder"]["factory"]
     if case.model is models.ZONOS2 and vocoder.get("dac_batch"):
         message = "dac_batch pads the shorter clips of a batch, and the padding corrupts their audio."

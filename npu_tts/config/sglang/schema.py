@@ -87,7 +87,7 @@ def _replica_devices(value: Any) -> list[int]:
 
 
 def _choice(*words: str) -> Field:
-    expects = "one of " + ", ".join(f'"{word}"' for word in words) + " (in quotes: bare on and off are truth values)"
+    expects = "one of " + ", ".join(f'"{word}"' for word in words) + " (in quotes: YAML reads a bare on or off as a boolean)"
     return Field(expects, lambda value: _checked(value, value in words), optional=False)
 
 
@@ -181,7 +181,7 @@ TOP: Group = {
 }
 NULLABLE_GROUPS = ("engine", "comm")
 NO_GROUP = Field("keys and values, or null", lambda value: _checked(value, False))
-# The model's class owns these, and a file may not set them.
+# The model's class decides these, and a file may not set them.
 WIRING = ("name", "factory_path", "next", "terminal", "route_fn", "stream_to", "stream_done_to_fn", "wait_for")
 WIRING_HOOKS = ("wait_for_fn", "merge_fn", "project_payload", "entry_stage")
 REMOVED = {

@@ -1,4 +1,4 @@
-"""The lint rules for vLLM-Omni's configs, a file for each kind of fault. Importing a file adds its rules."""
+"""The lint rules for vLLM-Omni's configs. Each file covers one kind of problem, and importing it adds its rules."""
 
 from dataclasses import replace
 
@@ -7,24 +7,15 @@ from npu_tts.config.omni.case import Case
 from npu_tts.config.omni.rules import adapters, capacity, graphs, ignored, our_pipeline, precision, speech, structure
 from npu_tts.config.omni.rules.base import rule as RULES
 
-__all__ = [
-    "RULES",
-    "adapters",
-    "capacity",
-    "graphs",
-    "ignored",
-    "judge",
-    "our_pipeline",
-    "precision",
-    "speech",
-    "structure",
-]
+__all__ = ["RULES", "judge", "on_ours"]
+
+_RULE_MODULES = adapters, capacity, graphs, ignored, our_pipeline, precision, speech, structure
 
 _GENERAL = "our-unread", "our-options"
 
 
 def judge(case: Case) -> list[Finding]:
-    """A value that is mistyped or interpolated gets that one finding, not those that its absence would."""
+    """A mistyped or interpolated value gets only that finding, and none of the findings for a missing key."""
     unread = {key for _, key in (*case.mistyped, *case.interpolated)}
     findings = RULES.run(case, case.release)
     if unloadable := [f for f in findings if f.rule in ("old-schema", "new-schema") and f.severity == "error"]:
@@ -34,7 +25,7 @@ def judge(case: Case) -> list[Finding]:
 
 
 def on_ours(findings: list[Finding]) -> list[Finding]:
-    """Our pipeline drops nothing: a key that would be ignored is an error, and is reported once."""
+    """On our pipeline an ignored key is an error. A general finding is dropped if a specific one covers its key."""
     findings = [replace(f, severity="error") if f.rule in ignored.NAMES else f for f in findings]
     explained = {(f.place, f.key) for f in findings if f.severity == "error" and f.rule not in _GENERAL}
     kept = (f for f in findings if f.rule not in _GENERAL or (f.place, f.key) not in explained)

@@ -1,4 +1,4 @@
-"""A LoRA that would not be merged, and options of our engine that the stock stages would drop."""
+"""Rules for a LoRA that would not be merged, and for options of our engine that the stock stages would ignore."""
 
 from pathlib import Path
 
@@ -22,7 +22,7 @@ def lora(case: Case) -> Faults:
             yield error(overrides, RUNTIME_CONFIG, message, "Make it keys and values.")
         named = [(s, key) for s, key in ((overrides, LORA), (runtime, STARTUP_LORA)) if s.get(key) is not None]
         if len(named) == 2 and overrides[LORA] != runtime[STARTUP_LORA]:
-            message = f"{LORA} and {STARTUP_LORA}, at {runtime.at(STARTUP_LORA)}, name two adapters. One is merged."
+            message = f"{LORA} and {STARTUP_LORA}, at {runtime.at(STARTUP_LORA)}, name two adapters. Give only one."
             yield error(overrides, LORA, message, "Remove one of them.")
         elif named:
             yield from _judged(case, *named[0])
@@ -41,10 +41,10 @@ def _judged(case: Case, section: Section, key: str) -> Faults:
         yield error(section, key, f"{key} names an adapter, and {case.port.title} takes none.", "Remove it.")
     elif not case.served_by_ours and case.release not in case.kind.lora_releases:
         message = f"{key} names an adapter, which the stock stages of vLLM-Omni 0.{case.release} cannot merge here."
-        ours = f"Serve our pipeline, on vLLM-Omni {spell(WITH_OUR_PIPELINE)}, in another profile than safe."
+        ours = f"Serve our pipeline, on vLLM-Omni {spell(WITH_OUR_PIPELINE)}, with any profile except safe."
         yield error(section, key, message, ours if ours_can else "Remove it.")
     else:
-        message = f"{key} names the adapter {section[key]}, which is merged at load. Its files were not judged."
+        message = f"{key} names the adapter {section[key]}, which is merged at load. Lint did not read its files."
         yield note(section, key, message, "The start fails if it is missing, or does not fit the model.")
 
 

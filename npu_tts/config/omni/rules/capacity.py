@@ -1,4 +1,4 @@
-"""Devices, replicas, and the shares of each device's memory."""
+"""Rules for devices, replicas, and the shares of each device's memory."""
 
 from collections import defaultdict
 
@@ -65,7 +65,7 @@ def memory_shares(case: Case) -> Faults:
         largest = stages[shares.index(max(shares))]
         said = f"{_SHARE} adds up to {total:g} on device {device}"
         said += f" (vLLM takes {_VLLM_SHARE} where it is not set)" * any(_SHARE not in stage for stage in stages)
-        pinned = case.ours or any("kv_cache_memory_bytes" in stage for stage in stages)  # these fill no share
+        pinned = case.ours or any("kv_cache_memory_bytes" in stage for stage in stages)  # less than the share
         if max(shares) > free:
             message = f"{said}, and only {free:.2f} of it is free, so vllm-ascend refuses to start."
             yield error(largest, _SHARE, message, f"Lower it, or free the device. {_PLAN}")

@@ -1,36 +1,33 @@
-"""Graph modes and eager flags, whose right values differ by release."""
+"""Rules for graph modes and eager flags. The right values differ by release."""
 
 from npu_tts.config.findings import error, warning
 from npu_tts.config.omni.case import Case, compilation, graph_mode
 from npu_tts.config.omni.rules.base import Faults, rule, thread
 from npu_tts.config.omni.stock import GRAPHED_TALKER
 from npu_tts.config.stock_pipelines import QWEN3_TTS, VOXCPM, VOXCPM2
-from npu_tts.platform import chips, variables
+from npu_tts.platform import variables
 from npu_tts.platform.releases import before, since
 
 _MODES = "NONE", "PIECEWISE", "FULL", "FULL_DECODE_ONLY", "FULL_AND_PIECEWISE"
 _PIECEWISE = "Set compilation_config: {cudagraph_mode: PIECEWISE} on stage 0."
-_NESTED = range(24, 30)  # the predictor replays its own graph, and does not ask whether a capture is under way
+_NESTED = range(24, 30)  # in these releases the predictor replays its own graph even during a capture
 
 
 @rule(thread(1600), before(GRAPHED_TALKER.start))
 def talker_graphs(case: Case) -> Faults:
     for talker in case.stage(0, QWEN3_TTS):
         if graph_mode(talker) != "NONE":
-            message = (
-                "enforce_eager is not true on stage 0. Before 0.24 the server then starts, and every request hangs."
-            )
+            message = "enforce_eager is not true on stage 0. Before 0.24 the server starts, but every request hangs."
             yield error(talker, "enforce_eager", message, "Set enforce_eager: true on stage 0.")
 
 
 @rule("vllm_omni/deploy/qwen3_tts.yaml", GRAPHED_TALKER)
 def eager_talker(case: Case) -> Faults:
     for talker in case.stage(0, QWEN3_TTS):
-        if graph_mode(talker) == "NONE" and case.hardware.chip.family in chips.MANY_GRAPHS:
-            section, key = (
-                (talker, "enforce_eager") if talker.get("enforce_eager") else (compilation(talker), "cudagraph_mode")
-            )
-            message = f"{key} keeps the talker eager, so the card waits for its host. From 0.24 it can be graphed."
+        if graph_mode(talker) == "NONE" and case.hardware.chip.family.many_graphs:
+            key = "enforce_eager" if talker.get("enforce_eager") else "cudagraph_mode"
+            section = talker if key == "enforce_eager" else compilation(talker)
+            message = f"{key} keeps the talker eager, so the card waits for its host. From 0.24 it can use graphs."
             yield warning(section, key, message, f"Set enforce_eager: false. {_PIECEWISE}")
 
 
@@ -45,7 +42,7 @@ def full_graph(case: Case) -> Faults:
             message = f"{said}. The code predictor then replays its graph inside a capture, and the start fails."
             yield error(compilation(talker), "cudagraph_mode", message, _PIECEWISE)
         else:
-            message = f"{said}. On an NPU those can fail at the start, or wait for ever on the talker's attention."
+            message = f"{said}. On an NPU those can fail at the start, or hang in the talker's attention."
             yield warning(compilation(talker), "cudagraph_mode", message, _PIECEWISE)
 
 
@@ -53,16 +50,13 @@ def full_graph(case: Case) -> Faults:
 def vocoder_graphs(case: Case) -> Faults:
     for vocoder in case.stage(1, QWEN3_TTS):
         mode, fix = graph_mode(vocoder), "Set enforce_eager: true on stage 1."
+        said = "enforce_eager is not true on stage 1"
         if mode != "NONE" and case.release < 22:
-            message = (
-                "enforce_eager is not true on stage 1, so a graph's padding reaches the vocoder and corrupts the audio."
-            )
+            message = f"{said}, so a graph's padding reaches the vocoder and corrupts the audio."
             yield error(vocoder, "enforce_eager", message, fix)
         elif mode != "NONE" and (mode != "PIECEWISE" or case.release < 26):
-            message = (
-                "enforce_eager is not true on stage 1, and its graph mode is not one that upstream runs on an NPU."
-            )
-            yield warning(vocoder, "enforce_eager", f"{message} The start may fail, or the audio be corrupt.", fix)
+            message = f"{said}, and upstream does not run this graph mode on an NPU. It may fail, or corrupt the audio."
+            yield warning(vocoder, "enforce_eager", message, fix)
 
 
 @rule(thread(7207))
@@ -70,7 +64,7 @@ def voxcpm_graphs(case: Case) -> Faults:
     for stage in (*case.stage(0, VOXCPM2), *case.stage(0, VOXCPM), *case.stage(1, VOXCPM)):
         if graph_mode(stage) != "NONE":
             message = "enforce_eager is not true. Stock VoxCPM has run on an NPU in eager mode only, so it may fail."
-            yield warning(stage, "enforce_eager", message, "Set it to true. Our pipeline graphs the whole model.")
+            yield warning(stage, "enforce_eager", message, "Set it to true. Our pipeline does support graphs.")
 
 
 @rule("vllm/config/compilation.py")
@@ -85,9 +79,8 @@ def unknown_graph_mode(case: Case) -> Faults:
 def capture_sizes(case: Case) -> Faults:
     for stage in case.stages.values():
         sizes, batch = compilation(stage).get("cudagraph_capture_sizes"), stage.get("max_num_seqs", 1)
-        largest = (
-            max((size for size in sizes if type(size) is int), default=batch) if isinstance(sizes, list) else batch
-        )
+        listed = sizes if isinstance(sizes, list) else []
+        largest = max((size for size in listed if type(size) is int), default=batch)
         if largest < batch and graph_mode(stage) != "NONE":
             message = f"cudagraph_capture_sizes ends at {largest}, so batches up to max_num_seqs ({batch}) run eagerly."
             yield warning(compilation(stage), "cudagraph_capture_sizes", message, f"Add {batch} to it.")

@@ -1,4 +1,4 @@
-"""Keys that the loader drops without a word, or that do nothing on an NPU."""
+"""Rules for keys that the loader silently ignores, or that do nothing on an NPU."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -14,12 +14,7 @@ from npu_tts.platform.releases import before, since
 
 # Each is read only behind a test for CUDA, in qwen3_code_predictor.py, qwen3_tts_code2wav.py or voxcpm2_talker.py.
 _CUDA_ONLY = (
-    *(
-        "code_predictor_prefix_graphs",
-        "code_predictor_kv_cache",
-        "code_predictor_fused",
-        "code_predictor_fused_sampling",
-    ),
+    *(f"code_predictor_{name}" for name in ("prefix_graphs", "kv_cache", "fused", "fused_sampling")),
     *("decode_cudagraph_capture_sizes", "decode_cudagraph_batch_sizes", "decode_cudagraph_extra_capture_shapes"),
     *("decode_compile_shapes", "decode_enable_tf32", "decode_time_major_conv", "decode_cudnn_benchmark"),
     *("enable_unified_decode_graph", "enable_vae_cuda_graph", "enable_cfm_cuda_graph", "enable_cfm_prealloc_output"),
@@ -78,7 +73,7 @@ def ignored_stage(case: Case) -> Faults:
         for stage_id, entry in stages.items():
             ignored = f"The entry with stage_id {shown(stage_id)} is ignored"
             if type(stage_id) is not int:
-                yield warning(entry, "stage_id", f"{ignored}: that is no integer.", "Write a number, without quotes.")
+                yield warning(entry, "stage_id", f"{ignored}: that is not an integer.", "Write a number, without quotes.")
             elif count and stage_id not in range(count):
                 yield warning(entry, "stage_id", f"{ignored}: the pipeline has no such stage.", "Remove it.")
             elif stage_id not in own:
@@ -136,9 +131,7 @@ def undone_by_base(case: Case) -> Faults:
         mine = platform_values(entries(overlay).get(stage_id, Section(overlay.place)))
         for key in mine.without(*schema.MERGED, "env"):
             if key in wins and wins[key] != mine[key] and wins.at(key).file != overlay.place.file:
-                message = (
-                    f"{key} is undone by platforms.npu of the base, which sets {shown(wins[key])} at {wins.at(key)}."
-                )
+                message = f"{key} is overridden by the base file's platforms.npu: {shown(wins[key])} at {wins.at(key)}."
                 yield warning(mine, key, message, "Set it under platforms.npu.stages in this file.")
 
 
@@ -148,7 +141,7 @@ def ignored_flag(case: Case) -> Faults:
         flags = case.flags.of(stage_id)
         for key in flags:
             if stage.get(key, flags[key]) != flags[key]:
-                message = f"{key} is ignored: a stage_args file beats the command line, and {stage.at(key)} sets it."
+                message = f"{key} is ignored: a stage_args file overrides the command line, and {stage.at(key)} sets it."
                 yield warning(flags, key, message, "Change it in the file.")
 
 
@@ -169,7 +162,7 @@ def unknown_key(case: Case) -> Faults:
             if key in options.of(case.port) or key == RUNTIME_CONFIG:
                 fix = "Move it under hf_overrides."
             if refused:
-                yield error(stage, key, f"{key} is no setting of a stage, so the server refuses to start.", fix)
+                yield error(stage, key, f"{key} is not a setting of a stage, so the server refuses to start.", fix)
             else:
                 yield warning(stage, key, f"{key} is not a known setting of a stage, and may be ignored.", fix)
 
@@ -179,9 +172,7 @@ def cuda_only(case: Case) -> Faults:
     for section in _switches(case):
         for key in section.pick(_CUDA_ONLY):
             if section[key]:
-                yield warning(
-                    section, key, f"{key} does nothing on an NPU: upstream reads it on CUDA only.", "Remove it."
-                )
+                yield warning(section, key, f"{key} does nothing on an NPU: only CUDA code reads it.", "Remove it.")
 
 
 @rule(thread(7207), before(30))

@@ -1,4 +1,4 @@
-"""Speech that is cut off, stutters, is noisy, or is slower than it need be."""
+"""Rules for speech that is cut off, stutters, is noisy, or is slower than it could be."""
 
 from npu_tts.config.document import shown
 from npu_tts.config.findings import SHORTEST_CAP_SECONDS, error, note, warning
@@ -25,17 +25,14 @@ def frame_cap(case: Case) -> Faults:
             said = f"{key} is {frames}" if key in section else f"{key} is left at vLLM's {frames}"
             outcome = "fails" if case.ours else "is cut off, and may be returned as a success"
             message = f"{said}, which is {seconds:.1f} seconds of speech. A longer text {outcome}."
-            yield warning(
-                section, key, message, f"Set it to {LENGTH}, which is {LENGTH / case.frame_rate:.0f} seconds."
-            )
+            fix = f"Set it to {LENGTH}, which is {LENGTH / case.frame_rate:.0f} seconds."
+            yield warning(section, key, message, fix)
 
 
 @rule("vllm_omni/deploy/qwen3_tts.yaml")
 def vocoder_cap(case: Case) -> Faults:
     for vocoder in case.stage(1, QWEN3_TTS):
-        for key in vocoder.pick(
-            ["max_model_len"] if case.streams_chunks else ["max_model_len", "max_num_batched_tokens"]
-        ):
+        for key in vocoder.pick(["max_model_len", *([] if case.streams_chunks else ["max_num_batched_tokens"])]):
             if 0 < (seconds := vocoder[key] / CODES_PER_FRAME / 12.5) < SHORTEST_CAP_SECONDS:
                 message = f"{key} on stage 1 holds the codes of {seconds:.1f} seconds of speech. A longer one fails."
                 yield warning(vocoder, key, message, f"Set it to {CODES_PER_FRAME * LENGTH}.")
@@ -80,9 +77,8 @@ def ramp_breaks_rope(case: Case) -> Faults:
     for vocoder in case.stage(1, QWEN3_TTS):
         if sizes and 2 * vocoder.get("max_num_seqs", 64) > min(sizes):
             message = f"codec_chunk_ramp has a chunk of {min(sizes)} frames. A batch of those crashes the fused RoPE."
-            yield warning(
-                case.extra, "codec_chunk_ramp", message, "Use initial_codec_chunk_frames, or upgrade to 0.28."
-            )
+            fix = "Use initial_codec_chunk_frames, or upgrade to 0.28."
+            yield warning(case.extra, "codec_chunk_ramp", message, fix)
 
 
 @rule("vllm_omni/entrypoints/openai/serving_speech.py")
@@ -98,7 +94,7 @@ def default_seed(case: Case) -> Faults:
         sampling = talker.section("default_sampling_params")
         if "seed" in sampling and talker.get("max_num_seqs") != 1:
             message = "A default seed makes the talker sample each row apart, which cost 40% of throughput on a GPU."
-            yield warning(sampling, "seed", message, "Remove it. A request can bring its own.")
+            yield warning(sampling, "seed", message, "Remove it. A request can give its own seed.")
 
 
 @rule(thread(3510))
@@ -106,14 +102,13 @@ def prefix_caching(case: Case) -> Faults:
     key = "enable_prefix_caching"
     for talker in case.stage(0, QWEN3_TTS):
         if talker.get(key, True) and case.release < 24:
-            message = f"{key} is not false. Before 0.24 a repeated request could then give minutes of babble."
-            report = error if case.release < 22 else warning  # 0.22 has part of the mending
+            message = f"{key} is not false. Before 0.24 a repeated request could then give minutes of garbled speech."
+            report = error if case.release < 22 else warning  # 0.22 has a partial fix
             yield report(talker, key, message, "Set it to false.")
     for vocoder in case.stage(1, QWEN3_TTS):
         if vocoder.get(key):
-            yield warning(
-                vocoder, key, f"{key} is not supported on the vocoder, and may garble it.", "Set it to false."
-            )
+            message = f"{key} is not supported on the vocoder, and may garble the audio."
+            yield warning(vocoder, key, message, "Set it to false.")
 
 
 @rule(thread(2323), range(18, 19))

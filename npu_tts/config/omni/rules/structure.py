@@ -1,4 +1,4 @@
-"""A file that the release cannot load, or that names what it lacks."""
+"""Rules for a file that the release cannot load, or that names something that the release lacks."""
 
 from npu_tts.config import models, stock_pipelines
 from npu_tts.config.document import shown
@@ -39,23 +39,20 @@ def wrong_type(case: Case) -> Faults:
 @rule("vllm_omni/config/yaml_util.py")
 def interpolated(case: Case) -> Faults:
     for section, key in case.interpolated:
-        message = f"{key} is an interpolation, so its value was not judged."
+        message = f"{key} is an interpolation, so lint could not check its value."
         yield note(section, key, message, "Write the value out to have it checked.")
 
 
 @rule(thread(2467))
 def missing_model(case: Case) -> Faults:
     if case.kind and case.stock(case.kind) and case.release not in case.kind.stock_releases:
-        section, key = (
-            (case.stages[0], "model_arch") if "model_arch" in case.stages.get(0, ()) else (case.top, "pipeline")
+        key = "model_arch" if "model_arch" in case.stages.get(0, ()) else "pipeline"
+        message = (
+            f"{key} selects the stock {case.kind.architectures[0]}, which only "
+            f"{spell(case.kind.stock_releases)} have, so the server cannot start."
         )
-        yield error(
-            section,
-            key,
-            f"{key} stands for the stock {case.kind.architectures[0]}, which only "
-            f"{spell(case.kind.stock_releases)} have, so the server cannot start.",
-            f"On vLLM-Omni {spell(WITH_OUR_PIPELINE)}, serve it with no config or with pipeline: {case.kind.ours}.",
-        )
+        fix = f"On vLLM-Omni {spell(WITH_OUR_PIPELINE)}, serve it with no config or with pipeline: {case.kind.ours}."
+        yield error(case.stages[0] if key == "model_arch" else case.top, key, message, fix)
 
 
 @rule(LOADER)
@@ -76,16 +73,12 @@ def unknown_pipeline(case: Case) -> Faults:
     known = {name for kind in models.every_kind() for name in (kind.stock, kind.ours)}
     if name == "qwen3_tts_fused":
         message = "pipeline qwen3_tts_fused runs on CUDA only, so the server cannot start."
-        yield error(
-            case.top, "pipeline", message, f"Use {stock_pipelines.QWEN3_TTS.ours}, our single stage for Ascend."
-        )
+        yield error(case.top, "pipeline", message, f"Use our pipeline, {stock_pipelines.QWEN3_TTS.ours}.")
     elif name and name not in known and (case.kind or case.ours):
         usual = {case.kind.ours, case.kind.stock} if case.kind else {"a name that `npu-tts config resolve` writes"}
-        names = " or ".join(sorted(usual))
+        message = f"pipeline {name} is not a known one, so the start may fail."
         report = error if case.ours else note  # another plugin may register it
-        yield report(
-            case.top, "pipeline", f"pipeline {name} is not a known one, so the start may fail.", f"Use {names}."
-        )
+        yield report(case.top, "pipeline", message, f"Use {' or '.join(sorted(usual))}.")
 
 
 @rule(LOADER, since(30))
@@ -110,14 +103,11 @@ def missing_connector(case: Case) -> Faults:
 def unsupported_chip(case: Case) -> Faults:
     chip, model = case.hardware.chip, case.model
     if chip.family is chips.UNKNOWN:
-        message = f"{chip.name} is an unknown chip, so dtypes and graph limits were not judged."
+        message = f"{chip.name} is an unknown chip, so lint could not check dtypes and graph limits."
         yield note(case.top, "chip", message, "Check --chip. `npu-tts doctor` names the chip of this host.")
-    elif (
-        model
-        and case.stock(model.kind)
-        and chip.family is chips.P310
-        and not stock_runs(model, case.hardware, case.release)
-    ):
+        return
+    needs_patches = chip.family.stock == "patched"
+    if needs_patches and model and case.stock(model.kind) and not stock_runs(model, case.hardware, case.release):
         message = "On this chip upstream supports only Qwen3-TTS, and only from 0.24, so this may not start."
         yield note(case.top, "chip", message, f"Use our pipeline, on vLLM-Omni {spell(WITH_OUR_PIPELINE)}.")
 
@@ -126,4 +116,4 @@ def unsupported_chip(case: Case) -> Faults:
 def unknown_model(case: Case) -> Faults:
     if case.kind is None:
         message = "The model is not one that npu-tts knows, so only the rules for every model were applied."
-        yield note(case.top, "model", message, "If it should be, give its folder or released id with --model.")
+        yield note(case.top, "model", message, "For a supported model, give its folder or hub id with --model.")
