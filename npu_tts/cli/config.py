@@ -23,9 +23,7 @@ _SGLANG = click.option(
 _OUTPUT = click.option(
     "-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="The file to write. [default: stdout]"
 )
-_ENCODING = click.option(
-    "--encoding", help="The encoding of FILE, such as gbk. [default: UTF-8]"
-)
+_ENCODING = click.option("--encoding", help="The encoding of FILE, such as gbk. [default: UTF-8]")
 _FORCE = click.option("--force", is_flag=True, help=outputs.FORCE_HELP)
 
 
@@ -36,7 +34,9 @@ def _about_the_host(command: Callable[..., None]) -> Callable[..., None]:
             "--omni-version",
             help=f"The release of vLLM-Omni, from {releases.spell(releases.KNOWN)}. [default: the one installed]",
         ),
-        click.option("--free-memory", type=click.FloatRange(0, 4096), help="The free GiB on each device. [default: from npu-smi]"),
+        click.option(
+            "--free-memory", type=click.FloatRange(0, 4096), help="The free GiB on each device. [default: from npu-smi]"
+        ),
         click.option(
             "--chip",
             help=f"A chip of the families {', '.join(chips.names())}, such as 910B3, or its name in torch-npu. 910B "

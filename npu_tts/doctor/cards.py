@@ -56,6 +56,6 @@ def _card(device: int, card: smi.Card) -> Check:
     if card.tenants or card.used_gib > max(_IDLE_GIB, _IDLE_SHARE * card.total_gib):
         named = ", ".join(f"{tenant.name} (pid {tenant.pid}, {tenant.gib:.1f} GiB)" for tenant in card.tenants)
         fix = "npu-tts plans for the free memory, but it shares the compute with them. Prefer an idle device."
-        faults.append((f"Other processes use it: {named or 'none that this container can see'}.", fix))
+        faults.append((f"Other tenants: {named or 'none that this container can see'}.", fix))
     message = " ".join([said, *(text for text, _ in faults)])
     return Check("card", "warning" if faults else "ok", message, " ".join(fix for _, fix in faults), facts)

@@ -8,10 +8,10 @@ from npu_tts.platform import variables
 
 
 def checks() -> Iterator[Check]:
-    traps = list(variables.sprung(os.environ))
-    for trap in traps:
-        value = os.environ[trap.name]
-        message = f"With {trap.name}={value}, {trap.consequence}."
-        yield Check("environment", "error" if trap.fatal else "warning", message, trap.fix, {trap.name: value})
-    if not traps:
+    harmful = variables.harmful_in(os.environ)
+    for variable in harmful:
+        name, value = variable.name, os.environ[variable.name]
+        message = f"With {name}={value}, {variable.consequence}."
+        yield Check("environment", "error" if variable.fatal else "warning", message, variable.fix, {name: value})
+    if not harmful:
         yield Check("environment", "ok", "No variable breaks graphs or disables the plugin.")

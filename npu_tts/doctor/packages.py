@@ -98,4 +98,4 @@ def _release(minor: int | None) -> Iterator[Check]:
             yield Check("packages", "warning", f"0.{minor} has a known fault. {fault}: {_REPORTS}/{report}", upgrade)
     if minor is not None and minor not in releases.WITH_OUR_PIPELINE:
         does = "gives the stock stages their NPU config" if minor in releases.KNOWN else "changes nothing"
-        yield Check("packages", "note", f"On vLLM-Omni 0.{minor} our pipeline does not run. The plugin {does}.", upgrade)
+        yield Check("packages", "note", f"vLLM-Omni 0.{minor} cannot run our pipeline. The plugin {does}.", upgrade)

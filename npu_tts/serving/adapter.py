@@ -1,4 +1,4 @@
-"""The API server's half: a speech request becomes a prompt here, or a 400, before the engine sees it."""
+"""Runs in the API server. It turns a speech request into a prompt for the engine, or refuses it with a 400."""
 
 import asyncio
 import copy
@@ -23,9 +23,9 @@ class EngineAdapter(ARTTSAdapter):
     """A subclass says how the API's fields map to a `Request`."""
 
     port: ClassVar[Port]
-    name: ClassVar[str]  # also of its pipeline and its stage
-    detect_priority = 0  # ahead of an upstream adapter that claims that architecture
-    other_names: ClassVar[Mapping[str, str]] = {}  # our option for each that the model's own package names otherwise
+    name: ClassVar[str]  # also the name of its pipeline and its stage
+    detect_priority = 0  # try this adapter before an upstream one for the same architecture
+    other_names: ClassVar[Mapping[str, str]] = {}  # maps the reference implementation's option names to ours
 
     def __init__(self, ctx: Any) -> None:
         super().__init__(ctx)
@@ -33,7 +33,7 @@ class EngineAdapter(ARTTSAdapter):
         self._family = family_in(self.port)
         at_start = {name: getattr(self._config.hf_config, name, None) for name in self._family.decoder_options}
         self._frontend = frontend_of(checkpoint_of(self._config), at_start)
-        ctx.server._count_usage_text_tokens = self._frontend.count_tokens  # upstream's runs a checkpoint's own code
+        ctx.server._count_usage_text_tokens = self._frontend.count_tokens  # upstream's would run checkpoint code
         finish.report_on(ctx.server)
         for upload in ("upload_voice", "upload_voice_embedding"):
             self._guard(upload)
@@ -52,7 +52,7 @@ class EngineAdapter(ARTTSAdapter):
         defaults = sampling_params_list[0]
         seed = defaults.seed if request.seed is None else request.seed
         translated = replace(await self.translate(request, defaults), seed=seed)
-        # In a thread, since a new clip takes a while to encode.
+        # This runs in a thread, because encoding a new clip takes a while.
         script = await asyncio.to_thread(plan, self._frontend, translated, self._config.max_model_len)
         script = replace(script, cap=request.max_new_tokens)
         first_chunk = (request.initial_codec_chunk_frames or 1) if request.is_streaming() else None
@@ -60,11 +60,11 @@ class EngineAdapter(ARTTSAdapter):
         return PreparedRequest(wire.pack(script, first_chunk), parameters, self.name)
 
     def validate_generation(self, tts_params: Any, *, stage0_finish_reason: str | None, output_tokens: int) -> None:
-        """The engine has reported any failure. This is where upstream shows how a request ended."""
+        """Record how the request ended. There is nothing to validate, because the engine reports its own failures."""
         tts_params[finish.KEY] = "length" if stage0_finish_reason == "length" else "stop"
 
     async def fetch_clip(self, source: object) -> Clip:
-        """Through upstream's cache and limits, and the checks of `media` and `addresses`."""
+        """Fetch a clip through upstream's cache and limits, and through the checks in `media` and `addresses`."""
         if not isinstance(source, str):
             raise InputError(
                 "This model clones from one clip: give ref_audio as one string, or upload the voice again."
@@ -74,20 +74,20 @@ class EngineAdapter(ARTTSAdapter):
         return Clip(np.asarray(samples, np.float32), rate)
 
     def take_uploaded_voice(self, request: Any) -> bool:
-        """If the request names a voice that was uploaded, it gets that clip and its transcript."""
+        """If the request names an uploaded voice, put that clip and its transcript into the request."""
         uploaded = request.voice in self.ctx.server.uploaded_speakers and not self._owns(request.voice)
         if uploaded and (refusal := self.ctx.server._apply_uploaded_speaker(request)):
             raise InputError(refusal)
         return uploaded
 
     def _owns(self, voice: str) -> bool:
-        """Only the frontend knows: a checkpoint may take names that it does not list, such as speakers' numbers."""
+        """Whether this is one of the model's own voices. A checkpoint may accept unlisted names, such as numbers."""
         if owns := getattr(self._frontend, "owns_voice", None):
             return bool(owns(voice))
         return bool(voice.strip()) and accepts(self._frontend, Request("Hi.", voice=voice))
 
     def _guard(self, upload: str) -> None:
-        """An upload under the name of one of the model's own voices would replace that voice for every client."""
+        """Refuse an upload with the name of one of the model's own voices. It would replace that voice for everyone."""
         server = self.ctx.server
         stock = getattr(type(server), upload)
 
@@ -99,7 +99,7 @@ class EngineAdapter(ARTTSAdapter):
         setattr(server, upload, guarded)
 
     def _check_bodies(self) -> None:
-        """Pydantic has dropped a mistyped field by the time that `build` sees the request."""
+        """Check the raw body for misspelt fields. Pydantic drops them before `build` sees the request."""
         server = self.ctx.server
         stock = type(server).create_speech
 
@@ -117,7 +117,7 @@ class EngineAdapter(ARTTSAdapter):
         return fields.options(request, self.port.title, self.request_options, self.other_names)
 
     def transcript(self, request: Any) -> str | None:
-        """For a model other than the one that `task_type` and its kin were made for. Call it once a clip is known."""
+        """The clip's transcript, for a model other than Qwen3-TTS. Call it after `take_uploaded_voice`."""
         fields.refuse(request, self.port.title, "speaker_embedding", "non_streaming_mode")
         needs = {"Base": "ref_audio", "VoiceDesign": "instructions"}.get(request.task_type)
         if needs and not getattr(request, needs):
@@ -139,11 +139,11 @@ class EngineAdapter(ARTTSAdapter):
 
 
 class DefaultAdapter(EngineAdapter):
-    """Serves a port that names no adapter: the API's fields go to the `Request` fields of the same meaning."""
+    """Serves a port that names no adapter. Each API field goes to the `Request` field with the same meaning."""
 
     async def translate(self, request: Any, defaults: Any) -> Request:
         voice = request.voice  # its case may matter to the model
-        request.voice = voice and voice.lower()  # as upstream keeps the names of uploads
+        request.voice = voice and voice.lower()  # upstream stores the names of uploads in lower case
         uploaded = self.take_uploaded_voice(request)
         options = {name: getattr(defaults, name) for name in self.port.sampling} | self.extra_options(request)
         transcript = self.transcript(request)

@@ -13,11 +13,11 @@ from vllm.exceptions import VLLMValidationError
 from npu_tts.errors import InputError
 
 _NAT64 = IPv6Network("64:ff9b::/96")
-_trusted: ContextVar[bool] = ContextVar("trusted", default=False)  # whether the hop under way may connect anywhere
+_trusted: ContextVar[bool] = ContextVar("trusted", default=False)  # whether the current hop may connect anywhere
 
 
 class Refused(VLLMValidationError, InputError):
-    """vLLM lets the message of the first kind through, and vLLM-Omni answers the second kind with 400."""
+    """vLLM keeps the message of a VLLMValidationError, and vLLM-Omni answers an InputError with 400."""
 
 
 def is_public(text: str) -> bool:
@@ -30,17 +30,17 @@ def is_public(text: str) -> bool:
 
 
 async def _check(host: str) -> None:
-    way_out = "Send the clip as a data: URL, or start the server with this host in --allowed-media-domains."
+    fix = "Send the clip as a data: URL, or start the server with this host in --allowed-media-domains."
     try:
         found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError):
-        raise Refused(f"The server cannot find the address of {host}. {way_out}") from None
+        raise Refused(f"The server cannot find the address of {host}. {fix}") from None
     if not all(is_public(str(info[4][0])) for info in found):
-        raise Refused(f"The server does not fetch from {host}, which is private, loopback or link-local. {way_out}")
+        raise Refused(f"The server does not fetch from {host}, which is private, loopback or link-local. {fix}")
 
 
 def _socket(info: Any) -> socket.socket:
-    """A name may give another address at its second look-up, so the one that is really used is checked too."""
+    """A second DNS lookup may give another address, so this checks the address that is really used."""
     family, kind, protocol, _, address = info
     if not _trusted.get() and not is_public(address[0]):
         raise OSError("This address is private, loopback or link-local.")

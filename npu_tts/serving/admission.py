@@ -17,7 +17,7 @@ from npu_tts.serving.watchdog import Watchdog
 _STOPPING = "The server is shutting down."
 _TRY_AGAIN_LATER = 1013  # a WebSocket close code
 _TICK_SECONDS = 0.05
-_ERROR_SECONDS = 5  # for the errors to reach their clients. Upstream first gives its engine 2 s to drop each request
+_ERROR_SECONDS = 5  # the time for errors to reach their clients. Upstream first waits 2 s for each aborted request
 
 
 class Admission(Middleware):
@@ -75,7 +75,7 @@ class Admission(Middleware):
 
     @contextmanager
     def draining_first(self, seconds: float) -> Iterator[None]:
-        """On a signal, vLLM stops the engine from another thread, and only then the HTTP server."""
+        """Make the engine's shutdown wait for running requests. On a signal, vLLM calls it from another thread."""
         engine, loop = self.state.engine_client, asyncio.get_running_loop()
         stock = engine.shutdown
 

@@ -1,4 +1,4 @@
-"""Puts our checks around vLLM-Omni's API server, on our pipeline and on the stock stages of a model that we know."""
+"""Wraps vLLM-Omni's API server in our checks. They apply to our pipeline, and to the stock stages of known models."""
 
 import asyncio
 import functools

@@ -1,4 +1,4 @@
-"""The config of a server that is starting: resolved or completed, checked, and written where vLLM-Omni can read it."""
+"""Chooses and checks the config of a starting server, and writes it to a file that vLLM-Omni can read."""
 
 import atexit
 import os
@@ -23,23 +23,27 @@ from npu_tts.errors import InputError, NpuTtsError
 from npu_tts.models.families import family_in
 from npu_tts.platform import hardware
 from npu_tts.platform.hardware import Hardware
+from npu_tts.platform.outputs import write_text
 from npu_tts.platform.releases import WITH_OUR_PIPELINE
 from npu_tts.serving import active_release, logger, register, stub
 
-_WRITTEN = "NPU_TTS_SERVED_CONFIG"  # tells the engine, and further API servers, that this file has been through here
+_WRITTEN = "NPU_TTS_SERVED_CONFIG"  # tells the engine and further API servers that this file is already checked
 # A first start compiles kernels and loads the model twice, for the self-check. Upstream allows 300 and 600 seconds.
-_PATIENCE = {"stage_init_timeout": 1800, "init_timeout": 1800}
+_START_TIMEOUTS = {"stage_init_timeout": 1800, "init_timeout": 1800}
 _NOT_FOR_A_STAGE = {"model", "omni", "stage_id", "output_modalities"}
 
 
 def without_defaults(settings: dict[str, Any]) -> dict[str, Any]:
-    """For the releases that hand over every argument, typed or not."""
+    """Keep only the arguments that the user set. Some releases pass every argument, including the defaults."""
     defaults = {field.name: field.default for field in fields(EngineArgs)}
     return {key: value for key, value in settings.items() if key not in defaults or value != defaults[key]}
 
 
 def choose(model_name: str, settings: dict[str, Any], speech_api: bool) -> dict[str, Any]:
-    """The arguments to change. A program that builds its own `Omni` writes prompts for the stock stages."""
+    """Return the server's arguments to change.
+
+    `speech_api` is False for a program that builds its own `Omni`. Its prompts need the stock stages.
+    """
     release, given = active_release(), files_in(settings)
     assert release is not None
     register()
@@ -51,24 +55,22 @@ def choose(model_name: str, settings: dict[str, Any], speech_api: bool) -> dict[
     cards = _hardware(shared=settings.get("stage_id") is not None)
     typed = settings if release in schema.DEPLOY else without_defaults(settings)
     flags = Flags.among(typed, _engine_flags() if release in WITH_OUR_PIPELINE else frozenset())
-    result, theirs = startup.config(cards, release, flags, _folder(model_name, revision)), startup.replaced
+    result = startup.config(cards, release, flags, _folder(model_name, revision))
     path = _write(result.config)
     if result.ours:  # upstream's default, for a pipeline that it does not know, polls for every chunk
         os.environ.setdefault("VLLM_OMNI_EVENT_DRIVEN_ORCH", "1")
-    served = (
-        f"{model.kind.family} on {cards.chip.soc} with {path}, on {'its own' if result.ours else 'the stock'} pipeline"
-    )
-    origin = f" {given[0]} is a CUDA config of vLLM-Omni's, so it was replaced." if theirs else ""
-    origin = origin or (f" That is {given[0]}, with NPU settings where it was silent." if given else "")
-    (logger.warning if theirs else logger.info)(
-        "npu-tts serves %s.%s NPU_TTS_DISABLE=1 leaves the config alone.", served, origin
-    )
-    _report(result, may_switch=bool(given) and speech_api and not theirs and release in WITH_OUR_PIPELINE)
+    pipeline = "its own" if result.ours else "the stock"
+    said = f"npu-tts serves {model.port.name} on {cards.chip.soc} with {path}, on {pipeline} pipeline."
+    if startup.replaced:
+        said += f" {given[0]} is a CUDA config of vLLM-Omni's, so it was replaced."
+    elif given:
+        said += f" That file is {given[0]}, with NPU settings added for the keys that it lacks."
+    (logger.warning if startup.replaced else logger.info)("%s NPU_TTS_DISABLE=1 leaves the config alone.", said)
+    _report(result, may_switch=startup.own is not None and speech_api and release in WITH_OUR_PIPELINE)
     key = "stage_configs_path" if "stage_args" in result.config else "deploy_config"
-    longer = {
-        name: seconds for name, seconds in _PATIENCE.items() if result.ours and speech_api and name not in settings
-    }
-    changes = {other: None for other in FILE_KEYS if settings.get(other)} | {key: path} | longer
+    changes: dict[str, Any] = {other: None for other in FILE_KEYS if settings.get(other)} | {key: path}
+    if result.ours and speech_api:
+        changes |= {name: seconds for name, seconds in _START_TIMEOUTS.items() if name not in settings}
     if key == "deploy_config":
         changes |= without_written(settings)
     if speech_api and release in WITH_OUR_PIPELINE:
@@ -82,9 +84,8 @@ def _with_options(model: models.Model) -> models.Model:
     """A port that does not list its options for `lint` still names them in its family."""
     if model.port.options is not None:
         return model
-    return replace(
-        model, port=replace(model.port, options=dict.fromkeys(family_in(model.port).decoder_options, object))
-    )
+    options = dict.fromkeys(family_in(model.port).decoder_options, object)
+    return replace(model, port=replace(model.port, options=options))
 
 
 def _engine_flags() -> frozenset[str]:
@@ -103,7 +104,7 @@ def _folder(name: str, revision: str | None) -> Path | None:
 
 
 def _through_stub(model: models.Model, checkpoint: Path, name: str, settings: dict[str, Any]) -> dict[str, Any]:
-    """Clients still call the model by the name that the user gave."""
+    """Point vLLM at a stub folder. Clients still call the model by the name that the user gave."""
     model.port.check(checkpoint)
     stub.write(folder := _temporary_folder(), checkpoint, model.port.architecture)
     served_as = settings.get("served_model_name") or [name]
@@ -114,7 +115,7 @@ def _model(name: str, revision: str | None) -> models.Model | None:
     def read(file: str) -> dict[str, Any] | None:
         try:
             content = get_hf_file_to_dict(file, name, revision=revision)
-        except Exception:  # not ours to judge: upstream goes on to other ways, and reports what it cannot read
+        except Exception:  # upstream tries other ways to read it, and reports the error itself
             return None
         return content if isinstance(content, dict) else None
 
@@ -124,7 +125,7 @@ def _model(name: str, revision: str | None) -> models.Model | None:
 
 
 def _hardware(shared: bool) -> Hardware:
-    """Opens no device. Where stages start as separate servers, those already up must not count as other tenants."""
+    """This opens no device. With `shared`, the stages are separate servers, so the memory in use is ignored."""
     idle = hardware.named(torch.get_device_module("npu").get_device_name(0))
     try:
         found = hardware.detect()
@@ -157,6 +158,6 @@ def _temporary_folder() -> Path:
 
 def _write(config: dict[str, Any]) -> str:
     path = _temporary_folder() / "config.yaml"
-    path.write_text(yaml.safe_dump(config, sort_keys=False))
+    write_text(path, yaml.safe_dump(config, sort_keys=False))
     os.environ[_WRITTEN] = str(path)
     return str(path)

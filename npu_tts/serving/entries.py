@@ -1,4 +1,4 @@
-"""The two ways into vLLM-Omni, `vllm serve` and Python's `Omni(...)`, each stopped once to have its config chosen."""
+"""Hooks the two entry points of vLLM-Omni, `vllm serve` and `Omni(...)`, to choose the config before they start."""
 
 import functools
 import re
@@ -12,18 +12,18 @@ from npu_tts.platform.imports import after_import
 from npu_tts.serving import active_release, logger
 
 _COMMAND = "vllm_omni.entrypoints.cli.serve", "OmniServeCommand", "cmd"
-_ENGINES = (  # from 0.30, from 0.18, and in 0.16
+_ENGINES = (  # the class to hook from 0.30, from 0.18, and in 0.16
     ("vllm_omni.engine.omni_engine_base", "OmniEngineBase", "__init__"),
     ("vllm_omni.engine.async_omni_engine", "AsyncOmniEngine", "__init__"),
     ("vllm_omni.entrypoints.omni", "OmniBase", "__init__"),
 )
-# The explicit arguments go on to the stages, and from 0.30 one that no stage's config owns stops the start.
+# vLLM-Omni passes the explicit arguments on to the stages. From 0.30, an argument that no stage takes stops the start.
 _FOR_THE_API_SERVER = ("shutdown_timeout",)
 
 
 @functools.cache
-def ways_in() -> tuple[tuple[str, str, str], ...]:
-    """The command's place and the engine's, or none if either is missing. Found in the source, without an import."""
+def hook_targets() -> tuple[tuple[str, str, str], ...]:
+    """The two methods to hook, or nothing if either is missing. This reads their source, and imports nothing."""
     engine = next((place for place in _ENGINES if _defines(*place)), None)
     return (_COMMAND, engine) if engine and _defines(*_COMMAND) else ()
 
@@ -35,8 +35,8 @@ def _defines(module: str, owner: str, method: str) -> bool:
 
 
 def watch() -> None:
-    """vLLM-Omni is half imported when this runs, so each way is wrapped once its module is whole."""
-    for place, wrapper in zip(ways_in(), (_command, _engine), strict=False):
+    """vLLM-Omni is only partly imported when this runs, so each method is wrapped after its module has loaded."""
+    for place, wrapper in zip(hook_targets(), (_command, _engine), strict=False):
         _wrap(*place, wrapper)
 
 

@@ -1,4 +1,4 @@
-"""Each field of a speech request is used or refused. Upstream drops those that it or the model does not know."""
+"""Refuses the fields of a speech request that the model does not use. Upstream would silently ignore them."""
 
 from collections.abc import Collection, Mapping
 from difflib import get_close_matches
@@ -16,7 +16,7 @@ def refuse(request: Any, title: str, *names: str) -> None:
 
 
 def options(request: Any, title: str, known: Collection[str], elsewhere: Mapping[str, str]) -> dict[str, Any]:
-    """The request's `extra_params`. `elsewhere` gives our name for what the model's own package calls by another."""
+    """The request's `extra_params`. `elsewhere` maps the reference implementation's option names to ours."""
     given = {name: value for name, value in (request.extra_params or {}).items() if value is not None}
     for name in sorted(given.keys() - set(known)):
         if name in type(request).model_fields:
@@ -30,7 +30,7 @@ def options(request: Any, title: str, known: Collection[str], elsewhere: Mapping
 
 
 def check_body(body: Mapping[str, Any], fields: Collection[str], known: Collection[str]) -> None:
-    """A key that resembles nothing of ours passes, since gateways add their own, such as `user`."""
+    """Refuse a key that is close to a known name. Other keys pass, because gateways add their own, such as `user`."""
     for name in sorted(body.keys() - {*fields, *_ALIASES}):
         if body[name] is not None and (close := get_close_matches(name[:100], [*fields, *known], n=1, cutoff=0.8)):
             where = "" if close[0] in fields else " in extra_params"

@@ -1,11 +1,11 @@
-"""Tells a client why its speech ended. Upstream answers a speech cut by `max_new_tokens` like a whole one."""
+"""Tells a client why its speech ended. Upstream does not say when `max_new_tokens` has cut the speech short."""
 
 from typing import Any
 
 from vllm_omni.entrypoints.openai.protocol.audio import BatchSpeechResponse, SpeechBatchItemResult, SpeechTokenUsage
 
 HEADER = "X-NPU-TTS-Finish-Reason"
-KEY = "npu_tts_finish_reason"  # among the parameters that upstream carries from a request's start to its answer
+KEY = "npu_tts_finish_reason"  # a key in the parameters that upstream carries from a request to its response
 
 
 class _Usage(SpeechTokenUsage):
@@ -24,7 +24,7 @@ class _Batch(BatchSpeechResponse):
 
 
 def report_on(server: Any) -> None:
-    """Usage is the one thing that reaches the headers, the last event and a batch's items, so the reason joins it."""
+    """Add the reason to the usage. Only the usage reaches the headers, the last event and the items of a batch."""
     stock = type(server)
 
     def usage(request: Any, parameters: dict[str, Any], output_tokens: int) -> _Usage:

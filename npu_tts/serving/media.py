@@ -1,4 +1,4 @@
-"""A client's clip meets the checks that `speak` makes, whether it comes inline, by URL or as an upload."""
+"""Applies the checks of `speak` to a client's clip, whether it comes inline, by URL or as an upload."""
 
 import asyncio
 import io
@@ -54,7 +54,7 @@ async def install(speech: Any) -> None:
     stock = speech.upload_voice
 
     async def upload_voice(sample: Any, *args: Any, **kwargs: Any) -> Any:
-        """Upstream deletes the voice of that name before it looks at the new clip."""
+        """Check the clip first. Upstream deletes the old voice of that name before it reads the new clip."""
         data = await sample.read(_MAX_UPLOAD_BYTES + 1)
         if len(data) <= _MAX_UPLOAD_BYTES:
             speech._finalize_fetched_ref_audio(*await asyncio.to_thread(decode_clip, data, "The uploaded audio"))

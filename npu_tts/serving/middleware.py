@@ -1,4 +1,4 @@
-"""What our two layers around the ASGI app share."""
+"""The base class and helpers of our two ASGI middlewares, in `admission` and `streams`."""
 
 import json
 from contextlib import suppress

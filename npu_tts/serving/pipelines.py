@@ -29,10 +29,10 @@ def _pipeline(port: ports.Port, folder: str | None) -> PipelineConfig:
 
 
 def _install(port: ports.Port) -> None:
-    """Under the name of an upstream adapter, a single stage would silently stop streaming, so each gets our own."""
+    """Each port gets an adapter with its own name. With an upstream adapter's name, one stage would not stream."""
     facts = {"port": port, "name": port.pipeline, "stage_keys": frozenset({port.pipeline})}
     register_tts_adapter(type(port.pipeline, (pkgutil.resolve_name(port.adapter),), facts))
-    # Upstream gives a config only where the checkpoint has one at its top.
+    # Upstream passes a config only if the checkpoint has a config.json at its top level.
     register_pipeline(lambda config: _pipeline(port, port.config_folder if config is None else None), port.pipeline)
 
 

@@ -1,4 +1,4 @@
-"""vLLM-Omni's scheduler, in which the worker alone says when and how a request ends."""
+"""vLLM-Omni's scheduler, changed so that only the worker decides when and how a request ends."""
 
 from typing import Any
 
@@ -17,20 +17,20 @@ class Scheduler(OmniARScheduler):
         return super().update_from_output(scheduler_output, model_runner_output)
 
     def _update_request_with_output(self, request: Any, tokens: list[int], **kwargs: Any) -> tuple[list[int], bool]:
-        """vLLM would stop at `max_model_len` tokens, and the speech of a split text is longer than a slot.
+        """Keep a running request at one output token, and add its other tokens when it ends.
 
-        So a request keeps one token, which is scheduled again for each step, and gets the others as it ends.
+        vLLM stops a request at `max_model_len` tokens, but the speech of a split text can be longer than that.
         """
-        owed = getattr(request, "npu_tts_owed", 0) + len(tokens)
+        pending = getattr(request, "npu_tts_pending", 0) + len(tokens)
         if tokens[-1] != wire.END_TOKEN:
             if request.num_output_tokens:
                 request.num_computed_tokens -= 1
             else:
                 request.append_output_token_ids(wire.FRAME_TOKEN)
-                owed -= 1
-            request.npu_tts_owed = owed
+                pending -= 1
+            request.npu_tts_pending = pending
             return tokens, False
-        request.append_output_token_ids([wire.FRAME_TOKEN] * (owed - 1))
+        request.append_output_token_ids([wire.FRAME_TOKEN] * (pending - 1))
         super()._update_request_with_output(request, tokens[-1:], **kwargs)
         if request.request_id in self._errors:
             request.status, request.stop_reason = RequestStatus.FINISHED_ERROR, self._errors[request.request_id]

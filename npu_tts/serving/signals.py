@@ -6,11 +6,11 @@ import threading
 import time
 from typing import Any
 
-_IDLE_SECONDS = 1.0  # for the last audio to leave the process
+_IDLE_SECONDS = 1.0  # the time for the last audio to leave the process
 
 
 class DeferredSignals:
-    """vLLM-Omni's handler ends the stage at once. It now runs when the stage is idle, or at a second signal.
+    """Delays vLLM-Omni's signal handler, which ends the stage, until the stage is idle or a second signal comes.
 
     The API server sends that second signal when it has drained.
     """

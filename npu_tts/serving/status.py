@@ -1,4 +1,4 @@
-"""One more route, which says what this server runs on, so that `npu-tts bench --url` can keep that with its times."""
+"""Adds a route that says what this server runs on. `npu-tts bench --url` stores the answer with its results."""
 
 import sys
 from typing import Any
@@ -10,7 +10,7 @@ from npu_tts.tracing.facts import STATUS_PATH
 
 
 async def _status(request: Request) -> dict[str, Any]:
-    """Of the first replica."""
+    """Return the facts of the first replica."""
     engine = request.app.state.engine_client
     if not runs_ours(engine):
         raise HTTPException(404, "This server runs vLLM-Omni's own pipeline.")
@@ -19,6 +19,6 @@ async def _status(request: Request) -> dict[str, Any]:
 
 
 def install() -> None:
-    """Only an API server has imported this module."""
+    """Add the route if this process is an API server. Only such a process has imported `api_server`."""
     if api := sys.modules.get("vllm_omni.entrypoints.openai.api_server"):
         api.router.add_api_route(STATUS_PATH, _status)

@@ -1,4 +1,4 @@
-"""Makes a stream tell the truth about itself: whether it is whole, and on a WebSocket its sample rate."""
+"""Makes a stream report whether its speech is complete. On a WebSocket it also corrects the sample rate."""
 
 import json
 from collections.abc import AsyncIterator
@@ -18,7 +18,7 @@ from npu_tts.serving.middleware import Middleware, event_in, is_speech
 
 @dataclass
 class _Outcome:
-    """What the engine has said of the speech that a connection is sending."""
+    """What the engine has reported about the speech that one connection is sending."""
 
     sample_rate: int | None = None
     capped: bool = False
@@ -34,7 +34,7 @@ class Reporter(Middleware):
         self._stock_generate, engine.generate = engine.generate, self._generate
 
     async def _generate(self, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
-        """Upstream hands on an aborted request like a finished one, and before 0.30 a failed one too."""
+        """Raise an error for an aborted or failed request. Upstream can treat these like finished ones."""
         outcome, usage = _outcome.get(_Outcome()), SpeechOutputTokenCounter()
         async with aclosing(self._stock_generate(*args, **kwargs)) as results:
             async for result in results:
@@ -60,10 +60,10 @@ class Reporter(Middleware):
 
 
 def _over_http(send: Send, outcome: _Outcome) -> Send:
-    """Raw audio has one way to say that it was cut: its body lacks the last chunk, and the connection closes."""
+    """If raw audio was cut short, close the connection before the body's end. It has no other way to say so."""
     raw = False
 
-    async def honest(message: Message) -> None:
+    async def wrapped_send(message: Message) -> None:
         nonlocal raw
         if message["type"] == "http.response.start":
             headers = Headers(raw=message["headers"])
@@ -73,17 +73,17 @@ def _over_http(send: Send, outcome: _Outcome) -> Send:
             return
         await send(message)
 
-    return honest
+    return wrapped_send
 
 
 def _over_websocket(send: Send, outcome: _Outcome) -> Send:
-    """Upstream says 24,000 Hz for every model, so `audio.start` waits for the first audio, which has the rate."""
+    """Upstream reports 24,000 Hz for every model. So `audio.start` is delayed until the first audio gives the rate."""
     held: list[dict[str, Any]] = []
 
     async def send_event(event: dict[str, Any]) -> None:
         await send({"type": "websocket.send", "text": json.dumps(event, ensure_ascii=False)})
 
-    async def honest(message: Message) -> None:
+    async def wrapped_send(message: Message) -> None:
         event = event_in(message)
         if event.get("type") == "audio.start" and "sample_rate" in event:
             held.append(event)
@@ -96,4 +96,4 @@ def _over_websocket(send: Send, outcome: _Outcome) -> Send:
         else:
             await send(message)
 
-    return honest
+    return wrapped_send

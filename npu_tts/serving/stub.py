@@ -1,5 +1,6 @@
-"""vLLM starts only on a folder with a config.json and a tokenizer. A checkpoint with neither is served through a stub:
-a temporary folder that has both, and that names the checkpoint. The user's own folder is never written to.
+"""Serves a checkpoint that has no config.json and no tokenizer, both of which vLLM needs in order to start.
+
+vLLM gets a stub: a temporary folder that has both, and that names the checkpoint. The user's folder is not changed.
 """
 
 import json
@@ -13,13 +14,14 @@ from tokenizers.pre_tokenizers import ByteLevel
 from npu_tts.config import models
 from npu_tts.errors import InputError
 from npu_tts.models.checkpoint import locate
+from npu_tts.platform.outputs import write_text
 
 _KEY = "npu_tts_checkpoint"
 _POSITIONS = 32768  # the most that the engine takes. vLLM refuses a max_model_len past a config's own
 
 
 def needed_for(name: str, revision: str | None) -> Path | None:
-    """The checkpoint that `name` stands for, if it is one that vLLM cannot open. A hub's is downloaded."""
+    """Return the checkpoint of `name` if it needs a stub. A checkpoint on a hub is downloaded first."""
     path = Path(name).expanduser()
     if not path.exists() and (models.collection_of(name) or ":" in name):
         try:
@@ -36,20 +38,20 @@ def write(folder: Path, checkpoint: Path, architecture: str) -> None:
     model_type = next(kind for kind, name in ARCHITECTURES.items() if name == architecture)
     config = {"model_type": model_type, "architectures": [architecture], "max_position_embeddings": _POSITIONS}
     write_tokenizer(folder)
-    (folder / "config.json").write_text(json.dumps(config | {_KEY: str(checkpoint.absolute())}))
+    write_text(folder / "config.json", json.dumps(config | {_KEY: str(checkpoint.absolute())}))
 
 
 def write_tokenizer(folder: Path) -> str:
-    """One of bytes, for vLLM to start with. On our pipeline it encodes nothing, since the frontend reads the text.
+    """Write a byte tokenizer for vLLM to start with. It is never used, because our frontend tokenizes the text.
 
-    vLLM then never opens the checkpoint's own, which may name code that it would have to be told to trust.
+    vLLM then does not open the checkpoint's own tokenizer, which may need trust_remote_code.
     """
     tokenizer = Tokenizer(BPE({byte: token for token, byte in enumerate(sorted(ByteLevel.alphabet()))}, []))
     tokenizer.pre_tokenizer = ByteLevel(add_prefix_space=False)
-    tokenizer.save(str(folder / "tokenizer.json"))
-    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))
+    write_text(folder / "tokenizer.json", tokenizer.to_str())
+    write_text(folder / "tokenizer_config.json", json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))
     # vLLM looks for a config beside a tokenizer. Without one, each process logs two errors and sleeps between them.
-    (folder / "config.json").write_text(json.dumps({"model_type": "llama"}))
+    write_text(folder / "config.json", json.dumps({"model_type": "llama"}))
     return str(folder)
 
 

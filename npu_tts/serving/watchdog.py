@@ -1,11 +1,11 @@
 """Notices a step that never ends. It runs in the API server, since a stage that hangs cannot report that itself."""
 
 import asyncio
-import math
 import os
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any
 
 from vllm.v1.engine.exceptions import EngineDeadError
@@ -23,16 +23,14 @@ Replica = tuple[Any, int]  # a stage's pool, and a replica's index in it
 
 def _deadline(default: float) -> float:
     text = os.environ.get(VARIABLE, "").strip()
-    try:
-        if 0 < (seconds := float(text or default)) <= math.inf:
+    with suppress(ValueError):
+        if (seconds := float(text or default)) > 0:
             return seconds
-    except ValueError:
-        pass
     raise InputError(f"{VARIABLE} must be a number of seconds above 0, not {text!r}.")
 
 
 class Watchdog:
-    """Pings each replica. A replica answers between two steps, so an answer that is late means a step that is late.
+    """Pings each replica. A replica answers between two steps, so a late answer means that a step is late.
 
     The ping goes straight to the replica: the orchestrator would admit no request while it waited for the answer.
     """
@@ -47,7 +45,7 @@ class Watchdog:
             setattr(engine, name, self._unwatched(getattr(engine, name)))
 
     async def fault(self) -> str | None:
-        """Why the server cannot speak now, if it cannot."""
+        """The reason why the server cannot take requests now, or None if it can."""
         try:
             await self._engine.check_health()
         except EngineDeadError:

@@ -1,4 +1,4 @@
-"""What passes between the API server, the scheduler and the worker."""
+"""The format in which a request passes from the API server through the scheduler to the worker."""
 
 import json
 from typing import Any
@@ -15,7 +15,7 @@ _KEY = "npu_tts"
 
 
 def pack(script: Script, first_chunk: int | None) -> dict[str, Any]:
-    """A vLLM prompt. Its one token is a placeholder: the real prompts ride beside it, as JSON and as tensors."""
+    """Build a vLLM prompt. Its one token is a placeholder, and the real prompts are attached as JSON and tensors."""
     prompts = []
     information: dict[str, Any] = {}
     for part, prompt in enumerate(script.prompts):
@@ -27,7 +27,7 @@ def pack(script: Script, first_chunk: int | None) -> dict[str, Any]:
 
 
 def unpack(information: dict[str, Any], kind: type[Prompt]) -> tuple[Script, int | None] | None:
-    """None for a request that did not come through our adapter."""
+    """Return None for a request that did not come through our adapter."""
     if _KEY not in information:
         return None
     packed, continues_first, cap, first_chunk = json.loads(information[_KEY][0])

@@ -23,13 +23,13 @@ class Worker(NPUARWorker):
         return WorkerBase.get_supported_kv_cache_layouts(self)
 
     def initialize_from_config(self, kv_cache_config: Any) -> None:
-        """Nothing to allocate."""
+        """vLLM has no KV cache to allocate."""
 
     def npu_tts_facts(self) -> dict[str, Any]:
         return self.model_runner.facts()
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
-        """The engine warmed up as it loaded. Of upstream's warm-up, binding to the card's own CPUs remains."""
+        """The engine warmed up when it loaded. This only binds the worker to its card's CPUs, as upstream does."""
         if get_ascend_config().enable_cpu_binding:
             try:
                 bind_cpus(self.local_rank, npu_id=current_platform.device_id_to_physical_device_id(self.local_rank))

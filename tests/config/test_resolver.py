@@ -16,7 +16,7 @@ from npu_tts.models.qwen3_tts import tensors as qwen_tensors
 from npu_tts.models.voxcpm import config as vox_config
 from npu_tts.models.voxcpm import releases as vox_releases
 from npu_tts.models.voxcpm import tensors as vox_tensors
-from npu_tts.platform import hardware, releases
+from npu_tts.platform import chips, hardware, releases
 from tests.config.samples import A2, QWEN, VOXCPM2, faults, shipped_config
 
 WITH_STOCK = [model for model in models.every_model() if model.stock_pipeline]
@@ -24,7 +24,7 @@ BIG = models.find("Qwen3-TTS-12Hz-1.7B-Base")
 VOXCPM15 = models.find("VoxCPM1.5")
 
 
-@pytest.mark.parametrize("chip", ["910B1", "910B4", "A3", "310P", "950", "Ascend910B", "310B4"])
+@pytest.mark.parametrize("chip", [*chips.names(), "910B4", "Ascend910B", "310B4"])
 @pytest.mark.parametrize("model", [QWEN, BIG, VOXCPM15, VOXCPM2], ids=lambda model: model.name)
 def test_whatever_it_writes_lints_clean(model, chip):
     cards = hardware.named(chip).with_free(24) if chip == "310B4" else hardware.named(chip)

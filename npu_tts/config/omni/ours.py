@@ -28,7 +28,7 @@ def tree(plan: Plan) -> dict[str, Any]:
     most, chunk, why = _PROFILES[profile]
     if not family.many_graphs and profile in _FEW_GRAPHS:
         most, why = _FEW_GRAPHS[profile], "This chip holds few graphs, or none."
-    engine = {"chunk_frames": Why(chunk, "A step makes this many frames. A stream's chunks double from 1 to this size.")}
+    engine = {"chunk_frames": Why(chunk, "A step makes this many frames. A stream's chunks double from 1 to this.")}
     if profile == "safe" or family.plain:
         engine |= dict.fromkeys(("graphs", "fused"), Why(False, "The plain path has no graphs and no fused operators."))
     (stage,) = plan.sizes(most, why, lambda slots: memory.ours(plan.model, dtype, slots, plan.overrides.length, chunk))
@@ -43,6 +43,6 @@ def tree(plan: Plan) -> dict[str, Any]:
     return {
         "pipeline": Why(plan.model.kind.ours, "This pipeline has one stage, which runs the npu-tts engine."),
         "async_chunk": Why(False, "This key passes chunks between stages. Our pipeline streams without it."),
-        "dtype": Why(dtype, "The checkpoint has this dtype." if dtype == "bfloat16" else f"{family.name} chips run it."),
+        "dtype": Why(dtype, "The checkpoint uses it." if dtype == "bfloat16" else f"{family.name} chips run it."),
         "stages": [stage],
     }

@@ -17,7 +17,7 @@ from npu_tts.platform.releases import WITH_OUR_PIPELINE, spell
 def resolve(
     model: Model, hardware: Hardware, release: int, overrides: Overrides | None = None, served_as: str | None = None
 ) -> Resolution:
-    """This function has no side effects. It raises InputError if no pipeline serves the model, or if it does not fit."""
+    """Raise InputError if no pipeline serves the model, or if it does not fit."""
     plan = Plan(model, hardware, release, overrides or Overrides())
     if hardware.free_gib and max(plan.overrides.devices) >= len(hardware.free_gib):
         raise InputError(f"There is no device {max(plan.overrides.devices)}: this host shows {len(hardware.free_gib)}.")

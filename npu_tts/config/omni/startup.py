@@ -59,8 +59,8 @@ class Startup:
         except InputError as error:
             raise InputError(f"npu-tts refuses to start: {error}") from None
         if errors := [str(finding) for finding in result.findings if finding.severity == "error"]:
-            way_out = "NPU_TTS_DISABLE=1 starts vLLM-Omni without this check."
-            raise InputError("\n".join(["npu-tts refuses to start with this config:", *errors, way_out]))
+            fix = "NPU_TTS_DISABLE=1 starts vLLM-Omni without this check."
+            raise InputError("\n".join(["npu-tts refuses to start with this config:", *errors, fix]))
         if named and "${" not in named and not Path(named).expanduser().exists():
             raise InputError(f"npu-tts refuses to start: the LoRA adapter {named} does not exist.")
         return result

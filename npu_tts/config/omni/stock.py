@@ -41,7 +41,7 @@ def _chunks(release: int) -> dict[str, Any]:
         "connector_get_max_wait_first_chunk": 3000,
         "connector_get_max_wait": 300,
         "codec_chunk_frames": chunks.STEADY,
-        "codec_left_context_frames": Why(chunks.CONTEXT, "This is the codec's window. Less causes noise between chunks."),
+        "codec_left_context_frames": Why(chunks.CONTEXT, "Less than the codec's window causes noise between chunks."),
     }
     no_gap = f"playback has no gap up to an RTF of {chunks.PLANNED_PACE}."
     if release in SAFE_RAMP:

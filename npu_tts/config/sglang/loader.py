@@ -89,7 +89,8 @@ class Loader:
             message = f"{key} is not a key of the stage itself"
             fix = f"Move it to {self._pipeline.model.engine}.engine."
         else:
-            message, fix = f"{key} is not a key of {'.'.join(path) or 'the file'}", did_you_mean(key, known, cutoff=0.75)
+            message = f"{key} is not a key of {'.'.join(path) or 'the file'}"
+            fix = did_you_mean(key, known, cutoff=0.75)
         self._refuse("key", trail, message, fix)
 
     def _shared(self, document: Section, writes: _Writes) -> None:

@@ -122,7 +122,7 @@ class _Resolver:
             share = max(share, math.floor(1000 * min(grown, room / base)) / 1000)
             reason += " The default of 0.5 is for 8-bit weights, so it grows by what bf16 adds."
         pool = (share + more) * base
-        return _PoolSize(streams, share, f"The pool takes {pool:.1f} of the {card.free:.1f} free GiB. It holds {reason}")
+        return _PoolSize(streams, share, f"The pool takes {pool:.1f} of {card.free:.1f} free GiB. It holds {reason}")
 
     def set_lengths(self) -> None:
         model = self.model
@@ -139,9 +139,9 @@ class _Resolver:
     def adapt_to_chip(self) -> None:
         model, chip = self.model, self.hardware.chip
         if model is models.ZONOS2:
-            reason = f"fp8 is on by default, and {chip.name} {'may lack' if chip.family is chips.UNKNOWN else 'lacks'} it."
-            reason = f"fp8 is on by default, and is untried on {chip.name}." if chip.family.fp8 else reason
-            self.set(model.engine, "factory.fp8", False, reason)
+            lacks = "may lack" if chip.family is chips.UNKNOWN else "lacks"
+            why = f"it is untried on {chip.name}" if chip.family.fp8 else f"{chip.name} {lacks} it"
+            self.set(model.engine, "factory.fp8", False, f"fp8 is on by default, but {why}.")
             self.set(model.engine, "factory.dtype", "bfloat16")
             self.set(model.engine, "factory.compile_sampler", False, _COMPILE)
         if model in (models.ZONOS2, models.VOXTRAL) or (model is models.HIGGS and self.profile == "safe"):

@@ -1,9 +1,7 @@
 """Rules for how stages are spread over processes and devices."""
 
-from collections.abc import Iterator
-
 from npu_tts.config.document import shown
-from npu_tts.config.findings import Finding, Findings, error
+from npu_tts.config.findings import Findings, error
 from npu_tts.config.sglang import models
 from npu_tts.config.sglang.case import RULES, Case
 from npu_tts.config.sglang.loader import REFUSED

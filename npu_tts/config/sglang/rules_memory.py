@@ -1,10 +1,9 @@
 """Rules for each card's memory."""
 
 import math
-from collections.abc import Iterator
 
 from npu_tts.config.document import Section
-from npu_tts.config.findings import LARGEST_SHARE, Finding, Findings, error, note, warning
+from npu_tts.config.findings import LARGEST_SHARE, Findings, error, note, warning
 from npu_tts.config.sglang import models
 from npu_tts.config.sglang.case import RULES, Case, valid
 from npu_tts.config.sglang.loader import REFUSED

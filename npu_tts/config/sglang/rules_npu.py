@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from npu_tts.config.document import Section, shown
-from npu_tts.config.findings import Finding, Findings, error, note, warning
+from npu_tts.config.findings import Findings, error, note, warning
 from npu_tts.config.sglang import models
 from npu_tts.config.sglang.case import RELEASE, RULES, Case, valid
 from npu_tts.config.sglang.loader import REFUSED

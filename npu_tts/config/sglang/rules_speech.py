@@ -2,11 +2,10 @@
 
 import math
 import re
-from collections.abc import Iterator
 from itertools import accumulate
 
 from npu_tts.config.document import shown
-from npu_tts.config.findings import SHORTEST_CAP_SECONDS, Finding, Findings, error, note, warning
+from npu_tts.config.findings import SHORTEST_CAP_SECONDS, Findings, error, note, warning
 from npu_tts.config.sglang import models
 from npu_tts.config.sglang.case import RULES, Case, valid
 from npu_tts.config.sglang.loader import REFUSED

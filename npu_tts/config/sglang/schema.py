@@ -87,7 +87,7 @@ def _replica_devices(value: Any) -> list[int]:
 
 
 def _choice(*words: str) -> Field:
-    expects = "one of " + ", ".join(f'"{word}"' for word in words) + " (in quotes: YAML reads a bare on or off as a boolean)"
+    expects = "one of " + ", ".join(f'"{word}"' for word in words) + " (in quotes: a bare on or off is a boolean)"
     return Field(expects, lambda value: _checked(value, value in words), optional=False)
 
 

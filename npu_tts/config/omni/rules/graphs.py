@@ -90,6 +90,6 @@ def capture_sizes(case: Case) -> Faults:
 def stage_variable(case: Case) -> Faults:
     for stage in case.stages.values():
         environment, graphed = stage.section("env"), case.ours or graph_mode(stage) != "NONE"
-        for trap in variables.sprung(environment):
-            report = error if trap.fatal and (graphed or not trap.about_graphs) else warning
-            yield report(environment, trap.name, f"With this {trap.name}, {trap.consequence}.", trap.fix)
+        for each in variables.harmful_in(environment):
+            report = error if each.fatal and (graphed or not each.about_graphs) else warning
+            yield report(environment, each.name, f"With this {each.name}, {each.consequence}.", each.fix)

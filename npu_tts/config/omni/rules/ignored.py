@@ -73,7 +73,7 @@ def ignored_stage(case: Case) -> Faults:
         for stage_id, entry in stages.items():
             ignored = f"The entry with stage_id {shown(stage_id)} is ignored"
             if type(stage_id) is not int:
-                yield warning(entry, "stage_id", f"{ignored}: that is not an integer.", "Write a number, without quotes.")
+                yield warning(entry, "stage_id", f"{ignored}: that is not an integer.", "Write it without quotes.")
             elif count and stage_id not in range(count):
                 yield warning(entry, "stage_id", f"{ignored}: the pipeline has no such stage.", "Remove it.")
             elif stage_id not in own:
@@ -141,7 +141,7 @@ def ignored_flag(case: Case) -> Faults:
         flags = case.flags.of(stage_id)
         for key in flags:
             if stage.get(key, flags[key]) != flags[key]:
-                message = f"{key} is ignored: a stage_args file overrides the command line, and {stage.at(key)} sets it."
+                message = f"{key} is ignored: a stage_args file overrides flags, and {stage.at(key)} sets it."
                 yield warning(flags, key, message, "Change it in the file.")
 
 

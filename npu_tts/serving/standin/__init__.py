@@ -1,2 +1,0 @@
-def install() -> None:
-    """The dry run now installs its own patches for vLLM."""
