@@ -1,29 +1,30 @@
 # From npu-tts: VoxCPM2 on 910B4, vLLM-Omni 0.30, profile latency.
 # Serve: vllm serve openbmb/VoxCPM2 --omni --deploy-config FILE
-# One stage, on the npu-tts engine.
+# This pipeline has one stage, which runs the npu-tts engine.
 pipeline: npu_tts_voxcpm
-# A hand-over between stages. This pipeline streams without it.
+# This key passes chunks between stages. Our pipeline streams without it.
 async_chunk: false
-# The checkpoint's own.
+# The checkpoint uses it.
 dtype: bfloat16
 stages:
   - stage_id: 0
     devices: '0'
     # A small batch keeps each step short.
     max_num_seqs: 16
-    # 9.6 GiB: 4.6 for weights, 2.2 for KV cache, 2.8 for graphs and workspace. A device has 32.0 of 32 GiB free.
+    # The stage needs 9.6 GiB: 4.6 for weights, 2.2 for KV cache, 2.8 for graphs and workspace. A device has 32.0 of
+    # 32 GiB free.
     gpu_memory_utilization: 0.31
-    # Positions for prompt and speech: up to 655 s.
+    # The prompt and the speech share these positions: 655 s at most.
     max_model_len: 4096
     max_num_batched_tokens: 4096
-    # Runs the engine, several frames for each step of the scheduler.
+    # This worker runs the engine for several frames in each step of the scheduler.
     worker_cls: npu_tts.serving.worker.Worker
-    # Switches off vLLM's graphs, not ours: torch-npu refuses a replay in a capture.
+    # This switches off only vLLM's graphs, because ours cannot replay inside them.
     enforce_eager: true
     # The engine overlaps host and device by itself.
     async_scheduling: false
     # The engine keeps its own KV cache.
     enable_prefix_caching: false
     hf_overrides:
-      # Frames in a step. A stream's chunks double from 1 to this, leaving no gap.
+      # A step makes this many frames. A stream's chunks double from 1 to this.
       chunk_frames: 8

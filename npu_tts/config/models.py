@@ -63,7 +63,8 @@ def at(path: Path) -> Model | None:
     """Return None for a model that no port supports. Raise InputError if `path` holds no model at all."""
     if (model := described(reader(path)) or found(path)) is None:
         if adapter_in(path) and not (path / "config.json").exists():
-            raise InputError(f"{path} is a LoRA adapter. Give its base model, and give this folder as --lora.")
+            fix = "Give the model that it was trained on, and give this folder as --lora."
+            raise InputError(f"{path} is a LoRA adapter. {fix}")
         read_json(path / "config.json")
     return model
 

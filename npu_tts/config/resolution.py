@@ -1,5 +1,6 @@
 """A config that npu-tts wrote, with the reason for each choice."""
 
+import functools
 import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,6 +10,8 @@ from npu_tts.config.document import one_line
 
 FORMAT_VERSION = 1
 PROFILES = ("latency", "throughput", "safe")
+
+_scalar = functools.lru_cache(typed=True)(one_line)  # PyYAML builds a new emitter for each call
 
 
 @dataclass(frozen=True)
@@ -78,13 +81,13 @@ def _lines(tree: dict[str, Any]) -> Iterator[str]:
             yield from _comment(value.reason)
             value = value.value
         if value and isinstance(value, dict):
-            yield f"{one_line(key)}:"
+            yield f"{_scalar(key)}:"
             yield from (f"  {line}" for line in _lines(value))
         elif value and isinstance(value, list) and all(item and isinstance(item, dict) for item in value):
-            yield f"{one_line(key)}:"
+            yield f"{_scalar(key)}:"
             for item in value:
                 lines = list(_lines(item))
                 first = next(index for index, line in enumerate(lines) if not line.startswith("#"))
                 yield from (f"  {'-' if index == first else ' '} {line}" for index, line in enumerate(lines))
         else:
-            yield f"{one_line(key)}: {one_line(_bare(value))}"
+            yield f"{_scalar(key)}: {one_line(_bare(value)) if isinstance(value, list | dict) else _scalar(value)}"

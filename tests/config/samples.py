@@ -19,6 +19,10 @@ def _changed(values, changes):
         del values[key]
 
 
+def dump(config, **options):
+    return yaml.dump(config, Dumper=yaml.CSafeDumper, **options)
+
+
 def legacy_text(talker=None, vocoder=None, extra=None, top=None, entry=None, release=18):
     config = omni.resolve(QWEN, A2, release).config
     first, second = config["stage_args"]
@@ -27,7 +31,7 @@ def legacy_text(talker=None, vocoder=None, extra=None, top=None, entry=None, rel
     _changed(config["runtime"]["connectors"]["codes"]["extra"], extra)
     _changed(first, entry)
     _changed(config, top)
-    return yaml.safe_dump(config)
+    return dump(config)
 
 
 def deploy_text(release=30, model=QWEN, stock=True, talker=None, vocoder=None, extra=None, top=None, sampling=None):
@@ -38,7 +42,7 @@ def deploy_text(release=30, model=QWEN, stock=True, talker=None, vocoder=None, e
     if extra:
         _changed(config["connectors"]["codes"]["extra"], extra)
     _changed(config, top)
-    return yaml.safe_dump(config)
+    return dump(config)
 
 
 def lint(text, release=30, model=QWEN, cards=A2, flags=None):

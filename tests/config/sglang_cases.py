@@ -6,7 +6,7 @@ import random
 import yaml
 
 from npu_tts.config import sglang
-from npu_tts.config.document import parse
+from npu_tts.config.document import parse, plain
 from npu_tts.platform.hardware import named
 
 MODELS = {
@@ -145,7 +145,7 @@ def mutations(texts, count, seed, slips=()):
     chance, trees = random.Random(seed), [yaml.safe_load(text) for text in texts]
     everything = [(key, parent[key]) for parent, key in _slots(trees) if isinstance(key, str) and key != "config_cls"]
     for _ in range(count):
-        tree = yaml.safe_load(yaml.safe_dump(chance.choice(trees)))
+        tree = plain(chance.choice(trees))
         for _ in range(chance.randint(1, 2)):
             parent, key = chance.choice(list(_slots(tree))[1:] or [(tree, "config_cls")])
             roll = chance.random()
@@ -157,4 +157,4 @@ def mutations(texts, count, seed, slips=()):
                     parent[chance.choice([7, None, "", "a.b", f"{key}.x", f"{key}s"])] = moved
             else:
                 parent.update([copy.deepcopy(chance.choice(everything))])
-        yield yaml.safe_dump(tree, sort_keys=False)
+        yield yaml.dump(tree, Dumper=yaml.CSafeDumper, sort_keys=False)

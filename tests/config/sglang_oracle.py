@@ -101,7 +101,7 @@ def main():
     logging.disable(logging.WARNING)
     results = {}
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
-        for text in json.load(sys.stdin):
+        for text in dict.fromkeys(json.load(sys.stdin)):
             (path := Path(folder) / "config.yaml").write_text(text)
             try:
                 results[text] = load(path)

@@ -8,6 +8,7 @@ from click.testing import CliRunner
 
 from npu_tts.cli import cli
 from npu_tts.errors import InputError
+from npu_tts.platform.releases import KNOWN, spell
 from tests.config.samples import QWEN, legacy_text
 from tests.support import NPU_TTS, ROOT, run, shared_data
 
@@ -41,6 +42,7 @@ def test_a_shared_case_gets_its_verdict(case):
         assert case["key"] in path.read_text().splitlines()[finding["line"] - 1]
 
 
+@pytest.mark.heavy
 def test_resolve_then_lint_with_no_torch(checkpoint, tmp_path):
     program = "import sys; sys.modules['torch'] = sys.modules['numpy'] = None; from npu_tts.cli import main; main()"
     command, file = (sys.executable, "-c", program, "config"), tmp_path / "a.yaml"
@@ -68,15 +70,20 @@ def test_the_cards_are_asked_unless_a_chip_is_named(npu_smi):
         (["resolve", "someone/else"], "not a model that npu-tts knows"),
         (["resolve", "./nowhere"], "neither a folder nor a hub id"),
         (["resolve", QWEN.hub_id, "--devices", "7-0"], "not a list of devices"),
-        (["resolve", QWEN.hub_id, "--omni-version", "0.14.0"], "knows vLLM-Omni 0.16 to 0.32"),
+        (["resolve", QWEN.hub_id, "--omni-version", "0.14.0"], f"knows vLLM-Omni {spell(KNOWN)}"),
         (["resolve", QWEN.hub_id, "--free-memory", "99"], "cannot be free"),
         (["lint", "nowhere.yaml"], "cannot be read"),
     ],
 )
-def test_bad_input_exits_with_2(args, said):
-    done = run(*NPU_TTS, "config", *args, check=False)
+def test_bad_input_is_named(args, said):
+    with pytest.raises(InputError, match=said):
+        config(*args)
+
+
+def test_bad_input_exits_with_2():
+    done = run(*NPU_TTS, "config", "lint", "nowhere.yaml", check=False)
     assert (done.returncode, done.stdout) == (2, "")
-    assert said in done.stderr and "Traceback" not in done.stderr
+    assert "cannot be read" in done.stderr and "Traceback" not in done.stderr
 
 
 @pytest.mark.parametrize("command", ["lint", "migrate"])

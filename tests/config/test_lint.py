@@ -10,7 +10,7 @@ from npu_tts.config.omni import Flags, chunks
 from npu_tts.config.omni.complete import complete
 from npu_tts.errors import InputError
 from npu_tts.platform import hardware
-from tests.config.samples import A2, QWEN, VOXCPM2, deploy_text, faults, legacy_text, lint
+from tests.config.samples import A2, QWEN, VOXCPM2, deploy_text, dump, faults, legacy_text, lint
 from tests.support import ROOT
 
 P310 = hardware.named("310P")
@@ -237,6 +237,7 @@ def _mutate(node, rng):
     node[key] = copy.deepcopy(rng.choice(ODD))
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("seed", range(4))
 def test_a_damaged_file_gets_findings_or_a_message(seed):
     rng, judged = random.Random(seed), 0
@@ -246,7 +247,7 @@ def test_a_damaged_file_gets_findings_or_a_message(seed):
         config, release = copy.deepcopy(rng.choice(samples)), rng.choice([16, 18, 20, 24, 26, 30, 32])
         for _ in range(rng.randint(1, 3)):
             _mutate(config, rng)
-        file = document.parse(yaml.safe_dump(config, sort_keys=False), "my.yaml")
+        file = document.parse(dump(config, sort_keys=False), "my.yaml")
         try:
             judged += omni.lint(file, rng.choice([QWEN, VOXCPM2, None]), A2, release) is not None
             complete(file, QWEN, A2, release, Flags(), omni.Overrides())

@@ -26,6 +26,7 @@ VOXCPM15 = models.find("VoxCPM1.5")
 
 @pytest.mark.parametrize("chip", [*chips.names(), "910B4", "Ascend910B", "310B4"])
 @pytest.mark.parametrize("model", [QWEN, BIG, VOXCPM15, VOXCPM2], ids=lambda model: model.name)
+@pytest.mark.heavy
 def test_whatever_it_writes_lints_clean(model, chip):
     cards = hardware.named(chip).with_free(24) if chip == "310B4" else hardware.named(chip)
     for release in releases.KNOWN:

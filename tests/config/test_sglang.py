@@ -162,6 +162,7 @@ def test_a_default_is_reported_at_the_nearest_section(body, line):
     assert [finding.place.line for finding in faults(file("zonos", body))] == [line]
 
 
+@pytest.mark.heavy
 def test_a_damaged_file_gets_findings_with_lines():
     texts = CLEAN + [text for text, _, _ in JUDGED] + [text for text, _, _ in REFUSED if "<<" not in text]
     hardware = itertools.cycle([named("910B4"), named("310P"), named("950"), TWO_CARDS, named("A3").with_free(0)])
@@ -200,6 +201,7 @@ def test_a_qwen_folder_is_sized_by_its_config():
         assert ours.config["stages"] == hub.config["stages"]
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("model", HUB_IDS)
 def test_whatever_is_resolved_lints_clean(model):
     idle = [named(chip) for chip in ("910B3", "910B4", "A3", "310P", "950", "310B4")]
@@ -212,7 +214,7 @@ def test_whatever_is_resolved_lints_clean(model):
                 assert any(cause in str(error) for cause in ("GiB free", "bfloat16", "no device 7"))
                 assert hardware not in idle[:3]
                 continue
-            assert faults(resolution.yaml, hardware, model) == [], resolution.yaml
+            assert faults(text := resolution.yaml, hardware, model) == [], text
             assert "does not prove" in resolution.notes[0]
 
 

@@ -16,7 +16,9 @@ from npu_tts.config.sglang.case import Case
 from npu_tts.config.sglang.pipelines import OTHER_CLASSES, PIPELINES
 from npu_tts.platform.hardware import named
 from tests.config.sglang_cases import CLEAN, HUB_IDS, REFUSED, engine, faults, file, mutations
-from tests.support import RELEASES_ENV, run, serving_python
+from tests.support import RELEASES_ENV, python_path, run, serving_python
+
+pytestmark = pytest.mark.heavy
 
 RELEASE = RELEASES_ENV / "sglang"
 DEFAULTS = {name: f"config_cls: {name}\nmodel_path: x\n" for name in PIPELINES}
@@ -25,17 +27,21 @@ RESOLVED = [
     for model in HUB_IDS
     for chip, profile, devices in (("910B", "latency", (0,)), ("910B4", "throughput", (1, 3)), ("A3", "safe", (2,)))
 ] + [sglang.resolve(HUB_IDS[0], named(chip), "0.1.9") for chip in ("310P", "950")]
-MUTATED = list(mutations(CLEAN + [resolution.yaml for resolution in RESOLVED], 1500, seed=1))
 # The rules that only say what stops the server within the steps that the oracle runs.
 LOADER_RULES = {rule for _, rule, _ in REFUSED} - {"bad-factory-value", "unsupported-setting"}
 
 
 @pytest.fixture(scope="module")
-def oracle():
+def mutated():
+    return list(mutations(CLEAN + [resolution.yaml for resolution in RESOLVED], 1500, seed=1))
+
+
+@pytest.fixture(scope="module")
+def oracle(mutated):
     if not (RELEASE / "sglang_omni").exists():
         pytest.fail(f"Run `pip install --no-deps --target {RELEASE} sglang-omni==0.1.9 sglang==0.5.22`.")
-    texts = [*DEFAULTS.values(), *CLEAN, *(text for text, _, _ in REFUSED), *(r.yaml for r in RESOLVED), *MUTATED]
-    env = os.environ | {"PYTHONPATH": str(RELEASE), "TORCH_DEVICE_BACKEND_AUTOLOAD": "0", "HF_HUB_OFFLINE": "1"}
+    texts = [*DEFAULTS.values(), *CLEAN, *(text for text, _, _ in REFUSED), *(r.yaml for r in RESOLVED), *mutated]
+    env = os.environ | {"PYTHONPATH": python_path(RELEASE), "TORCH_DEVICE_BACKEND_AUTOLOAD": "0", "HF_HUB_OFFLINE": "1"}
     script = Path(__file__).with_name("sglang_oracle.py")
     return json.loads(run(serving_python(), script, input=json.dumps([*texts, file("zonos")]), env=env).stdout)
 
@@ -104,9 +110,9 @@ def test_it_refuses_what_we_call_refused(oracle):
     assert [text for text, _, _ in REFUSED if "refused" not in oracle["results"][text]] == []
 
 
-def test_we_agree_on_mutated_files(oracle):
+def test_we_agree_on_mutated_files(oracle, mutated):
     accepted, differ = 0, []
-    for text in MUTATED:
+    for text in mutated:
         real, errors = oracle["results"][text], [f for f in faults(text) if f.severity == "error"]
         if "refused" in real:
             differ += [] if errors else [(text, real["refused"])]
@@ -116,7 +122,7 @@ def test_we_agree_on_mutated_files(oracle):
             accepted += 1
             assert_same(text, real)
     assert differ == []
-    assert 0.1 < accepted / len(MUTATED) < 0.9
+    assert 0.1 < accepted / len(mutated) < 0.9
 
 
 def test_resolved_files_load_with_the_intended_values(oracle):

@@ -9,7 +9,7 @@ from npu_tts.doctor import cards, environment, model, packages
 from npu_tts.errors import NpuTtsError
 from npu_tts.platform import hardware, releases, smi
 from scripts import write_releases
-from tests.support import NPU_TTS, ROOT, run, shared_data
+from tests.support import NPU_TTS, ROOT, python_path, run, shared_data
 
 SETS = {release.minor: release for release in releases.RELEASES if release.ascend}
 
@@ -147,6 +147,7 @@ def test_variables(monkeypatch, name, harmful, harmless, status):
         ("voxcpm-0.5b", "audiovae.pth", "tokenizer.json", "pytorch_model.bin"),
     ],
 )
+@pytest.mark.heavy
 def test_a_models_files(checkpoint, tmp_path, name, cut, missing, pointer):
     folder = shutil.copytree(checkpoint(name), tmp_path / "model")
     assert [check.status for check in model.checks(str(folder))] == ["ok"]
@@ -158,6 +159,7 @@ def test_a_models_files(checkpoint, tmp_path, name, cut, missing, pointer):
         assert words in found
 
 
+@pytest.mark.heavy
 def test_it_answers_when_imports_hang_crash_or_fail(tmp_path, checkpoint):
     sources = {
         "torch": f"import os, time\nopen({str(tmp_path / 'pid')!r}, 'w').write(str(os.getpid()))\ntime.sleep(600)",
@@ -168,7 +170,7 @@ def test_it_answers_when_imports_hang_crash_or_fail(tmp_path, checkpoint):
         (tmp_path / f"{name}.py").write_text(source)
         (tmp_path / f"{name}-0.30.0.dist-info").mkdir()
         (tmp_path / f"{name}-0.30.0.dist-info/METADATA").write_text(f"Name: {name}\nVersion: 0.30.0\n")
-    variables = os.environ | {"PYTHONPATH": f"{tmp_path}{os.pathsep}{ROOT}"}
+    variables = os.environ | {"PYTHONPATH": python_path(tmp_path, ROOT)}
     done = run(*NPU_TTS, "doctor", checkpoint(), "--timeout", 4, "--json", env=variables, check=False)
     checks = json.loads(done.stdout)["checks"]
     hung, crashed, failed = [
@@ -180,6 +182,7 @@ def test_it_answers_when_imports_hang_crash_or_fail(tmp_path, checkpoint):
     assert not Path(f"/proc/{(tmp_path / 'pid').read_text()}").exists()
 
 
+@pytest.mark.heavy
 def test_a_sound_machine_with_no_card_passes():
     printed = run(*NPU_TTS, "doctor").stdout
     assert "No Ascend card was found" in printed and "import torch works" in printed

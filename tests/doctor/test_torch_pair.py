@@ -7,7 +7,7 @@ import venv
 
 import pytest
 
-from tests.support import NPU_TTS, run
+from tests.support import NPU_TTS, python_path, run
 
 HOOK = b"\0_ZN3c1016CachingAllocator26AcceleratorAllocatorConfig30registerDeviceConfigParserHookEO\0"
 
@@ -26,11 +26,11 @@ def packages(folder, torch, npu, cuda=None, abi=11):
     for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content)
-    return os.environ | {"PYTHONPATH": str(folder)}
+    return os.environ | {"PYTHONPATH": python_path(folder)}
 
 
 def doctor(variables):
-    checks = json.loads(run(*NPU_TTS, "doctor", "--json", env=variables, check=False).stdout)["checks"]
+    checks = json.loads(run(*NPU_TTS, "doctor", "--json", "--timeout", 0, env=variables, check=False).stdout)["checks"]
     return [(c["status"], c["message"]) for c in checks if c["topic"] == "packages" and c["status"] != "note"]
 
 
@@ -43,6 +43,7 @@ def doctor(variables):
         (("2.14.1", "2.14.0", None, 12), "has pybind11's ABI 12", False),
     ],
 )
+@pytest.mark.heavy
 def test_a_pair_that_would_crash_is_named_before_the_start(tmp_path, pair, said, other_python):
     variables = packages(tmp_path / "site", *pair)
     venv.create(tmp_path / "other", symlinks=True)

@@ -123,13 +123,13 @@ if __name__ == "__main__":
     asked = json.loads(question.read_text())
     stop_after_resolving()
     note_the_servers_arguments()
-    if not asked["watched"]:
-        from npu_tts.serving import configs, register
+    with_plugin = {name: outcome(case) for name, case in asked["with_plugin"].items()}
+    from npu_tts.serving import configs  # not earlier, so that the plugin has had to load it by itself
 
-        register()
-        configs.choose = lambda *args, **kwargs: {}
+    configs.choose = lambda *args, **kwargs: {}
     answer = {
         "home": vllm_omni.__file__,
+        "with_plugin": with_plugin,
         "cases": {name: outcome(case) for name, case in asked["cases"].items()},
         "loaded": {path: as_loaded(path) for path in asked["load"]},
     }

@@ -1,4 +1,4 @@
-"""Our configs, and the plugin, on the real loaders of five releases of vLLM-Omni with their real NPU platform."""
+"""Our configs, and the plugin, on the real loaders of the tested releases of vLLM-Omni with their real NPU platform."""
 
 import json
 import os
@@ -13,7 +13,7 @@ from npu_tts.config.omni import chunks, deployment, schema
 from npu_tts.platform import hardware
 from npu_tts.platform.releases import MAIN, TESTED, WITH_OUR_PIPELINE
 from tests.config.samples import A2, QWEN, legacy_text
-from tests.support import ROOT, dry_run, release_home, serving_python
+from tests.support import ROOT, dry_run, python_path, release_home, serving_python, warm_caches
 
 pytestmark = pytest.mark.server
 
@@ -58,10 +58,13 @@ class Release:
     def python(self, file, model=None, **settings):
         return {"model": model or self.qwen, "python": {self.key: str(file), **settings}}
 
-    def run(self, asked, load=(), watched=True):
-        question = {"cases": asked, "load": list(map(str, load)), "stage_keys": self.minor == 30, "watched": watched}
+    def run(self, with_plugin, cases, load):
+        """One process answers all questions, because importing vLLM-Omni takes most of the time."""
+        question = {"with_plugin": with_plugin, "cases": cases, "load": list(map(str, load))}
+        question["stage_keys"] = self.minor == 30
         (self.folder / "in.json").write_text(json.dumps(question))
-        environment = os.environ | {"PYTHONPATH": f"{self.home}:{ROOT}", "HOME": str(self.folder)}
+        environment = os.environ | {"PYTHONPATH": python_path(self.home, ROOT), "HOME": str(self.folder)}
+        environment |= warm_caches(self.minor)
         command = serving_python(), "-m", "tests.serving.loaders", self.folder / "in.json", self.folder / "out.json"
         dry_run(self.folder, *command, python=serving_python(), env=environment)
         answer = json.loads((self.folder / "out.json").read_text())
@@ -96,7 +99,7 @@ def resolutions(release):
 
 @pytest.fixture(scope="module")
 def without_plugin(release):
-    """Our pipelines are registered, and no config is touched."""
+    """Under "cases", our pipelines are registered but no config is changed."""
     asked = {
         name: release.python(release.write(name, each.yaml), folder) for name, folder, each in resolutions(release)
     }
@@ -109,11 +112,15 @@ def without_plugin(release):
         asked["migrated"] = release.python(
             release.write("migrated", omni.migrate(old, QWEN, A2, release.minor, "new")[0].yaml)
         )
-    return release.run(asked, load, watched=False)
+    return release.run(plugin_cases(release), asked, load)
 
 
 @pytest.fixture(scope="module")
-def with_plugin(release):
+def with_plugin(without_plugin):
+    return without_plugin["with_plugin"]
+
+
+def plugin_cases(release):
     older = release.minor not in schema.DEPLOY
     own = legacy_text(talker={"enforce_eager": None, "max_model_len": 3000}, extra={"codec_left_context_frames": None})
     own = release.write("own", "# 我的配置\n" + (own if older else THIN), "utf-16")
@@ -139,23 +146,20 @@ def with_plugin(release):
         ),
         **{key: release.served(None, *flags) for key, flags in DROPPED.items()},
     }
-    return release.run(
-        (newer if release.minor in WITH_OUR_PIPELINE else {})
-        | {
-            "default": release.served(None, "--max-num-seqs", "2"),
-            "cuda": release.served(release.cuda),
-            "copy": release.served(shutil.copy(release.cuda, release.folder / "copy.yaml")),
-            "cuda in python": release.python(release.cuda),
-            "own": release.served(own),
-            "own in python": release.python(own),
-            "broken": release.served(broken),
-            "broken in python": release.python(broken),
-            "flag": release.served(None, "--quantization", "fp8"),
-            "flag in python": release.python(release.cuda, dtype="float32"),
-            "graph flag": release.served(own, "--compilation-config", '{"cudagraph_mode": "FULL_DECODE_ONLY"}'),
-            "override": release.served(own, "--stage-overrides", '{"1": {"gpu_memory_utilization": 0.99}}'),
-        }
-    )["cases"]
+    return (newer if release.minor in WITH_OUR_PIPELINE else {}) | {
+        "default": release.served(None, "--max-num-seqs", "2"),
+        "cuda": release.served(release.cuda),
+        "copy": release.served(shutil.copy(release.cuda, release.folder / "copy.yaml")),
+        "cuda in python": release.python(release.cuda),
+        "own": release.served(own),
+        "own in python": release.python(own),
+        "broken": release.served(broken),
+        "broken in python": release.python(broken),
+        "flag": release.served(None, "--quantization", "fp8"),
+        "flag in python": release.python(release.cuda, dtype="float32"),
+        "graph flag": release.served(own, "--compilation-config", '{"cudagraph_mode": "FULL_DECODE_ONLY"}'),
+        "override": release.served(own, "--stage-overrides", '{"1": {"gpu_memory_utilization": 0.99}}'),
+    }
 
 
 def assert_in_effect(got, config, minor):
