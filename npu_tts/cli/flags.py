@@ -37,9 +37,7 @@ def _all(decorators: Iterable[Callable[[F], F]]) -> Callable[[F], F]:
 def flag_of(name: str) -> str:
     """The flag of a parameter of the running command, as the user would type it."""
     parameter = next(each for each in click.get_current_context().command.params if each.name == name)
-    return "/".join(
-        [parameter.opts[0], *parameter.secondary_opts]
-    )
+    return "/".join([parameter.opts[0], *parameter.secondary_opts])
 
 
 def typed(names: Iterable[str]) -> list[str]:

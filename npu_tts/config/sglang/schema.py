@@ -83,6 +83,8 @@ def _device(value: Any) -> int | list[int]:
 def _replica_devices(value: Any) -> list[int]:
     if isinstance(value, str) and not value.startswith("["):
         value = value.split(",")
+    if isinstance(value, list):  # inside this list, sglang-omni reads true and false as 1 and 0
+        value = [int(item) if isinstance(item, bool) else item for item in value]
     return _DEVICES.convert([value] if isinstance(value, int) else value)
 
 
