@@ -64,7 +64,7 @@ def decode_clip(data: bytes, name: str) -> Clip:
 
 @stage("reference encoding")
 def read_clip(path: str | os.PathLike[str]) -> Clip:
-    """The content decides the format, and the name has no say."""
+    """The format is read from the content, not from the name."""
     if not Path(path).is_file():
         raise InputError(f"The reference audio {path} is not a file.")
     if Path(path).stat().st_size > MAX_CLIP_BYTES:
@@ -86,23 +86,23 @@ def format_of(path: str | os.PathLike[str]) -> str:
     return "WAV"
 
 
-def _seal(request: str, file_format: str, samples: np.ndarray) -> str:
-    """It covers the audio too, since an editor keeps a file's comment. Of a lossy file only the length is certain."""
+def _comment(request: str, file_format: str, samples: np.ndarray) -> str:
+    """The digest covers the audio too, since an editor keeps the comment. A lossy format keeps only the length."""
     return stamp(request, hashlib.sha256(samples.data).hexdigest() if file_format in ("WAV", "FLAC") else len(samples))
 
 
 @stage("audio writing")
 def write_audio(path: str | os.PathLike[str], audio: np.ndarray, sample_rate: int, request: str = "") -> None:
-    """16-bit mono, whole or not at all. With `request`, a comment lets `was_written_for` know the file."""
+    """16-bit mono, whole or not at all. With `request`, a comment lets `was_written_for` recognise it."""
     file_format, samples = format_of(path), np.frombuffer(pcm16(audio), "<i2").astype(np.int16)
     try:  # in memory, because soundfile would hide a full disk's error
         with soundfile.SoundFile(data := io.BytesIO(), "w", sample_rate, 1, format=file_format) as file:
             if request and file_format != "WAV":
-                file.comment = _seal(request, file_format, samples)
+                file.comment = _comment(request, file_format, samples)
             for start in range(0, len(samples), _BLOCK):
                 file.write(samples[start : start + _BLOCK])
             if request and file_format == "WAV":  # after the samples, so that they start at byte 44 as usual
-                file.comment = _seal(request, file_format, samples)
+                file.comment = _comment(request, file_format, samples)
     except (soundfile.LibsndfileError, ValueError) as error:
         raise InputError(f"{file_format} at {sample_rate} Hz cannot be written ({error}). Name a .wav file.") from None
     with whole_file(path) as raw:
@@ -111,11 +111,11 @@ def write_audio(path: str | os.PathLike[str], audio: np.ndarray, sample_rate: in
 
 def was_written_for(request: str, path: Path) -> bool:
     """Whether `write_audio` wrote this file for `request`, and nobody has changed it since."""
-    if not holds(STAMP_START, path):  # a decoder would complain on stderr of what is no audio
+    if not holds(STAMP_START, path):  # a decoder would print errors for a file that is not audio
         return False
     try:
         with soundfile.SoundFile(io.BytesIO(path.read_bytes())) as file:
-            return bool(file.comment == _seal(request, file.format, file.read(dtype="int16")))
+            return bool(file.comment == _comment(request, file.format, file.read(dtype="int16")))
     except soundfile.LibsndfileError:
         return False
 

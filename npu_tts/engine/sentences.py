@@ -12,7 +12,7 @@ _PARAGRAPH = re.compile(r"\n[^\S\n]*\n\s*|\u2029\s*")
 _CLAUSE = re.compile(rf"(?:[,;:](?![0-9/])|[，；、—–\n]|：(?![0-9]))+[{_CLOSERS}]*\s*")
 _SPACE = re.compile(r"\s+")
 _PAIRS = zip('“"「『（(《', '”"」』）)》', strict=True)
-# A mark that is never closed must not swallow the text after it, hence the bound.
+# A mark that is never closed must not quote all the text after it, so the length is bounded.
 _QUOTE = re.compile("|".join(rf"\{opener}(?:(?!\n\s*\n)[^\{closer}]){{0,500}}\{closer}" for opener, closer in _PAIRS))
 
 _SHORT_FORMS = (
@@ -37,12 +37,12 @@ _MEASURE = rf"[%％‰°℃]|(?:{_MEASURES})(?![a-z])|[{_HAN}]{{1,2}}"
 _QUANTITY = rf"(?:{_SIGN})?{_NUMERAL}+(?:(?:{_BETWEEN}){_NUMERAL}+)*(?: ?(?:{_MEASURE}))?"
 _TITLED = rf"(?<![a-z])(?:(?:mrs?|ms|dr|prof|st)\. \w|(?:{_BEFORE_NUMBERS})\. \d)"
 _WORD = r"(?:[^\s,;—…，；：！？（）\u3000-\u9fff\U00020000-\U000323af]|(?<=\d),(?=\d))+"  # or an address
-# What is read as one, the widest first. A cut falls inside one only if it is longer than a whole piece.
+# What is read as one unit, the widest first. A cut falls inside one only if it is longer than a whole piece.
 _UNITS = [re.compile(unit, re.I) for unit in (_TITLED, _QUANTITY, _WORD, rf"{_NUMERAL}+(?:\.\d+)?")]
 
 
 def _ends_sentence(text: str, stop: re.Match[str]) -> bool:
-    """In doubt it does not: a missed end only moves a cut to the end before it."""
+    """A doubtful mark does not end a sentence. If an end is missed, the cut only moves to the end before it."""
     marks, following = stop["marks"], text[stop.end() : stop.end() + 1]
     before = text[max(0, stop.start() - _LOOK_BACK) : stop.start()]
     if not following or following in ",;:，；：、":
@@ -64,7 +64,7 @@ def _sentence_ends(text: str, openers: set[int]) -> Iterator[int]:
 
 
 def sentences(text: str) -> list[str]:
-    """Joined, they are the text. Punctuation alone stays with a sentence, since it gives a model nothing to say."""
+    """The joined sentences equal the text. Punctuation alone stays with a sentence, since it gives a model nothing to say."""
     letters = [at for at, character in enumerate(text) if character.isalnum()]
     ends = _sentence_ends(text, {quote.start() for quote in _QUOTE.finditer(text)})
     by_letters_before = {bisect_left(letters, at): at for at in sorted(ends)}
@@ -82,7 +82,7 @@ def _joined(text: str, at: int) -> bool:
 
 
 class Cutter:
-    """Hands out a text piece by piece. The pieces, joined, are the text."""
+    """Returns a text piece by piece. The joined pieces equal the text."""
 
     def __init__(self, text: str, count: Callable[[str], int]) -> None:
         """`count` gives a piece's size, which does not include the white space around it."""

@@ -1,7 +1,7 @@
 """Bytes become text here: by their byte order mark, or else as UTF-8 or as the encoding that the user names."""
 
+import gzip
 import io
-from pathlib import Path
 from typing import TextIO
 
 from charset_normalizer.utils import identify_sig_or_bom
@@ -22,8 +22,7 @@ def decode(data: bytes, source: object, encoding: str | None = None, advice: str
         raise InputError(f"Line {line} of {source} is not {encoding}. {advice}") from None
 
 
-def open_text(path: Path) -> TextIO:
-    """The same for a file that is too large to hold. Line ends are kept, and a bad byte raises UnicodeDecodeError."""
-    file = path.open("rb")
+def open_text(file: io.BufferedReader | gzip.GzipFile, errors: str = "strict") -> TextIO:
+    """The same for a file that is too large to hold. Line ends are kept, and `errors` is as for `open`."""
     marked, _ = identify_sig_or_bom(file.peek(4))
-    return io.TextIOWrapper(file, "utf-8-sig" if marked in (None, "utf_8") else marked, newline="")
+    return io.TextIOWrapper(file, "utf-8-sig" if marked in (None, "utf_8") else marked, errors, newline="")

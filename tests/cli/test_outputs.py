@@ -16,7 +16,7 @@ from npu_tts.errors import InputError
 from tests.profiler.synthetic import Synthetic, speech
 from tests.support import read_wav, run, write_clip
 
-SMALL = ("--max-frames", 2, "--max-length", 256, "--device", "cpu")
+SMALL = ("--max-frames", 2, "--max-length", 256, "--chunk-frames", 2, "--device", "cpu")
 
 
 def command(*words):

@@ -1,16 +1,37 @@
-"""These commands run with torch-npu installed and no CANN, which by itself breaks `import torch`."""
+"""A command in a process of its own has torch-npu installed and no CANN, which by itself breaks `import torch`."""
 
+import logging
 import signal
 import subprocess
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from npu_tts.cli import main
 from tests.support import NPU_TTS, assert_same_audio, read_wav, run
 
-SHORT = ("--seed", 4, "--max-frames", 9, "--device", "cpu")
+SHORT = ("--seed", 4, "--max-frames", 9, "--max-length", 256, "--device", "cpu")
 
 
+@pytest.fixture
+def speak(monkeypatch, capsys):
+    """Runs the command in this process, which spares an import of torch."""
+
+    def run_here(*args):
+        logger = logging.getLogger("npu_tts")
+        for name, value in (("handlers", []), ("propagate", True), ("level", logger.level)):
+            monkeypatch.setattr(logger, name, value)
+        monkeypatch.setattr("sys.argv", ["npu-tts", "speak", *map(str, args)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        stdout, stderr = capsys.readouterr()
+        return SimpleNamespace(returncode=ended.value.code, stdout=stdout, stderr=stderr)
+
+    return run_here
+
+
+@pytest.mark.heavy
 def test_a_file_and_a_stream_hold_the_audio_of_the_api(checkpoint, on_cpu, tmp_path):
     out, want = tmp_path / "new" / "a.wav", on_cpu().speak("Hello", seed=4, max_frames=9, top_k=7).audio
     done = run(*NPU_TTS, "speak", checkpoint(), "Hello", *SHORT, "--top-k", 7, "-o", out)
@@ -22,10 +43,10 @@ def test_a_file_and_a_stream_hold_the_audio_of_the_api(checkpoint, on_cpu, tmp_p
     assert_same_audio(np.frombuffer(raw, "<i2") / 32768, want)
 
 
-def test_a_file_of_lines_keeps_the_good_ones_when_one_fails(checkpoint, poisoned, on_cpu, tmp_path):
+def test_a_file_of_lines_keeps_the_good_ones_when_one_fails(speak, checkpoint, poisoned, on_cpu, tmp_path):
     (tmp_path / "in.txt").write_text("First\r\n\r\nBad ~\r\n第三\r\nFourth\r\n", "gbk")
-    flags = "--input-file", tmp_path / "in.txt", "--batch-size", 2, "-o", tmp_path / "out"
-    done = run(*NPU_TTS, "speak", poisoned(checkpoint()), *flags, *SHORT, check=False)
+    flags = "--input-file", tmp_path / "in.txt", "--encoding", "gbk", "--batch-size", 2, "-o", tmp_path / "out"
+    done = speak(poisoned(checkpoint()), *flags, *SHORT)
     assert done.returncode == 1
     assert "line 3: failed: The model produced NaN" in done.stderr
     assert "[4/4]" in done.stderr
@@ -34,9 +55,10 @@ def test_a_file_of_lines_keeps_the_good_ones_when_one_fails(checkpoint, poisoned
     assert_same_audio(read_wav(tmp_path / "out" / "0003.wav"), on_cpu().speak("第三", seed=4, max_frames=9).audio)
 
 
+@pytest.mark.heavy
 def test_an_interrupted_file_keeps_what_it_finished(checkpoint, on_cpu, tmp_path):
     (tmp_path / "in.txt").write_text("Hello\n" * 2000)
-    flags = "--input-file", tmp_path / "in.txt", "--batch-size", 1, "--max-length", 256, "-o", tmp_path / "out"
+    flags = "--input-file", tmp_path / "in.txt", "--batch-size", 1, "-o", tmp_path / "out"
     with subprocess.Popen(
         [str(word) for word in (*NPU_TTS, "speak", checkpoint(), *flags, *SHORT)],
         stdout=subprocess.PIPE,
@@ -53,10 +75,10 @@ def test_an_interrupted_file_keeps_what_it_finished(checkpoint, on_cpu, tmp_path
         assert_same_audio(read_wav(path), want)
 
 
-def test_a_failed_stream_leaves_the_old_file(checkpoint, tmp_path):
+def test_a_failed_stream_leaves_the_old_file(speak, checkpoint, tmp_path):
     (tmp_path / "a.wav").write_text("old")
     flags = "--stream", "--max-length", 256, "--force", "-o", tmp_path / "a.wav"
-    done = run(*NPU_TTS, "speak", checkpoint(frames=0), "a" * 30, *flags, check=False)
+    done = speak(checkpoint(frames=0), "a" * 30, *flags)
     assert done.returncode == 1
     assert "filled its slot" in done.stderr
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
@@ -72,8 +94,9 @@ def test_a_failed_stream_leaves_the_old_file(checkpoint, tmp_path):
         (("./nowhere", "Hi", "-o", "a.wav"), "neither a folder nor a hub id"),
     ],
 )
-def test_bad_input_exits_with_2_and_no_traceback(checkpoint, tmp_path, args, message):
-    done = run(*NPU_TTS, "speak", *(checkpoint() if arg == "MODEL" else arg for arg in args), check=False, cwd=tmp_path)
+def test_bad_input_exits_with_2_and_no_traceback(speak, checkpoint, tmp_path, monkeypatch, args, message):
+    monkeypatch.chdir(tmp_path)
+    done = speak(*(checkpoint() if arg == "MODEL" else arg for arg in args))
     assert done.returncode == 2
     assert message in done.stderr
     assert "Traceback" not in done.stderr

@@ -8,7 +8,10 @@ import pytest
 
 import npu_tts
 from npu_tts import Request
-from tests.support import assert_same_audio, clear_of_ties
+from tests.engine.reference import plain_speech
+from tests.support import assert_same_audio
+
+pytestmark = pytest.mark.heavy
 
 LONG = "We sat down. 你好世界。It was late, and he got up. We all left at last."
 SLOTS = 3
@@ -34,9 +37,9 @@ def requests_for(name, clip):
 def stage(checkpoint, clip):
     @functools.cache
     def make(name):
-        load = functools.partial(npu_tts.load, checkpoint(name, frames=6), dtype="float32", max_length=256)
-        plain = load(batch_size=1, graphs=False, fused=False, device="cpu")
-        return load(batch_size=SLOTS, chunk_frames=4), [clear_of_ties(plain, r) for r in requests_for(name, clip)]
+        folder = checkpoint(name, frames=6)
+        model = npu_tts.load(folder, dtype="float32", max_length=256, batch_size=SLOTS, chunk_frames=4)
+        return model, [plain_speech(folder, 256, request) for request in requests_for(name, clip)]
 
     return make
 

@@ -38,10 +38,16 @@ def test_a_suspect_speech_is_made_again_under_a_cap(on_cpu, caplog):
     assert_same_audio(np.concatenate(job.chunks), model.speak("Hey", seed=3).audio)
 
 
-@pytest.mark.parametrize("cap", [4, 6, 7, 12])
-def test_a_cap_counts_over_all_parts(checkpoint, cap):
+@pytest.fixture(scope="module")
+def in_parts(checkpoint):
     model = npu_tts.load(checkpoint(frames=6), device="cpu", batch_size=1, max_length=256)
     text = "Dr. Li came in. It cost 3.5 yuan. Then he left us. It was late."
-    whole, job = model.speak(text, seed=1), under(cap, model, text, seed=1)
+    return model, text, model.speak(text, seed=1)
+
+
+@pytest.mark.parametrize("cap", [4, 6, 7, 12])
+def test_a_cap_counts_over_all_parts(in_parts, cap):
+    model, text, whole = in_parts
+    job = under(cap, model, text, seed=1)
     assert whole.parts > 2 and (job.finish, job.frames) == ("max_frames", cap)
     assert_same_audio(np.concatenate(job.chunks), whole.audio[: cap * 1920])

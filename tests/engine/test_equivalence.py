@@ -1,7 +1,7 @@
 """However a request is run, its audio is the same. Free runs are in fp32: in half precision, sampling drifts apart."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
@@ -9,21 +9,22 @@ import pytest
 import npu_tts
 from npu_tts import Request, SynthesisError
 from npu_tts.engine.synthesizer import prepare
-from tests.support import assert_same_audio, clear_of_ties, differ
+from tests.engine.reference import plain_speech
+from tests.support import assert_same_audio, differ
 
-pytestmark = pytest.mark.device
+pytestmark = [pytest.mark.device, pytest.mark.heavy]
 
 
 @dataclass(frozen=True)
-class Case:
+class Model:
     speaker: str
     cloner: str
     overhead: int  # prompt positions beside the text
     variety: tuple  # settings that the requests of a batch take in turn
 
 
-CASES = {
-    "qwen3_tts": Case(
+MODELS = {
+    "qwen3_tts": Model(
         "customvoice-1b7",
         "base",
         10,
@@ -35,33 +36,33 @@ CASES = {
             {"greedy": True},
         ),
     ),
-    "voxcpm": Case("voxcpm-0.5b", "voxcpm2", 2, ({}, {"guidance": 1.0}, {"guidance": 3.5})),
+    "voxcpm": Model("voxcpm-0.5b", "voxcpm2", 2, ({}, {"guidance": 1.0}, {"guidance": 3.5})),
 }
 
 
 class Bench:
-    def __init__(self, checkpoint, case):
-        self.case, self._checkpoint = case, checkpoint
+    def __init__(self, checkpoint, model):
+        self.model, self._checkpoint = model, checkpoint
         self.load, self.numbered = functools.cache(self._load), functools.cache(self._numbered)
 
-    def _load(self, name=None, batch_size=8, **options):
-        folder = self._checkpoint(name or self.case.speaker)
-        return npu_tts.load(folder, dtype="float32", max_length=768, batch_size=batch_size, **options)
+    def _load(self, name=None, batch_size=8, max_length=768, **options):
+        folder = self._checkpoint(name or self.model.speaker)
+        return npu_tts.load(folder, dtype="float32", max_length=max_length, batch_size=batch_size, **options)
 
     def alone(self, request, name=None):
-        """The request to use, and its audio on the plain path: no graphs, no fused operators, one slot, the CPU."""
-        request, speech = clear_of_ties(self.load(name, batch_size=1, graphs=False, fused=False, device="cpu"), request)
+        """The request to use, and its audio on the plain path."""
+        request, speech = plain_speech(self._checkpoint(name or self.model.speaker), 768, request)
         return request, speech.audio
 
     def _numbered(self, number):
         settings = {"seed": 100 * number, "max_frames": 20 - number % 3}
-        settings |= self.case.variety[number % len(self.case.variety)]
+        settings |= self.model.variety[number % len(self.model.variety)]
         return self.alone(Request.of(f"Text {'number ' * number}{number}", **settings))
 
 
-@pytest.fixture(scope="module", params=CASES)
+@pytest.fixture(scope="module", params=MODELS)
 def bench(request, checkpoint):
-    return Bench(checkpoint, CASES[request.param])
+    return Bench(checkpoint, MODELS[request.param])
 
 
 def assert_staggered_equals_alone(model, pairs):
@@ -80,13 +81,15 @@ def assert_staggered_equals_alone(model, pairs):
 
 
 def test_replay_equals_eager_and_streamed_equals_whole(bench, target):
-    graphed, eager = bench.load(), bench.load(graphs=False, batch_size=1)
+    graphed, eager = bench.load(), bench.load(graphs=False, batch_size=1, max_length=256)
     assert bool(graphed.engine.pool.grants[0].graphs) == (target.device.type != "cpu")
     assert not any(grant.graphs for grant in eager.engine.pool.grants)
-    request, speech = clear_of_ties(eager, Request("Hello there", seed=3))
+    request, audio = bench.alone(Request("Hello there", seed=3))
     whole = graphed.speak(request)
     assert whole.finish == "stop"
-    assert_same_audio(whole.audio, speech.audio)
+    assert_same_audio(whole.audio, audio)
+    start = eager.speak(replace(request, max_frames=16)).audio  # two steps: an eager frame costs four replayed ones
+    assert_same_audio(whole.audio[: len(start)], start)
     chunks = list(graphed.stream(request))
     assert [len(chunk) // len(chunks[0]) for chunk in chunks[:5]] == [1, 2, 4, 8, 8]
     assert_same_audio(np.concatenate(chunks), whole.audio)
@@ -102,7 +105,7 @@ def test_a_staggered_batch_equals_its_requests_alone(bench, count):
 def test_every_prefill_and_length_bucket_and_one_past_it(bench, positions):
     """A short request shares the batch, and so is read in the long one's buckets."""
     model = bench.load()
-    long = Request(("abcdefg" * 80)[: positions - bench.case.overhead], seed=positions, max_frames=10)
+    long = Request(("abcdefg" * 80)[: positions - bench.model.overhead], seed=positions, max_frames=10)
     assert prepare(model.frontend, long).length == positions
     requests, wanted = zip(bench.alone(long), bench.numbered(1), strict=True)
     for speech, audio in zip(model.speak_many(requests), wanted, strict=True):
@@ -115,8 +118,10 @@ def test_clones_join_a_running_batch(bench, clip):
         Request("With a transcript, and text that runs on", ref_audio=clip, ref_text="Words", seed=2, max_frames=12),
         Request("The same clip again", ref_audio=clip, ref_text="Words", seed=3, max_frames=12),
     ]
-    cloner = bench.case.cloner
-    assert_staggered_equals_alone(bench.load(cloner, batch_size=4), [bench.alone(each, cloner) for each in requests])
+    cloner = bench.model.cloner
+    assert_staggered_equals_alone(
+        bench.load(cloner, batch_size=4, max_length=256), [bench.alone(each, cloner) for each in requests]
+    )
 
 
 def test_seeds_matter(bench):

@@ -153,6 +153,12 @@ def test_a_stream_gives_its_first_token_at_once_and_frees_its_slot(made):
     assert job.frames == 1
 
 
+def test_the_last_position_of_a_slot_is_used_beside_a_longer_job(made, ours):
+    model, full, short = made()[0], prompt(510), prompt(4)
+    done = ours.generate_many([full, short], min_new_tokens=20)
+    assert [each.tokens[:20] for each in done] == [theirs(model, full, 2), theirs(model, short, 20, min_new_tokens=20)]
+
+
 def test_nan_fails_one_prompt_and_spoils_no_slot(made, tmp_path):
     model, folder = made()
     weights = load_file(shutil.copytree(folder, tmp_path / "m") / "model.safetensors")
@@ -219,35 +225,37 @@ def test_a_config_of_transformers_5_reads_the_same(made, tmp_path):
 ON_THE_NPU = """
 import json, sys, npu_tts
 from npu_tts.dryrun import counting
-folder, prompts, short, long, options = json.loads(sys.argv[1])
-model, runs = npu_tts.load_language_model(folder, batch_size=len(prompts), max_length=256, **options), []
-for count in (short, long):
-    with counting() as counts:
-        done = model.generate_many(prompts, max_new_tokens=count, min_new_tokens=count)
-    runs.append(counts)
-keys = "host_launches", "replays", "syncs", "device_kernels", "cpu_fallbacks"
-cost = [(runs[1][key] - runs[0][key]) / (long - short) for key in keys]
-print(json.dumps([cost, [each.tokens for each in done], model.loop.describe()]))
+folders, prompts, short, long, options = json.loads(sys.argv[1])
+for folder in folders:
+    model, runs = npu_tts.load_language_model(folder, batch_size=len(prompts), max_length=256, **options), []
+    for count in (short, long):
+        with counting() as counts:
+            done = model.generate_many(prompts, max_new_tokens=count, min_new_tokens=count)
+        runs.append(counts)
+    keys = "host_launches", "replays", "syncs", "device_kernels", "cpu_fallbacks"
+    cost = [(runs[1][key] - runs[0][key]) / (long - short) for key in keys]
+    print(json.dumps([cost, [each.tokens for each in done], model.loop.describe()]))
 """
 
 
-def on_the_npu(tmp_path, folder, prompts, counts, chip="910B3", **options):
-    given = json.dumps([str(folder), [each.tolist() for each in prompts], *counts, options])
+def on_the_npu(tmp_path, folders, prompts, counts, chip="910B3", **options):
+    """For each model: the cost of a token, the tokens, and the start-up table."""
+    given = json.dumps([[*map(str, folders)], [each.tolist() for each in prompts], *counts, options])
     done, report = dry_run(tmp_path, sys.executable, "-c", ON_THE_NPU, given, chip=chip)
     assert {finding["kind"] for finding in report["findings"]} <= {"blocking_call"}
-    return json.loads(done.stdout.splitlines()[-1])
+    return [json.loads(line) for line in done.stdout.splitlines()[-len(folders) :]]
 
 
 @pytest.mark.dryrun
 def test_a_token_of_the_trained_model_is_one_replay(tmp_path):
-    cost, _, _ = on_the_npu(tmp_path, trained_weights(), [prompt(5)], (1, 9))
+    [(cost, _, _)] = on_the_npu(tmp_path, [trained_weights()], [prompt(5)], (1, 9))
     assert cost == [2.125, 1, 0.125, 327, 0]
 
 
 @pytest.mark.dryrun
 def test_replays_give_the_tokens_of_transformers_and_pass_the_self_check(made, tmp_path):
     (model, folder), prompts = made(), [prompt(5), prompt(70, 1)]
-    cost, tokens, described = on_the_npu(tmp_path, folder, prompts, (8, 24), dtype="float32", self_check=True)
+    [(cost, tokens, described)] = on_the_npu(tmp_path, [folder], prompts, (8, 24), dtype="float32", self_check=True)
     assert tokens == [theirs(model, each, min_new_tokens=24) for each in prompts]
     assert cost[:3] == [2.125, 1, 0.125]
     assert "self-check        passed" in described
@@ -255,8 +263,8 @@ def test_replays_give_the_tokens_of_transformers_and_pass_the_self_check(made, t
 
 @pytest.mark.slow
 @pytest.mark.parametrize("chip", ["910B3", "A3", "310P"])
-@pytest.mark.parametrize("name", ["llama, biased", "qwen2", "qwen3"])
-def test_every_fast_path_of_each_chip_passes_the_self_check(made, tmp_path, name, chip):
-    cost, _, described = on_the_npu(tmp_path, made(name)[1], [prompt(5)] * 2, (8, 16), chip, self_check=True)
-    assert cost[:3] == [2.125, 1, 0.125]
-    assert "self-check        passed" in described
+def test_every_fast_path_of_each_chip_passes_the_self_check(made, tmp_path, chip):
+    folders = [made(name)[1] for name in ("llama, biased", "qwen2", "qwen3")]
+    results = on_the_npu(tmp_path, folders, [prompt(5)] * 2, (8, 16), chip, self_check=True)
+    assert [cost[:3] for cost, _, _ in results] == [[2.125, 1, 0.125]] * 3
+    assert all("self-check        passed" in described for _, _, described in results)

@@ -149,7 +149,7 @@ def test_a_failed_part_fails_the_request_and_is_named(checkpoint, poisoned):
 
 
 def test_a_first_part_that_leaves_no_room_for_the_next_is_an_error(model):
-    with pytest.raises(SynthesisError, match=r"Part 2 of \d+: The first part took"):
+    with pytest.raises(SynthesisError, match=r"Part 2 of \d+: The first part left no room"):
         model("voicedesign", 228).speak(STORY, instruct="Low", max_frames=999, seed=1)
 
 

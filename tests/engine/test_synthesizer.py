@@ -95,8 +95,8 @@ def test_an_interrupted_step_fails_its_requests_and_the_engine_goes_on(on_cpu, m
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"batch_size": 0}, "batch size"),
-        ({"max_length": 10**6}, "maximum length"),
+        ({"batch_size": 0}, "batch_size must be a whole number from 1 to 256"),
+        ({"max_length": 10**6}, "max_length must be a whole number from 1 to 32768"),
         ({"dtype": "int8"}, "cannot run the dtype int8"),
         ({"device": "tpu"}, "Unknown device"),
         ({"device": "npu:99"}, "npu-tts dry-run"),
