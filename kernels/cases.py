@@ -7,7 +7,7 @@ from npu_tts.platform.host import hide_unusable_torch_npu
 hide_unusable_torch_npu()
 
 from npu_tts import ops  # noqa: E402
-from npu_tts.ops.contract import Call, Implementation, Operator  # noqa: E402
+from npu_tts.ops.contract import Call, Implementation, Operator, dtype_name  # noqa: E402
 
 Sizes = dict[str, int]
 
@@ -16,7 +16,7 @@ def _heads(heads: int, kv_heads: int, head_dim: int, **rest: int) -> Sizes:
     return {"heads": heads, "kv_heads": kv_heads, "head_dim": head_dim, **rest}
 
 
-# Those of the released models, then "largest": the most on-chip memory that the kernel's contract lets it ask for.
+# The sizes of the released models. "largest" is the size within the contract that needs the most on-chip memory.
 CASES: dict[str, dict[str, Sizes]] = {
     "split_qkv": {
         "Qwen talker": _heads(16, 8, 128, normed=True, cached=True),
@@ -64,20 +64,14 @@ CASES: dict[str, dict[str, Sizes]] = {
 }
 
 
-def triton_implementations() -> Iterator[tuple[Operator, Implementation]]:
-    for operator in (getattr(ops, name) for name in ops.__all__):
-        if isinstance(operator, Operator):
-            yield from (
-                (operator, implementation)
-                for implementation in operator.implementations
-                if implementation.name == "triton"
-            )
+OPERATORS = [value for value in vars(ops).values() if isinstance(value, Operator)]
+TRITON_KERNELS = [(op, each) for op in OPERATORS for each in op.implementations if each.name == "triton"]
 
 
 def cases(hardware: str, dtypes: list[str] | None = None) -> Iterator[tuple[Operator, Implementation, str, Call]]:
-    """Each Triton implementation that lists `hardware`, at each of its sizes and dtypes."""
-    for operator, implementation in triton_implementations():
+    """Yield each Triton implementation that supports `hardware`, at each of its sizes and dtypes."""
+    for operator, implementation in TRITON_KERNELS:
         for dtype in implementation.dtypes.get(hardware, ()):
-            if dtypes is None or str(dtype).removeprefix("torch.") in dtypes:
+            if dtypes is None or dtype_name(dtype) in dtypes:
                 for name, sizes in CASES[operator.name].items():
                     yield operator, implementation, name, Call(hardware=hardware, dtype=dtype, **sizes)

@@ -1,7 +1,7 @@
-"""Takes each Triton kernel through a vendor's compiler, with no card. Run it in the Triton environment.
+"""Compiles each Triton kernel with a vendor's compiler. It needs no card. Run it in the Triton environment.
 
-For Ascend that is Triton to Linalg, then every BiShengIR pass, on-chip memory planning included. The last stage,
-hivmc, is not published: reaching it is the pass mark. For CUDA it is all the way to a cubin.
+For Ascend, it lowers Triton to Linalg and runs every BiShengIR pass, including the planning of on-chip memory. The last
+stage, hivmc, is not published, so a kernel passes if it reaches that stage. For CUDA, it compiles to a cubin.
 """
 
 import importlib.util
@@ -118,7 +118,7 @@ def main(chips: tuple[str, ...], dtypes: tuple[str, ...], only: tuple[str, ...])
             click.echo(f"FAIL  {title}: {fault}" if fault else f"ok    {title}")
             faults.append(fault)
         if len(faults) == before:
-            raise click.UsageError(f"No such Triton kernel lists {chip}, so there is nothing to check.")
+            raise click.UsageError(f"None of these Triton kernels supports {chip}, so there is nothing to check.")
     raise SystemExit(any(faults))
 
 

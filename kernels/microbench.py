@@ -1,7 +1,7 @@
-"""Each Triton kernel against what runs without it, and a matrix in each weight format, at the released sizes.
+"""Measures each Triton kernel against the code that it replaces, and a matrix in each weight format.
 
-On a card or a GPU it prints microseconds per call, replayed in a graph. Under the dry run it prints device kernels
-per call. Weights are cycled so that they come from memory and not from a cache.
+It uses the sizes of the released models. On a card or a GPU it prints microseconds per call, replayed in a graph. Under
+the dry run it prints device kernels per call. It cycles through many weights, so that none is in a cache.
 """
 
 import functools

@@ -1,8 +1,8 @@
-"""What our transformer stack loses on trained weights, beside what transformers itself loses in half precision.
+"""Measures the error of our transformer stack on trained weights, and the error of transformers in half precision.
 
-A Llama-style language model reads one text, half as a prompt and half token by token through the KV cache. Each row
+A Llama-style language model reads one text: half as a prompt, and half token by token through the KV cache. Each row
 compares its logits with those of transformers in fp32 on the CPU. With TRITON_INTERPRET=1, in the Triton environment,
-our half-precision row runs the Triton kernels themselves, and int8, which would take hours, is left out.
+our half-precision row runs the Triton kernels themselves. The int8 row would then take hours, so it is left out.
 """
 
 import json
@@ -88,17 +88,8 @@ def main(model: str, device: str | None, dtype: str, tokens: int) -> None:
     want = exact(ids[None]).logits[0]
 
     def report(name: str, logits: Tensor, target: Target | None = None) -> None:
-        implementations = {f"{choice.operator}: {choice.implementation}" for choice in target.choices} if target else ()
-        click.echo(
-            json.dumps(
-                {
-                    "run": name,
-                    "tokens": len(ids),
-                    **errors(logits, want, ids),
-                    "forms": sorted(implementations),
-                }
-            )
-        )
+        chosen = sorted({f"{c.operator}: {c.implementation}" for c in target.choices}) if target else []
+        click.echo(json.dumps({"run": name, "tokens": len(ids), **errors(logits, want, ids), "forms": chosen}))
 
     report("transformers float32", want)
     report(f"transformers {dtype}", AutoModelForCausalLM.from_pretrained(model, dtype=half.dtype)(ids[None]).logits[0])

@@ -1,4 +1,4 @@
-"""The start-up report: what runs fused, what runs as a graph, and why anything does not."""
+"""The start-up report. It says which implementations and graphs are in use, and why the others are not."""
 
 from collections import defaultdict
 from dataclasses import asdict
@@ -34,11 +34,9 @@ def describe(title: str, target: Target, pool: GraphPool, buckets: Buckets) -> s
 
 
 def setup(target: Target, pool: GraphPool, buckets: Buckets) -> dict[str, Any]:
-    """The same as JSON values."""
+    """The same report as JSON values."""
     device = target.device
-    implementations = dict.fromkeys(
-        (choice.operator, choice.implementation, choice.reason) for choice in target.choices
-    )
+    chosen = dict.fromkeys((choice.operator, choice.implementation, choice.reason) for choice in target.choices)
     return {
         "device": device.type,
         "chip": None if device.type == "cpu" else torch.get_device_module(device).get_device_name(device),
@@ -52,8 +50,6 @@ def setup(target: Target, pool: GraphPool, buckets: Buckets) -> dict[str, Any]:
         "fallbacks": [*dict.fromkeys(target.policy.fallbacks)],
         "int8": target.int8,
         "stage_graphs": pool.stage_graphs,
-        "operators": [
-            dict(zip(("operator", "form", "reason"), implementation, strict=True)) for implementation in implementations
-        ],
+        "operators": [dict(zip(("operator", "form", "reason"), row, strict=True)) for row in chosen],
         "graphs": [asdict(grant) for grant in pool.grants],
     }

@@ -1,4 +1,4 @@
-"""KV caches that a graph can use: fixed memory, with all that varies held in device tensors."""
+"""KV caches that a graph can use. Their memory is fixed, and everything that varies is in device tensors."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,12 +15,12 @@ from npu_tts.ops.short_attention import scratch_view
 
 
 class Placement(NamedTuple):
-    """The positions at which a step uses a cache. The self-check writes later ones into that tensor."""
+    """The positions at which a step uses a cache. The self-check overwrites them, to test the end of a bucket."""
 
     cache: "_Cache"
     positions: Tensor  # (batch, tokens)
-    end: int  # the same step takes any position below this
-    view: Callable[[], CacheView]  # at the positions that the tensor holds by then
+    end: int  # the same step is valid for any position below this
+    view: Callable[[], CacheView]  # makes the view again, for the current values of `positions`
 
 
 _PLACEMENTS: ContextVar[list[Placement] | None] = ContextVar("placements", default=None)
@@ -28,7 +28,7 @@ _PLACEMENTS: ContextVar[list[Placement] | None] = ContextVar("placements", defau
 
 @contextmanager
 def placements() -> Iterator[list[Placement]]:
-    """Yields those of the views that are made in this block."""
+    """Yield a list that collects the `Placement` of each cache view that is made in this block."""
     found: list[Placement] = []
     token = _PLACEMENTS.set(found)
     try:
@@ -50,10 +50,10 @@ class _Cache:
 
 
 class PagedCache(_Cache):
-    """`capacity` positions for each slot.
+    """Holds `capacity` positions for each slot.
 
-    A slot's pages never move, so there is no allocator. The page table is there so that attention can read the first
-    `length` positions of any set of slots in place: as a slice they would not be contiguous.
+    The pages of a slot never move, so there is no allocator. The page table lets attention read the first `length`
+    positions of any set of slots without a copy. A slice of those positions would not be contiguous.
     """
 
     def __init__(self, target: Target, shape: StackShape, slots: int, capacity: int) -> None:
@@ -78,20 +78,20 @@ class PagedCache(_Cache):
         )
 
     def wipe(self, slot: int) -> None:
-        """Needed only after NaN, which a mask does not stop: zero times NaN is NaN."""
+        """Zero a slot. This is needed only after NaN: a mask does not hide NaN, because zero times NaN is NaN."""
         pages = self._capacity // PAGE
         self._data[:, :, slot * pages : (slot + 1) * pages].zero_()
 
 
 class WindowCache(_Cache):
-    """A ring for each slot, for sliding-window attention over calls of up to `tokens` tokens."""
+    """A ring buffer for each slot, for sliding-window attention. One call may add up to `tokens` tokens."""
 
     def __init__(self, target: Target, shape: StackShape, slots: int, window: int, tokens: int, positions: int) -> None:
         self._slots = slots
         self._ring = -(-(window + tokens - 1) // PAGE) * PAGE  # a call must not overwrite what its first token reads
         super().__init__(target, shape, slots * self._ring // PAGE, PAGE)
         self._pages = target.put(torch.arange(slots * self._ring // PAGE, dtype=torch.int32).view(slots, -1))
-        # Tables by position keep integer remainders, which may land on the slow AI CPU, out of the step.
+        # These lookup tables keep integer remainders out of the step. Ascend may run those on its slow AI CPU.
         position = torch.arange(positions)[:, None]
         age = (position - torch.arange(self._ring)) % self._ring
         self._hidden = target.put((age >= window) | (age > position))
@@ -115,13 +115,13 @@ class WindowCache(_Cache):
 
 
 class ScratchCache(_Cache):
-    """A short cache that a step fills from the start, so that it belongs to a row and not to a slot."""
+    """A short cache that each step fills from the start. So it has an entry for each batch row, not for each slot."""
 
     def __init__(self, target: Target, shape: StackShape, rows: int, capacity: int) -> None:
         super().__init__(target, shape, rows, capacity)
         self._target, self._capacity = target, capacity
 
     def view(self, rows: int, start: int, tokens: int) -> CacheView:
-        """A constant, to build before capture. Its length is exact, so leftovers of earlier steps are never read."""
+        """The view is constant, so build it before capture. Its length is exact, so old entries are never read."""
         view = scratch_view(rows, self._capacity, start, tokens)._replace(shifts={})
         return tree_map_only(Tensor, self._target.put, view)

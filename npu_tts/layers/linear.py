@@ -1,4 +1,4 @@
-"""The large matrices of a model, each kept in the implementation that is cheapest to read."""
+"""The large matrices of a model. Each is stored in the layout that its device reads fastest."""
 
 from collections.abc import Iterator, Sequence
 
@@ -12,14 +12,14 @@ from npu_tts.ops.int8_linear import quantise
 from npu_tts.platform import chips
 
 _FRACTAL_NZ = 29
-_WORTH_PACKING = 1 << 19  # elements from which oneDNN wins even on one row, despite its fixed cost
+_WORTH_PACKING = 1 << 19  # from this number of elements on, oneDNN is faster even for one row
 
 
 class Linear:
     """A linear layer.
 
-    `reread` says that a frame reads it many times, which is where int8 pays, and `several` that even one request
-    gives it several tokens at a time.
+    Set `reread` if one frame reads the weight many times, because int8 helps only then. Set `several` if even a single
+    request gives the layer several tokens at a time.
     """
 
     def __init__(
@@ -33,7 +33,7 @@ class Linear:
     ) -> None:
         self._kernel: Kernel = F.linear
         self._arguments: Sequence[object]
-        self._added = bias = None if bias is None else target.put(bias)  # after a kernel that takes no bias
+        self._added = bias = None if bias is None else target.put(bias)  # added after a kernel that takes no bias
         self.nbytes = weight.numel() * target.dtype.itemsize
         if target.int8 and reread:
             outputs, inputs = weight.shape
@@ -71,13 +71,13 @@ def _examples(c: Call, draw: Draw) -> Iterator[tuple[Tensor, Tensor]]:
     yield draw(3, c.shape[1]), draw(*c.shape) / c.shape[1] ** 0.5
 
 
-# The layout as an implementation, so that the self-check tries it like any other.
+# The NZ layout counts as an implementation, so that the self-check tries it too.
 _NZ = Implementation("NZ", lambda x, weight: F.linear(x, _tiled(weight)), {}, in_graphs=False)
 _WEIGHTS = Operator("weights", lambda x, weight: F.linear(x, weight.to(x.dtype)), (_NZ,), examples=_examples)
 
 
 def _for_ascend(target: ops.Target, site: str, weight: Tensor) -> Tensor:
-    """In the cube unit's own tiles, NZ, if wanted. As in vllm-ascend, only 310P wants that unasked."""
+    """Convert the weight to NZ, the tiled layout of Ascend's matrix unit, if the user or the chip table asks for it."""
     by_default = target.fused and target.hardware in chips.names(nz=True)
     if not (by_default if target.nz is None else target.nz):
         asked = "NZ is switched off" if target.nz is False or not target.fused else f"NZ is opt-in on {target.hardware}"

@@ -1,7 +1,8 @@
-"""Convolutions that look both ways, streamed exactly.
+"""Streams convolutions that are padded on both sides, with exactly the result of the whole signal.
 
-Each runs as a causal one, so its output is late by its reach. Delays add up to the vocoder's lookahead. Before a speech
-and after it, a padded convolution sees zeros, so each one's input is masked by what sounded that long ago.
+Each runs as a causal convolution, so its output is delayed by its reach, which is the padding on one side. The sum of
+these delays is the vocoder's lookahead. A padded convolution must see zeros before and after a speech. So each layer
+multiplies its input by a mask of the speech that has the same delay as that input.
 """
 
 from collections.abc import Callable
@@ -15,51 +16,52 @@ from npu_tts.layers.streaming import CausalUpsample, History, StreamState, chain
 
 
 class Moment:
-    """One call: its slots, and which frames sound, from as far back as any layer is late."""
+    """What the layers need to know about one call: its slots, and which of the recent frames are within the speech."""
 
     def __init__(self, slots: Tensor, sounding: Tensor, frames: int) -> None:
         self.slots, self._frames, self._by_rate = slots, frames, {1: sounding}
 
     def mask(self, rate: int, delay: int) -> Tensor:
-        """(batch, 1, frames * rate), for a signal that is `delay` of its own steps late."""
+        """The mask, (batch, 1, frames * rate), for a signal that is delayed by `delay` of its own steps."""
         if rate not in self._by_rate:
             self._by_rate[rate] = self._by_rate[1][..., None].expand(-1, -1, -1, rate).flatten(2)
         end = self._by_rate[rate].shape[2] - delay
         return self._by_rate[rate][:, :, end - self._frames * rate : end]
 
 
-Late = Callable[[Tensor, Moment], Tensor]  # (batch, channels, time), to the same layout
+Late = Callable[[Tensor, Moment], Tensor]  # a layer with a delay. Its input and output are (batch, channels, time)
 
 
 class Timeline:
-    """Hands out a vocoder's layers in the order that they run, and keeps count of their `rate` and `delay`."""
+    """Builds a vocoder's layers in the order in which they run. It tracks the signal's `rate` and `delay`."""
 
     def __init__(self, state: StreamState) -> None:
         self._state, self.delay, self.rate = state, 0, 1
 
     def padding(self, channels: int, reach: int) -> Late:
-        """Stands for `reach` zeros on each side. Follow it with a convolution that pads nothing."""
+        """Replaces padding of `reach` zeros on each side. Follow it with a convolution that has no padding."""
         history, rate, delay = History(self._state, channels, 2 * reach), self.rate, self.delay
         self.delay += reach
         return lambda x, now: history(x * now.mask(rate, delay), now.slots)
 
     def upsample(self, weight: Tensor, bias: Tensor, stride: int) -> Late:
-        """A ConvTranspose1d that gives `stride` steps for each. weight is (in, out, kernel)."""
+        """A ConvTranspose1d that gives `stride` output steps for each input step. weight is (in, out, kernel)."""
         kernel, rate, delay = weight.shape[2], self.rate, self.delay
         causal = CausalUpsample(self._state, F.pad(weight, (0, -kernel % stride)), bias, stride)
         self.rate, self.delay = rate * stride, delay * stride + (kernel - stride) // 2
         return lambda x, now: causal(x * now.mask(rate, delay), now.slots)
 
     def wait(self, channels: int, steps: int) -> Late:
-        """Only makes the signal later."""
+        """A layer that only delays the signal."""
         history = History(self._state, channels, steps)
         self.delay += steps
         return lambda x, now: history(x, now.slots)[:, :, : x.shape[2]]
 
     def fork(self, channels: int, *branches: Callable[[], Late]) -> Late:
-        """The sum of branches that all take this signal, each of which gives `channels`.
+        """A layer that sums several branches. They all read this signal, and each gives `channels` channels.
 
-        Each of `branches` builds one on this timeline. Those that look less far ahead wait for the latest.
+        Each of `branches` is a function that builds one branch on this timeline. A branch with less delay than another
+        is delayed to match it.
         """
         start, built = (self.rate, self.delay), []
         for build in branches:
@@ -73,17 +75,17 @@ class Timeline:
         return lambda x, now: reduce(add, (branch(x, now) for branch in joined))
 
     def close(self, channels: int, multiple: int = 1) -> Late:
-        """The last layer. It rounds the delay up to a `multiple` of whole frames, which `lookahead` then counts."""
+        """The last layer. It rounds the delay up to a `multiple` of whole frames, and stores that in `lookahead`."""
         last = self.wait(channels, -self.delay % (self.rate * multiple))
         self.lookahead = self.delay // self.rate
         self._sounded = History(self._state, 1, self.lookahead)
         return last
 
     def moment(self, slots: Tensor, sounding: Tensor) -> Moment:
-        """Once for each call. sounding (batch, frames) is 1 within the speech, and 0 before and after it."""
+        """Call this once for each chunk. sounding is (batch, frames): 1 within the speech, and 0 outside it."""
         return Moment(slots, self._sounded(sounding[:, None], slots), sounding.shape[1])
 
 
 def whole_padding(channels: int, reach: int) -> Callable[[Tensor, object], Tensor]:
-    """In the place of `Timeline.padding`, for a signal that is there whole."""
+    """Use this instead of `Timeline.padding` for a signal that is not streamed."""
     return lambda x, now: F.pad(x, (reach, reach))

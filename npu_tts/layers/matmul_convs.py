@@ -1,8 +1,8 @@
-"""Streamed convolutions as matmuls, on signals that are (batch, steps, channels).
+"""Streamed convolutions as matmuls, on signals of shape (batch, steps, channels).
 
-CANN runs one convolution as five kernels, and lays its whole weight out again each time. Here a convolution is two:
-`unfold`, which also masks, activates and keeps the history, and a matmul. All the histories of a slot lie in one
-tensor, which a call gathers once and writes back once.
+CANN runs one convolution as five kernels, and converts the layout of its whole weight at every call. Here it is two
+kernels: `unfold` and a matmul. `unfold` also applies the mask and the activation, and saves the history. All histories
+of a slot are in one tensor, which a call gathers once and writes back once.
 """
 
 from collections.abc import Callable
@@ -35,10 +35,10 @@ class MatmulTimeline(Timeline):
         lag: int | None = None,
         carried: int = 0,
     ) -> Branch:
-        """A leaky ReLU of that `slope`, then a Conv1d that is padded on both sides. weight is (out, in, kernel).
+        """A leaky ReLU with `slope`, then a Conv1d that is padded on both sides. weight is (out, in, kernel).
 
-        With a `lag` it also gives its input that many steps late, for a residual sum: at most twice its reach. The
-        input may have `carried` further channels, which the convolution does not read.
+        With a `lag`, it also returns its input delayed by that many steps, for a residual sum. The lag may be at most
+        twice the reach. The input may have `carried` more channels, which the convolution does not read.
         """
         if (lag or 0) > 2 * reach(weight, dilation) or not weight.shape[2] % 2:
             raise ValueError("A streamed convolution needs an odd kernel, and a lag of at most twice its reach.")
@@ -51,7 +51,7 @@ class MatmulTimeline(Timeline):
         return lambda x, now: branch(x, now)[0]
 
     def upsample(self, weight: Tensor, bias: Tensor, stride: int, slope: float = 1.0) -> Late:
-        """With one output channel for each phase of the stride, which channels last needs no copy to interleave."""
+        """It computes one set of channels for each phase of the stride. With channels last, a view interleaves them."""
         kernel = weight.shape[2]
         phases = F.pad(weight, (0, -kernel % stride)).unflatten(2, (-1, stride)).flip(2)  # (in, out, tap, phase)
         taps = ops.Taps(phases.shape[2], 1, len(weight), slope)
@@ -109,15 +109,15 @@ def reach(weight: Tensor, dilation: int = 1) -> int:
 def _product(
     target: ops.Target, site: str, weight: Tensor, bias: Tensor | None, dilation: int
 ) -> Callable[[Tensor], Tensor]:
-    """From `unfold`'s columns to the convolution's result."""
+    """Return a function that turns the columns of `unfold` into the result of the convolution."""
     on_cpu = target.hardware == "cpu" and target.dtype == torch.float32 and target.fused
     if not (on_cpu and torch.backends.mkldnn.is_available()):
         linear = Linear(target, site, weight.transpose(1, 2).flatten(1), bias=bias)
         return lambda columns: linear(columns.flatten(2).contiguous())
 
-    # Copying the columns would take the CPU as long as multiplying them, so oneDNN convolves the window under them.
+    # Copying the columns would take the CPU as long as multiplying them, so oneDNN reads their window directly.
     geometry, span = ([0, 0], [1, 1], [1, dilation], 1), (weight.shape[2] - 1) * dilation
-    usual = [1, weight.shape[1], 1, 256 + span]  # packed for no input shape, a weight is packed again at each call
+    usual = [1, weight.shape[1], 1, 256 + span]  # without an input shape, oneDNN repacks the weight at each call
     packed = torch.ops.mkldnn._reorder_convolution_weight(weight[:, :, None].contiguous(), *geometry, usual)
     added = None if bias is None else target.put(bias)
     target.note("weights", site, "packed for oneDNN")

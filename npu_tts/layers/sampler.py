@@ -1,4 +1,4 @@
-"""Sampling inside a graph: settings are tensors with a row per request, and the randomness comes from the host."""
+"""Sampling inside a graph. The settings are tensors with one row for each request, and the host supplies the noise."""
 
 import math
 from collections.abc import Sequence
@@ -61,7 +61,7 @@ class Rows(NamedTuple):
 
 
 class Sampler:
-    """Makes `draws` draws a frame. A `guarded` one takes penalties and bans, and its rows may switch top-k off."""
+    """Samples `draws` ids in each frame. A `guarded` one takes penalties and bans, and allows rows with no top-k."""
 
     def __init__(self, target: ops.Target, site: str, vocabulary: int, draws: int = 1, guarded: bool = False) -> None:
         self.noise_width = noise_width(vocabulary)  # of one draw

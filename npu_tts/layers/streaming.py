@@ -1,4 +1,4 @@
-"""Causal convolutions that keep their left context by slot, so that a stream recomputes nothing."""
+"""Causal convolutions that keep their left context for each slot, so that a stream recomputes nothing."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +14,7 @@ Block = Callable[[Tensor, Any], Tensor]  # (batch, channels, time) and the slots
 
 
 class StreamState:
-    """All that a streaming decoder remembers, as tensors whose first dimension is the slot."""
+    """The state of a streaming decoder, as tensors whose first dimension is the slot."""
 
     def __init__(self, target: Target, slots: int) -> None:
         self.target, self.slots = target, slots
@@ -25,7 +25,7 @@ class StreamState:
         return self.tensors[-1]
 
     def blank(self) -> Tensor:
-        """The snapshot of a slot that has heard nothing."""
+        """The snapshot of a slot that has had no input yet."""
         return self.target.zeros(sum(tensor.numel() for tensor in self.tensors) // self.slots)
 
     def snapshot(self, slot: Tensor) -> Tensor:
@@ -44,7 +44,7 @@ class StreamState:
 
 
 class History:
-    """Puts the last `steps` of a slot's signal in front of its next ones."""
+    """Keeps the last `steps` steps of each slot's signal, and puts them in front of the next chunk."""
 
     def __init__(self, state: StreamState, channels: int, steps: int) -> None:
         self._kept = state.add(channels, steps) if steps else None

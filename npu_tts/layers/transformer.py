@@ -19,7 +19,7 @@ Rotation = tuple[Tensor, Tensor]  # cos and sin, each (batch, tokens, 1, dim)
 
 
 def biased(name: str, *shape: int, outputs: int | None = None) -> Shapes:
-    """The tensors of a linear layer or a convolution."""
+    """The names and shapes of the weight and the bias of a linear layer or a convolution."""
     return {f"{name}.weight": shape, f"{name}.bias": (outputs or shape[0],)}
 
 
@@ -102,10 +102,11 @@ class _Layer:
 
 
 class Stack:
-    """`read` gives a checkpoint's tensor by its name, and `site` names this stack in reports.
+    """The transformer layers and the final norm. `read` returns a checkpoint's tensor, and `site` is for reports.
 
-    A `cached` stack is causal. Any other attends both ways, within each call. A stack that never attends to more than
-    a few `positions` says so, and takes a `ScratchCache` if any. One that is `reread` runs many times a frame.
+    A `cached` stack is causal. Any other stack attends in both directions, within each call. Give `positions` if the
+    stack never attends to more than a few, and then use a `ScratchCache` as its cache. Set `reread` if it runs many
+    times in one frame.
     """
 
     def __init__(
@@ -162,12 +163,12 @@ class Stack:
 
     @property
     def nbytes(self) -> int:
-        """Of the matrices that one call reads."""
+        """The size of the matrices that one call reads."""
         return sum(w.nbytes for layer in self._layers for w in (layer.qkv, layer.out, layer.gate_up, layer.down))
 
 
 class Rotary:
-    """RoPE tables for `positions` positions, worked out in fp32 on the host."""
+    """RoPE tables for `positions` positions, computed in fp32 on the host."""
 
     def __init__(self, target: ops.Target, shape: StackShape, positions: int) -> None:
         self._target = target

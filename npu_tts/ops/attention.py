@@ -18,16 +18,16 @@ PAGE = 128  # the one page size that Ascend's attention takes for both prefill a
 
 
 class CacheView(NamedTuple):
-    """Where one call writes in a KV cache and what it reads.
+    """Says where one call writes in a KV cache, and what it reads.
 
-    A capture freezes `length`. What changes between replays is therefore in the tensors.
+    A graph fixes `length` at capture. So everything that changes between replays must be in the tensors.
     """
 
     cells: Tensor | None  # (batch * tokens,) where the new keys go; None if they are attended to as they are
     length: int  # positions read per row
     hidden: Tensor | None  # (batch, 1, tokens, whole pages); True hides a position, the reverse of SDPA
     pages: Tensor | None  # (batch, length / page size) int32; None if row i is page i
-    spans: list[slice] | None = None  # on the CPU, which captures nothing: the cells that each row's one query sees
+    spans: list[slice] | None = None  # only on the CPU, for one query per row: the cells that each row sees
     shifts: dict[int, Tensor] | None = None  # `hidden` as a bias, by the number of heads, so that layers share it
 
 
@@ -39,7 +39,7 @@ def _rows(cache: Tensor, view: CacheView, batch: int) -> Tensor:
 
 
 def reference(q: Tensor, keys: Tensor, values: Tensor, view: CacheView) -> Tensor:
-    """Spelled out, because torch-npu turns SDPA into a training kernel that is not meant for graphs."""
+    """This does not call SDPA, because torch-npu turns SDPA into a training kernel that is not meant for graphs."""
     batch, tokens, _, dim = q.shape
     k, v = _rows(keys, view, batch).to(q.dtype), _rows(values, view, batch).to(q.dtype)
     grouped = q.transpose(1, 2).reshape(batch, k.shape[1], -1, dim)
@@ -51,7 +51,7 @@ def reference(q: Tensor, keys: Tensor, values: Tensor, view: CacheView) -> Tenso
 
 
 def _unmasked(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """For one query per row. A group's heads pass as the queries of one head, so its keys are read once."""
+    """For one query per row. The heads of a group are passed as the queries of one head, so keys are read once."""
     batch, groups, _, dim = k.shape
     return F.scaled_dot_product_attention(q.view(batch, groups, -1, dim), k, v).reshape(batch, 1, -1)
 
@@ -70,7 +70,7 @@ def native(q: Tensor, keys: Tensor, values: Tensor, view: CacheView) -> Tensor:
 
 
 def _ascend_cache(keys: Tensor, values: Tensor, view: CacheView, batch: int) -> dict[str, object]:
-    """The cache as both Ascend kernels take it."""
+    """The keyword arguments that describe the cache to both Ascend kernels."""
     if view.pages is None:
         keys, values = keys[:batch], values[:batch]
     paging = {} if view.pages is None else {"block_table": view.pages, "block_size": keys.shape[1]}
@@ -92,9 +92,9 @@ def fused_infer(q: Tensor, keys: Tensor, values: Tensor, view: CacheView, shift:
 
 
 def shifted(q: Tensor, keys: Tensor, values: Tensor, view: CacheView) -> Tensor:
-    """The same kernel with a bias in place of the mask, which some cards get wrong past 512 keys.
+    """Calls the same kernel with a bias instead of the mask, because some cards get the mask wrong past 512 keys.
 
-    The kernel does not broadcast a bias over heads (vllm-ascend issue 15503), and minus infinity in one gives NaN
+    The kernel does not broadcast a bias over heads (vllm-ascend issue 15503). Minus infinity in a bias gives NaN
     (llama.cpp-omni pull request 89).
     """
     if view.hidden is None:
@@ -108,7 +108,7 @@ def shifted(q: Tensor, keys: Tensor, values: Tensor, view: CacheView) -> Tensor:
 
 
 def incremental(q: Tensor, keys: Tensor, values: Tensor, view: CacheView) -> Tensor:
-    """CANN has no grouped heads on 310P, so each call takes one query head of every group."""
+    """CANN's incremental attention has no grouped heads on 310P, so each call takes one query head of every group."""
     batch, groups, dim = len(q), keys.shape[2], q.shape[3]
     results = [
         torch.ops.npu.npu_incre_flash_attention(
@@ -134,7 +134,7 @@ def plan(q: Tensor, keys: Tensor, values: Tensor, view: CacheView) -> Launch:
 
 
 def examples(c: Call, draw: Draw) -> Iterator[tuple[Any, ...]]:
-    """One row sees into its second page, and the other nothing of its first. With no pages, the cache is short."""
+    """With pages, the first row sees part of its second page, and the second row sees nothing of its first page."""
     if c.paged:
         page, places = PAGE, torch.arange(2 * PAGE) - torch.arange(c.tokens)[:, None]
         hidden = torch.stack([places > PAGE + 4, places < PAGE + 9])[:, None]

@@ -1,7 +1,7 @@
-"""One Euler step of a flow solver, with classifier-free guidance. Sizes: `size`, the values in a row.
+"""One Euler step of a flow solver, with classifier-free guidance. Sizes: `size`, the number of values in a row.
 
-velocity is (2 * batch, size), the steered rows first, and its rows may have gaps between them. x is (batch, size) and
-guidance (batch,), both fp32. Returns the moved x, in fp32 and in the dtype of velocity.
+velocity is (2 * batch, size), with the conditional rows first. Its rows may be strided. x is (batch, size) and guidance
+is (batch,), both fp32. It returns the new x twice: in fp32, and in the dtype of velocity.
 """
 
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from npu_tts.ops.contract import TRITON, Call, Draw, Implementation, Launch, Ope
 
 def reference(velocity: Tensor, x: Tensor, guidance: Tensor, step: float) -> tuple[Tensor, Tensor]:
     both = velocity.float().unflatten(0, (2, -1))
-    # The unsteered velocity is first rescaled to the steered one's projection onto it.
+    # The unconditional velocity is first replaced by the projection of the conditional velocity onto it.
     dots = (both * both[1]).sum(2, keepdim=True)
     guided = torch.lerp(both[1] * (dots[0] / (dots[1] + 1e-8)), both[0], guidance[:, None])
     moved = torch.add(x, guided, alpha=-step)

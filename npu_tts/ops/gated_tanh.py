@@ -1,6 +1,6 @@
-"""WaveNet's gate: tanh of the first half of x + bias, times the sigmoid of the second. Sizes: `width`, of one half.
+"""WaveNet's gate: tanh of the first half of x + bias, times sigmoid of the second. Sizes: `width`, of one half.
 
-x is (batch, steps, 2 * width). bias is (batch, 2 * width), and its rows may have gaps between them.
+x is (batch, steps, 2 * width). bias is (batch, 2 * width), and its rows may be strided.
 """
 
 from collections.abc import Iterator

@@ -1,7 +1,7 @@
-"""Gumbel noise from uniform noise. Sizes: `width`.
+"""Turns uniform noise into Gumbel noise. Sizes: `width`.
 
-uniform is (batch, width) fp32 in [0, 1), and its rows may have gaps between them. `noisy` is (batch,): 1, or 0 for a
-greedy row, which so takes the first of tied tokens as argmax does.
+uniform is (batch, width) fp32 in [0, 1), and its rows may be strided. `noisy` is (batch,), with 1 for a sampled row and
+0 for a greedy row. A greedy row gets no noise, so it takes the first of tied tokens, as argmax does.
 """
 
 from collections.abc import Iterator

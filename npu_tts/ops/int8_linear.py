@@ -16,18 +16,18 @@ _TILE = {"ROWS": 16, "COLUMNS": 32, "DEPTH": 128}
 
 
 def quantise(weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The weight and scale. The scale is rounded to `dtype` first, so that its rounding adds no error."""
-    scale = (weight.abs().amax(1).float() / 127).clamp(min=2**-24).to(dtype)  # float16's smallest
+    """Return the int8 weight and its scale. The scale is rounded to `dtype` first, so its rounding adds no error."""
+    scale = (weight.abs().amax(1).float() / 127).clamp(min=2**-24).to(dtype)  # the smallest float16
     return (weight / scale.float()[:, None]).round_().clamp_(-127, 127).to(torch.int8), scale
 
 
 def reference(x: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
-    """The scale goes on first: sums of whole numbers would overflow float16."""
+    """The scale is applied before the matmul, because sums of the unscaled integers would overflow float16."""
     return F.linear(x, weight.to(x.dtype) * scale[:, None])
 
 
 def ascend(x: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
-    """Huawei advises a transposed view for scales by output, and allows NZ weights only under its graph compiler."""
+    """Huawei advises a transposed view for per-output scales, and allows NZ weights only with its graph compiler."""
     return torch.ops.npu.npu_weight_quant_batchmatmul(x.flatten(0, -2), weight.T, scale).unflatten(0, x.shape[:-1])
 
 
@@ -58,7 +58,7 @@ INT8_LINEAR = Operator(
             {"at most 65535 inputs and outputs": lambda c: max(c.inputs, c.outputs) <= 65535},
         ),
         Implementation("triton", plan, {"cuda": HALF}),
-        # PyTorch's kernel is vectorised only for bfloat16, and that loop has no tail.
+        # PyTorch's kernel is vectorised only for bfloat16, and does not handle a remainder of inputs.
         Implementation(
             "torch", native, {"cpu": (torch.bfloat16,)}, {"inputs in steps of 16": lambda c: c.inputs % 16 == 0}
         ),

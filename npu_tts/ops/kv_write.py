@@ -1,7 +1,7 @@
-"""Writes new keys and values into a cache, at places that the device holds.
+"""Writes new keys and values into a cache, at positions that a device tensor gives.
 
-k and v are (tokens, heads, dim), the caches (pages, page size, heads, dim), and `cells` (tokens,) counts positions
-across all pages. No cell may be named twice.
+k and v are (tokens, heads, dim), and the caches are (pages, page size, heads, dim). `cells` is (tokens,) and counts
+positions across all pages. No cell may appear twice.
 """
 
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from npu_tts.ops.contract import FLOATS, Call, Draw, Implementation, Operator, o
 
 
 def reference(k: Tensor, v: Tensor, keys: Tensor, values: Tensor, cells: Tensor) -> None:
-    if k.dtype != keys.dtype:  # a check in float64
+    if k.dtype != keys.dtype:  # `compare.precise` has widened k
         k, v = k.to(keys.dtype), v.to(keys.dtype)
     keys.flatten(0, 1).index_copy_(0, cells, k)
     values.flatten(0, 1).index_copy_(0, cells, v)
@@ -31,7 +31,7 @@ def scatter(k: Tensor, v: Tensor, keys: Tensor, values: Tensor, cells: Tensor) -
 
 
 def examples(c: Call, draw: Draw) -> Iterator[tuple[Any, ...]]:
-    """The caches are faint, so that one cell in the wrong place counts."""
+    """The caches hold small values, so that one write in the wrong cell gives a large error."""
     caches = (0.01 * draw(2, PAGE, 2, 128) for _ in "kv")
     yield draw(3, 2, 128), draw(3, 2, 128), *caches, torch.tensor([2 * PAGE - 1, 0, 77])
 

@@ -1,7 +1,7 @@
-"""From logits to ids: repetition penalty, bans, temperature, then `sampling`. Sizes: `vocabulary`, `guarded`.
+"""Turns logits into ids: repetition penalty, bans, temperature, then `sampling`. Sizes: `vocabulary`, `guarded`.
 
-logits is (batch, vocabulary) in the model's dtype. factors and bans are fp32 of that shape. noise is as in `sampling`,
-and its rows may have gaps. Only a `guarded` call has factors and bans, and only its rows may switch top-k off.
+logits is (batch, vocabulary) in the model's dtype. factors and bans are fp32 tensors of that shape. noise is as in
+`sampling`, and its rows may be strided. Only a `guarded` call has factors and bans, and may switch top-k off for a row.
 """
 
 import functools
@@ -38,9 +38,9 @@ def _in_steps(draw: Kernel, logits: Tensor, settings: Settings, noise: Tensor, g
     if guards is None:
         return draw(logits * inverse_temperature[:, None], top_k, top_p, noise)  # fp32 from here on
     scores = (penalise(logits.float(), guards.factors) + guards.bans) * inverse_temperature[:, None]
-    if top_k.is_cpu and min(top_k.tolist()) > 0:  # the CPU may read the settings
+    if top_k.is_cpu and min(top_k.tolist()) > 0:  # on the CPU, reading the settings costs nothing
         return draw(scores, top_k, top_p, noise)
-    # The vendor's filter has no "off" for a row, so the whole batch is filtered both ways.
+    # The vendor's filter cannot switch top-k off for one row, so the batch is sampled both with and without it.
     return torch.where(top_k > 0, draw(scores, top_k.clamp(min=1), top_p, noise), draw(scores, None, top_p, noise))
 
 
@@ -58,7 +58,7 @@ def plan(logits: Tensor, settings: Settings, noise: Tensor, guards: Guards | Non
 
 
 def examples(c: Call, draw: Draw) -> Iterator[tuple[Any, ...]]:
-    """The noise is so loud that a cut in the wrong place would change the draw."""
+    """The noise is so large that a wrong top-k or top-p cut would change the sampled id."""
     shape = 4, c.vocabulary
     top_k = torch.tensor([1, 3, 5, 0 if c.guarded else 50], dtype=torch.int32)
     settings = Settings(torch.tensor([1.0, 1.1, 2.0, 1.5]).float(), top_k, torch.tensor([1.0, 1.0, 0.7, 0.3]).float())

@@ -1,4 +1,4 @@
-"""Who is asked before a fast path is taken."""
+"""The policy that says which fast paths may be used. A fast path is an implementation or the graphs of a function."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -6,8 +6,7 @@ from typing import Any
 
 from npu_tts.ops.contract import Call, Implementation, Kernel, Operator
 
-# Paths that stand for many others.
-FUSED, GRAPHS = "fused", "graphs"
+FUSED, GRAPHS = "fused", "graphs"  # these two paths stand for all implementations and for all graphs
 
 
 def implementation_path(operator: Operator, implementation: Implementation) -> str:
@@ -20,15 +19,16 @@ def graph_path(function: str) -> str:
 
 @dataclass
 class FastPathPolicy:
-    """Holds the fast paths that may not be used. In the self-check's own process, a subclass tries the others."""
+    """Holds the fast paths that are switched off. The self-check and verify subclass it to watch the others."""
 
-    barred: Mapping[str, str] = field(default_factory=dict)  # why, by path
-    graph_limit: int | None = None  # if the device was found to hold fewer graphs than its chip's table says
-    checked: bool = False  # every path that is not barred has its trial in the self-check
+    barred: Mapping[str, str] = field(default_factory=dict)  # the reason, for each path that is switched off
+    graph_limit: int | None = None  # set if the device holds fewer graphs than the chip table says
+    checked: bool = False  # whether the self-check tries every path that is not barred
     summary: str = "not run"
-    fallbacks: list[str] = field(default_factory=list)  # each slower path that nobody asked for
+    fallbacks: list[str] = field(default_factory=list)  # each slower path that the user did not ask for
 
     def against_implementation(self, operator: Operator, implementation: Implementation) -> str | None:
+        """Why this implementation may not be used, or None."""
         reason = self._against(
             implementation_path(operator, implementation),
             implementation.name,
@@ -39,6 +39,7 @@ class FastPathPolicy:
         return reason and f"{implementation.name} {reason}"
 
     def against_graphs(self, function: str) -> str | None:
+        """Why this function may not be captured, or None."""
         reason = self._against(graph_path(function), GRAPHS)
         return reason and f"its capture {reason}"
 
@@ -46,12 +47,13 @@ class FastPathPolicy:
         return next((self.barred[path] for path in paths if path in self.barred), None)
 
     def admit(self, operator: Operator, implementation: Implementation, call: Call, kernel: Kernel) -> Kernel:
-        """What the model calls for an implementation that has been chosen."""
+        """Return the function that the model will call for a chosen implementation. A subclass may wrap `kernel`."""
         return kernel
 
     def warm_up(self, function: str, build: Callable[[], Any]) -> Any:
-        """`build` makes one bucket of a graphed function, and runs it once."""
+        """Call `build`, which makes one bucket of a graphed function and runs it once."""
         return build()
 
     def capture(self, function: str, record: Callable[[], None], graphs: int) -> None:
+        """Call `record`, which captures that number of `graphs` for `function`."""
         record()

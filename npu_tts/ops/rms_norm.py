@@ -26,14 +26,14 @@ def _constants(width: int, eps: float) -> tuple[Tensor, ...]:
 
 
 def _by_length(x: Tensor, gain: Tensor, eps: float) -> Tensor:
-    """Four calls and no Python scalar to wrap. On the CPU, PyTorch's own makes twice as many."""
+    """This takes four calls and wraps no Python scalar. On the CPU, PyTorch's `rms_norm` takes twice as many."""
     width = x.shape[-1]
     floor, zero = _constants(width, eps)
     return torch.addcmul(zero, x / torch.linalg.vector_norm(x, 2, -1, True).hypot_(floor), gain, value=width**0.5)
 
 
 def native(x: Tensor, gain: Tensor, eps: float) -> Tensor:
-    """Not for Ascend, where torch-npu splits `rms_norm` into eight kernels."""
+    """This is not used on Ascend, where torch-npu splits `rms_norm` into eight kernels."""
     if x.dtype is torch.float32 and x.is_cpu:
         return _by_length(x, gain, eps)
     return F.rms_norm(x, gain.shape, gain, eps) if gain.dim() == 1 else F.rms_norm(x, x.shape[-1:], None, eps) * gain

@@ -23,7 +23,7 @@ def reference(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, T
 
 
 def ascend(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    """Preferred to npu_rotary_mul, which takes a call per tensor and cannot be captured on 310P."""
+    """The alternative, npu_rotary_mul, needs one call for each tensor and cannot be captured on 310P."""
     return torch.ops.npu.npu_apply_rotary_pos_emb(q, k, cos, sin, "BSND", "half")
 
 

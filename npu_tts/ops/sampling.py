@@ -1,11 +1,12 @@
-"""Top-k, then top-p, then a draw by Gumbel-max, each row with its own settings.
+"""Top-k, then top-p, then sampling by Gumbel-max. Each row has its own settings.
 
-logits and noise are (batch, vocabulary) fp32, top_p is (batch,) fp32, and top_k is (batch,) int32 within
-1..MAX_TOP_K, or None for no top-k. Ties with the k-th value stay in, as in transformers. Returns (batch,) ids.
+logits and noise are (batch, vocabulary) fp32, and top_p is (batch,) fp32. top_k is (batch,) int32 from 1 to MAX_TOP_K,
+or None for no top-k. Tokens that tie with the k-th value are kept, as in transformers. It returns (batch,) ids.
 
-Noise is indexed by token id, not by rank, so two near-equal logits that swap places do not swap their luck. For a
-large vocabulary the host would spend longer on that noise than the device on a step. There the draw has two rounds,
-for a group of ids and then for a member, and a row of noise is only `noise_width` wide. The chances are the same.
+Noise is indexed by token id, not by rank. So if two nearly equal logits change their order, each keeps its noise. For a
+large vocabulary, making that noise would take the host longer than a step takes the device. Sampling then has two
+rounds: it picks a group of ids, and then one id in that group. A row of noise then needs only `noise_width` values, and
+the probabilities are the same.
 """
 
 from collections.abc import Iterator
@@ -17,8 +18,8 @@ from torch import Tensor
 
 from npu_tts.ops.contract import FLOATS, Call, Draw, Implementation, Operator, on_ascend
 
-MAX_TOP_K = 1024  # npu_top_k_top_p's limit, held on every device so that a request is valid on all or on none
-ONE_ROUND = 4096  # the largest vocabulary with a number of noise for each id
+MAX_TOP_K = 1024  # the limit of npu_top_k_top_p. Every device uses it, so all accept the same requests
+ONE_ROUND = 4096  # the largest vocabulary that gets one noise value for each id
 _GROUP = 256
 
 
@@ -35,7 +36,7 @@ def _draw(kept: Tensor, noise: Tensor) -> Tensor:
     group = (chances.sum(-1).log() + noise[:, _GROUP:]).argmax(-1)
     members = chances.gather(1, group[:, None, None].expand(-1, 1, _GROUP))[:, 0]
     member = (members.log() + noise[:, :_GROUP]).argmax(-1)
-    return member.add(group, alpha=_GROUP).clamp(max=vocabulary - 1)  # NaN, too, must give an id
+    return member.add(group, alpha=_GROUP).clamp(max=vocabulary - 1)  # even NaN must give a valid id
 
 
 def reference(logits: Tensor, top_k: Tensor | None, top_p: Tensor, noise: Tensor) -> Tensor:
@@ -54,7 +55,7 @@ def ascend(logits: Tensor, top_k: Tensor | None, top_p: Tensor, noise: Tensor) -
 
 
 def on_host(logits: Tensor, top_k: Tensor | None, top_p: Tensor, noise: Tensor) -> Tensor:
-    """The CPU may read the settings, so it sorts only if some row has a top-p."""
+    """On the CPU, reading the settings costs nothing. So this sorts only if some row has a top-p."""
     if min(top_p.tolist()) < 1:
         return reference(logits, top_k, top_p, noise)
     if top_k is None:
@@ -64,7 +65,7 @@ def on_host(logits: Tensor, top_k: Tensor | None, top_p: Tensor, noise: Tensor) 
 
 
 def examples(c: Call, draw: Draw) -> Iterator[tuple[Any, ...]]:
-    """The noise is so loud that a cut in the wrong place would change the draw."""
+    """The noise is so large that a wrong top-k or top-p cut would change the sampled id."""
     for top_k in (torch.tensor([1, 3, 5, 50], dtype=torch.int32), None):
         yield 3 * draw(4, 2048), top_k, torch.tensor([1.0, 1.0, 0.7, 0.3]).float(), 100 * draw(4, 2048)
 

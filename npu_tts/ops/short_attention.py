@@ -1,9 +1,9 @@
-"""`split_qkv` and attention as one, over so few positions that a head's keys fit on the chip.
+"""`split_qkv` and attention in one kernel, for sequences so short that the keys of a head fit in on-chip memory.
 
-Sizes: those of `split_qkv`, and `positions`, the most that are ever attended to.
+Sizes: those of `split_qkv`, and `positions`, the largest number of positions that a query attends to.
 
-With a cache it is causal, row i is page i, and the new tokens are the last of the view's length. With none, each
-token sees all of its row. Returns (batch, tokens, heads * dim).
+With a cache, attention is causal, row i uses page i, and the new tokens are the last ones within the view's length.
+With no cache, each token sees its whole row. It returns (batch, tokens, heads * dim).
 """
 
 from collections.abc import Callable, Iterator
@@ -29,7 +29,7 @@ def _joined(split: Kernel, attend_one: Kernel, attend_many: Kernel) -> Kernel:
 
 
 def parts(choose: Callable[..., Kernel], c: Call, paged: bool = False) -> Kernel:
-    """The same call in two steps, which also serves any length and a `paged` cache."""
+    """The same operator in two steps. This works for any length, and for a `paged` cache too."""
     heads = {"heads": c.heads, "kv_heads": c.kv_heads, "head_dim": c.head_dim}
     split = choose(split_qkv.SPLIT_QKV, normed=c.normed, cached=c.cached, **heads)
     many = choose(attention.ATTENTION, detail=" (several tokens)", tokens=2, paged=paged, **heads)
@@ -47,7 +47,7 @@ def plan(qkv: Tensor, heads: Heads, rotation: Pair | None, cache: Pair | None, v
 
 
 def scratch_view(rows: int, capacity: int, start: int, tokens: int) -> CacheView:
-    """On the host: `tokens` new positions from `start` on, in a cache of one page for each row."""
+    """A host view for `tokens` new positions from `start` on, in a cache that has one page for each row."""
     positions = torch.arange(start, start + tokens).expand(rows, -1)
     cells = positions + capacity * torch.arange(rows)[:, None]
     hidden = torch.arange(capacity) > positions[:, None, :, None]

@@ -1,6 +1,6 @@
 """Snake and SnakeBeta: x + gain * sin(frequency * x)^2.
 
-x is (batch, channels, time). frequency and gain are (channels, 1), worked out once at load.
+x is (batch, channels, time). frequency and gain are (channels, 1), computed once at load.
 """
 
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from torch import Tensor
 from npu_tts.ops.contract import EVERY_ASCEND, NOT_ASCEND, TRITON, Call, Draw, Implementation, Launch, Operator, pieces
 
 _TILE = 2048
-_COLUMNS = (32, 256, _TILE)  # a vocoder goes from many short channels to a few long ones; each shape is a compilation
+_COLUMNS = (32, 256, _TILE)  # a vocoder has both short and long channels. Each tile shape is compiled separately
 
 
 def reference(x: Tensor, frequency: Tensor, gain: Tensor) -> Tensor:
@@ -20,7 +20,7 @@ def reference(x: Tensor, frequency: Tensor, gain: Tensor) -> Tensor:
 
 
 def addcmul(x: Tensor, frequency: Tensor, gain: Tensor) -> Tensor:
-    """torch-npu has no Snake kernel. This takes four stock ones and one temporary."""
+    """torch-npu has no Snake kernel. This takes four of its ordinary kernels and one temporary tensor."""
     wave = (frequency * x).sin_()
     return torch.addcmul(x, wave.mul_(wave), gain)
 
@@ -35,7 +35,7 @@ def plan(x: Tensor, frequency: Tensor, gain: Tensor) -> Launch:
 
 
 def examples(c: Call, draw: Draw) -> Iterator[tuple[Any, ...]]:
-    """For each shape of tile, a signal that ends within one, both ways."""
+    """There is one example for each tile shape. Its channels and its time both end in the middle of a tile."""
     for columns in _COLUMNS:
         channels = _TILE // columns + 1
         yield 2 * draw(2, channels, columns + 3), 2 * draw(channels, 1), draw(channels, 1)

@@ -1,9 +1,9 @@
-"""All that lies between the merged QKV projection and attention: the split, q/k norm, RoPE and the KV-cache write.
+"""The steps between the merged QKV projection and attention: the split, q/k norm, RoPE and the KV-cache write.
 
 Sizes: `heads`, `kv_heads`, `head_dim`, `normed`, `cached`.
 
-qkv is (batch, tokens, all heads * dim). Returns q (batch, tokens, heads, dim), and the keys and values to attend to:
-the cache, written at `cells`, or with no cache the new ones.
+qkv is (batch, tokens, all heads * dim). It returns q, which is (batch, tokens, heads, dim), and the keys and values to
+attend to. Those are the cache after the write at `cells`. With no cache, they are the new keys and values.
 """
 
 import functools
@@ -36,10 +36,10 @@ def _views(qkv: Tensor, heads: Heads) -> list[Tensor]:
 
 
 def _gathering() -> Callable[[Tensor, Heads], list[Tensor]]:
-    """A split into contiguous tensors.
+    """Return a function that splits qkv into contiguous tensors.
 
-    With several tokens the slices are strided, and each fused kernel would copy its own. One gather that puts all q
-    heads before all k and v heads replaces those three copies.
+    With several tokens the slices are strided, so each fused kernel would copy its input. One gather replaces those
+    three copies. It puts all q heads first, then all k heads, then all v heads.
     """
     orders: dict[int, Tensor] = {}
 
@@ -118,7 +118,7 @@ def plan(qkv: Tensor, heads: Heads, rotation: Pair | None, cache: Pair | None, c
 
 
 def head_examples(c: Call, draw: Draw, batch: int, tokens: int) -> Iterator[tuple[Tensor, Heads, Pair | None]]:
-    """A projection and its heads, with RoPE and without."""
+    """Yield a projection and its heads, first with RoPE and then without."""
     gains = torch.cat([draw(1, c.head_dim).expand(count, -1) for count in (c.heads, c.kv_heads)]) if c.normed else None
     angles = draw(batch, tokens, 1, c.head_dim // 2).repeat(1, 1, 1, 2)
     for rotation in ((angles.cos(), angles.sin()), None):

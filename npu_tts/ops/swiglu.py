@@ -1,4 +1,4 @@
-"""SwiGLU over a merged projection, gate first. Sizes: `width`, of both halves together."""
+"""SwiGLU over a merged projection whose first half is the gate. Sizes: `width`, of both halves together."""
 
 from collections.abc import Iterator
 from typing import Any

@@ -1,4 +1,4 @@
-"""The device and dtype that a model is built for, and the operator implementations chosen on the way."""
+"""The device and dtype that a model is built for, and the implementation that was chosen for each operator."""
 
 import logging
 import math
@@ -34,13 +34,13 @@ class Target:
     choices: list[Choice] = field(default_factory=list)
     triton: Triton | StandIn | str = "Triton is switched off"  # what runs our kernels, or why nothing does
     int8: bool = False  # for the weights that a frame reads many times
-    nz: bool | None = None  # Ascend's tiled weight layout; None leaves it to the chip
+    nz: bool | None = None  # Ascend's tiled weight layout; None takes the chip's default
     policy: FastPathPolicy = field(default_factory=FastPathPolicy)
     try_vendor_kernels: bool = False  # give them the trial run that a Triton kernel gets when there is no self-check
     _faults: dict[str, str | None] = field(default_factory=dict, repr=False)
 
     def choose(self, operator: Operator, site: str, dtype: torch.dtype | None = None, **sizes: int) -> Kernel:
-        """The best implementation of `operator` whose contract holds here. The choice is noted in `choices`."""
+        """Return the best implementation of `operator` whose contract holds here, and note it in `choices`."""
         if not self.fused:
             self.note(operator.name, site, "reference", "fused operators are switched off")
             return operator.reference
@@ -62,11 +62,11 @@ class Target:
         return operator.reference
 
     def chooser(self, site: str) -> Callable[..., Kernel]:
-        """`choose` for the operators of one site. `detail` tells two uses of an operator apart."""
+        """Return `choose` for the operators of one site. `detail` distinguishes two uses of one operator."""
         return lambda operator, dtype=None, detail="", **sizes: self.choose(operator, site + detail, dtype, **sizes)
 
     def runnable(self, operator: Operator, implementation: Implementation, call: Call) -> Kernel | str:
-        """The implementation as a function, or why it may not be used."""
+        """Return the implementation as a function, or the reason why it may not be used."""
         if barred := self.policy.against_implementation(operator, implementation):
             return barred
         kernel, untried = implementation.kernel, self.try_vendor_kernels
@@ -100,17 +100,18 @@ class Target:
             self.choices.append(choice)
 
     def put(self, tensor: Tensor) -> Tensor:
-        """A host tensor on the device; if it holds floats, in the model's dtype.
+        """Copy a host tensor to the device. Floats are converted to the model's dtype.
 
-        The CPU gets a copy too. A view of a mapped file would keep its neighbours in memory, beside their copies.
+        It is copied on the CPU too, because a view of a mapped file would keep the neighbouring tensors in memory.
         """
         dtype = self.dtype if tensor.is_floating_point() else tensor.dtype
         return tensor.to(dtype, copy=self.device.type == "cpu").contiguous().to(self.device)
 
     def reserve(self, size: int) -> None:
-        """Have the device's allocator take one block for the next `size` bytes of weights.
+        """Make the device's allocator take one block for the next `size` bytes of weights.
 
-        Left to itself it takes 20 MiB at a time, and matrices of 8 MiB with Ascend's padding waste a fifth of each.
+        By default it takes 20 MiB at a time. Matrices of 8 MiB, with Ascend's padding, would waste a fifth of each
+        block.
         """
         if self.device.type != "cpu":
             torch.empty(size + (1 << 20), dtype=torch.uint8, device=self.device)

@@ -1,11 +1,12 @@
-"""All that comes before the matmul of a streamed convolution, channels last. Sizes: `channels`, `width`.
+"""The steps before the matmul of a streamed convolution, with channels last. Sizes: `channels`, `width`.
 
-x (batch, steps, channels) is multiplied by `mask` (batch, steps) and put behind `past` (batch, span, channels), the
-steps before it. The last `span` steps of that window go to `kept`, for the next call. The rows of `mask`, `past` and
-`kept` may have gaps between them.
+x (batch, steps, channels) is multiplied by `mask` (batch, steps). The window is `past` (batch, span, channels) followed
+by that product. The last `span` steps of the window are stored in `kept` for the next call. The rows of `mask`, `past`
+and `kept` may be strided.
 
-Returns the columns (batch, steps, taps, width): for each step its taps of the window, the oldest first, through a leaky
-ReLU. If there is a `lag` it also returns the window that many steps late, which is what a residual branch is added to.
+It returns the columns (batch, steps, taps, width). For each step they hold the values of the window that the kernel's
+taps read, oldest first, after a leaky ReLU. With a `lag`, it also returns the input delayed by that many steps, to
+which a residual branch is added.
 """
 
 from collections.abc import Iterator
@@ -23,7 +24,7 @@ _TILE = 2048
 class Taps(NamedTuple):
     kernel: int
     dilation: int
-    width: int  # the first channels, which the convolution reads. The others are only carried along
+    width: int  # the first channels, which the convolution reads. The others are only delayed
     slope: float = 1.0  # of the leaky ReLU; 1 is none
     lag: int | None = None  # at most the span
 
@@ -56,7 +57,7 @@ def plan(x: Tensor, mask: Tensor, past: Tensor, kept: Tensor, taps: Taps) -> Lau
 
 
 def examples(c: Call, draw: Draw) -> Iterator[tuple[Any, ...]]:
-    """A chunk that is shorter than its past, then one that ends within its second tile."""
+    """The first chunk is shorter than its past. The second ends in the middle of its second tile."""
     longer = _TILE // tile(c.channels) + 3
     for steps, taps in ((3, Taps(3, 4, c.width, 0.125, 5)), (longer, Taps(2, 1, c.width))):
         span = (taps.kernel - 1) * taps.dilation

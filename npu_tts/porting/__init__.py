@@ -1,8 +1,9 @@
-"""Speeding up a model that npu-tts does not know.
+"""Speeds up a model that npu-tts does not know.
 
-`optimizer` walks the model. Each operator has a file with its `swap`, which stands in for one method of one object, or
-through `rebinding` for a function that the method calls. A swap runs the model's own code on samples (`probe`), and
-only if that matches does it take the operator's implementation for the device (`implementations`).
+`optimizer` visits each module of the model. Each operator has a file with a subclass of `swap.Swap`. A swap replaces
+one method of one object or, through `rebinding`, a function that the method calls. It first runs the model's own code
+on sample input (`probe`). If that matches the operator, it uses the best implementation for the device
+(`implementations`).
 """
 
 from npu_tts.porting.optimizer import optimize, restore

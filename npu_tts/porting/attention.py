@@ -1,7 +1,8 @@
-"""Attention of one query per row, the decode step, where a model calls PyTorch's SDPA or transformers' wrapper of it.
+"""Swaps attention with one query per row, which is the decode step. The model must call PyTorch's or transformers'
+SDPA.
 
-Keys and values are read where they lie, with no copy for grouped heads. Several queries are left to SDPA, which is one
-fused kernel on 910B and A3 already.
+Keys and values are read in place, and are not copied for grouped heads. Calls with several queries still go to SDPA,
+which is already one fused kernel on most chips.
 """
 
 from collections.abc import Hashable, Mapping
@@ -13,14 +14,14 @@ from torch import Tensor, nn
 
 from npu_tts import ops
 from npu_tts.ops.contract import REDUCED, Kernel
-from npu_tts.porting import implementations
-from npu_tts.porting.probe import SHORT, Probe, agree, on_host, twin
+from npu_tts.porting.implementations import choose, hardware
+from npu_tts.porting.probe import SHORT, Probe, agree, bare_copy, on_host
 from npu_tts.porting.rebinding import InnerSwap, Overlay, constant
 from npu_tts.porting.swap import Declined, NothingToGain, require_inference, require_no_capture, settings
 
 SDPA = "scaled_dot_product_attention"
 _CALLS = ("_scaled_dot_product_flash_attention_for_cpu", "where", "logical_not", "bmm", "_safe_softmax")
-# The most rows and keys that Huawei documents. They change from call to call, so the operator's contract has neither.
+# The most rows and keys that Huawei documents. They vary by call, so they are not in the operator's contract.
 _LIMITS = dict.fromkeys(REDUCED, (256, 65536))
 _USUAL_LIMITS = (65536, 262144)
 
@@ -36,7 +37,7 @@ class Step(NamedTuple):
 
 
 def _grouped(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
-    """A group's heads pass as the queries of one head."""
+    """The heads of a group are passed as the queries of one head."""
     batch, groups, length, dim = k.shape
     queries = q.reshape(batch, groups, -1, dim)
     if mask is not None:
@@ -45,7 +46,7 @@ def _grouped(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float 
 
 
 def _by_operator(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
-    """The operator wants positions before heads. With each KV head as a row of its own, that is only a view."""
+    """The operator needs positions before heads. If each KV head becomes a batch row, that takes only a view."""
     batch, groups, length, dim = k.shape
     rows = batch * groups
     if scale is not None and abs(scale * dim**0.5 - 1) > 1e-7:
@@ -63,7 +64,7 @@ class _Attention(InnerSwap):
         raise NotImplementedError
 
     def sampled(self, probe: Probe, step: Step) -> Any:
-        """The model's own result."""
+        """Run the model's own code on a sample, and return its result."""
         raise NotImplementedError
 
     def wrapped(self, result: Tensor) -> Any:
@@ -111,7 +112,7 @@ class _Attention(InnerSwap):
             raise Declined("its scale is not a number")
         self.confirm(heads, groups, dim, None if mask is None else mask.dtype, options)
         kernel = self._kernel(q, heads // groups, mask)
-        most_rows, most_keys = _LIMITS.get(implementations.hardware(q.device), _USUAL_LIMITS)
+        most_rows, most_keys = _LIMITS.get(hardware(q.device), _USUAL_LIMITS)
 
         def run(*args: Any, **kwargs: Any) -> Any:
             q, k, v, mask, _ = self.step(*args, **kwargs)
@@ -124,15 +125,15 @@ class _Attention(InnerSwap):
         return run
 
     def _kernel(self, q: Tensor, group: int, mask: Tensor | None) -> Kernel | None:
-        """None for SDPA. That beats the operator's reference, except on 310P, where it is not fused."""
+        """Return None to use SDPA. It is faster than the operator's reference, except where it is not fused."""
         reason = ""
         if q.device.type == "npu" and mask is not None and mask.dtype != torch.bool:
             reason = "Ascend's attention takes no float mask"
         elif q.device.type == "npu":
             require_no_capture(q.device)
             sizes = {"tokens": 1, "heads": group, "kv_heads": 1, "head_dim": q.shape[3], "paged": False}
-            chosen = implementations.choose(ops.ATTENTION, q.device, q.dtype, **sizes)
-            if chosen.implementation != "reference" or implementations.hardware(q.device) in REDUCED:
+            chosen = choose(ops.ATTENTION, q.device, q.dtype, **sizes)
+            if chosen.implementation != "reference" or hardware(q.device) in REDUCED:
                 return self.choose(ops.ATTENTION, q.device, q.dtype, **sizes).kernel
             reason = chosen.reason
         self.note("SDPA on grouped heads", q.device, q.dtype, reason)
@@ -140,7 +141,7 @@ class _Attention(InnerSwap):
 
 
 class SdpaSwap(_Attention):
-    """The symbol is the function, or one of the modules on the way to it."""
+    """Replaces a global that is PyTorch's SDPA, or a module through which the code reaches it."""
 
     scale = "scale"
 
@@ -190,7 +191,7 @@ class _Registry(Overlay):
 
 
 class InterfaceSwap(_Attention):
-    """The symbol is transformers' table of attention functions."""
+    """Replaces the global that holds transformers' table of attention functions."""
 
     scale = "scaling"
 
@@ -217,7 +218,7 @@ class InterfaceSwap(_Attention):
     def sampled(self, probe: Probe, step: Step) -> Any:
         if step.options.get("dropout"):
             raise Declined("it has dropout")
-        return probe.run(self.original["sdpa"], twin(self.owner), *step[:4], **step.options)
+        return probe.run(self.original["sdpa"], bare_copy(self.owner), *step[:4], **step.options)
 
     def wrapped(self, result: Tensor) -> Any:
         return result.transpose(1, 2), None

@@ -1,4 +1,4 @@
-"""One run of a model on its user's example, in which each swap is compared with the code that it replaces."""
+"""Runs a model once on the user's example, and compares each swap with the code that it replaces."""
 
 import copy
 import random
@@ -16,11 +16,11 @@ from npu_tts.porting.swap import Swap
 
 
 def audit(model: nn.Module, example: Any, swaps: Sequence[Swap]) -> None:
-    """Sets `failed_audit` on each swap that differs. The model goes on with its own results, so no error spreads."""
+    """Set `failed_audit` on each swap that differs. The model continues with its own results, so no error spreads."""
     for swap in swaps:
         swap.audited = True
     try:
-        with _undisturbed(model), torch.no_grad():
+        with _state_restored(model), torch.no_grad():
             given = tree_map(lambda x: x.clone() if isinstance(x, Tensor) else copy.deepcopy(x), example)
             if isinstance(given, Mapping):
                 model(**given)
@@ -37,8 +37,8 @@ def audit(model: nn.Module, example: Any, swaps: Sequence[Swap]) -> None:
 
 
 @contextmanager
-def _undisturbed(model: nn.Module) -> Iterator[None]:
-    """Puts back the global generators, and each module's attributes and buffers."""
+def _state_restored(model: nn.Module) -> Iterator[None]:
+    """Afterwards, restore the global random generators and each module's attributes and buffers."""
     with ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())

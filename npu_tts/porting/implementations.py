@@ -1,4 +1,4 @@
-"""The implementation of an operator for wherever a tensor happens to be."""
+"""Chooses the implementation of an operator for the device that a tensor is on."""
 
 import functools
 from typing import NamedTuple
@@ -33,7 +33,7 @@ def capturing(device: torch.device) -> bool:
 
 
 def choose(operator: Operator, device: torch.device, dtype: torch.dtype, **sizes: int) -> Chosen:
-    """Unlike `open_target`, this leaves the current device and torch-npu's process-wide flags alone."""
+    """Unlike `open_target`, this changes neither the current device nor torch-npu's process-wide flags."""
     key = (operator.name, device, dtype, *sizes.items())
     if key not in _chosen:
         chip = hardware(device)
@@ -49,7 +49,7 @@ def choose(operator: Operator, device: torch.device, dtype: torch.dtype, **sizes
 
 
 def _on(device: torch.device, function: Kernel) -> Kernel:
-    """Triton launches on the current device, wherever its tensors are."""
+    """Make `device` current during the call. Triton launches on the current device, wherever the tensors are."""
     if device.type == "cpu":
         return function
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 from npu_tts.ops.contract import FLOATS, Kernel
-from npu_tts.porting.probe import SHORT, Probe, on_host, require_no_stores, tensors_of, twin
+from npu_tts.porting.probe import SHORT, Probe, bare_copy, on_host, require_no_stores, tensors_of
 from npu_tts.porting.swap import DEVICES, Declined, Swap, declined, replaced, require_inference, settings
 
 
@@ -19,8 +19,8 @@ class Unrelated(Declined):
     """The module does not even resemble the operator, so the report leaves it out."""
 
 
-def require_unwatched(module: nn.Module) -> None:
-    """For a submodule that the fast path does not call."""
+def require_no_hooks(module: nn.Module) -> None:
+    """Decline if a submodule that the fast path does not call has a hook."""
     if module._forward_hooks or module._forward_pre_hooks or replaced(module, "forward"):
         raise Declined(f"its {type(module).__name__} has a hook, which would not be called")
     if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
@@ -28,7 +28,7 @@ def require_unwatched(module: nn.Module) -> None:
 
 
 def vectors(module: nn.Module, most: int) -> dict[str, Tensor]:
-    """The tensors of a module that has nothing but a few of one length."""
+    """Return the module's tensors. Decline unless it has only up to `most` float vectors of one length."""
     tensors = tensors_of(module)
     if any(tensors_of(inner) for inner in module.modules() if inner is not module):
         raise Declined("it has layers of its own")
@@ -40,17 +40,17 @@ def vectors(module: nn.Module, most: int) -> dict[str, Tensor]:
 
 
 class LayerSwap(Swap):
-    allowed: ClassVar[tuple[str, ...]]  # what it may call beside plain arithmetic
-    # A module that does not match is reported if it calls one of `hallmarks`, or has such a name.
-    hallmarks: ClassVar[tuple[str, ...]]
+    allowed: ClassVar[tuple[str, ...]]  # the ATen operators that it may call, besides plain arithmetic
+    # A module that does not match is reported if it calls one of `typical_calls`, or its name matches `names`.
+    typical_calls: ClassVar[tuple[str, ...]]
     names: ClassVar[str]
 
     def inputs(self) -> list[tuple[int, ...]]:
-        """Shapes to try, when no call has been seen."""
+        """The input shapes to try before any real call has been seen."""
         raise NotImplementedError
 
     def match(self, probe: Probe, module: nn.Module, shape: tuple[int, ...], dtype: torch.dtype) -> Any:
-        """The formula that the twin `module` follows on input of this rank, width and dtype."""
+        """Return the formula that the copy `module` computes for input of this rank, width and dtype."""
         raise NotImplementedError
 
     def fast(self, formula: Any, shape: tuple[int, ...], device: torch.device, dtype: torch.dtype) -> Kernel:
@@ -64,13 +64,13 @@ class LayerSwap(Swap):
         return list(self.owner.modules())[1:] if self.owner._modules else []
 
     def recognise(self) -> str:
-        """In float32, where samples tell the most, and in eval mode."""
+        """The module is tried in eval mode and in float32, where samples show the smallest differences."""
         probe = Probe(*self.allowed)
         try:
             return self._recognise(probe)
         except Exception as error:
             named = re.search(self.names, type(self.owner).__name__, re.IGNORECASE)
-            raise declined(error) if named or set(probe.calls) & set(self.hallmarks) else Unrelated() from None
+            raise declined(error) if named or set(probe.calls) & set(self.typical_calls) else Unrelated() from None
 
     def _recognise(self, probe: Probe) -> str:
         *others, last = self.inputs()
@@ -85,14 +85,14 @@ class LayerSwap(Swap):
         for module in (self.owner, *self.bypassed()):
             require_no_stores(type(module).forward)
         with on_host():
-            double = twin(self.owner)
+            copied_module = bare_copy(self.owner)
             if wide:
-                nn.Module.train(double, False)
-                nn.Module.float(double)
-            return self.match(probe, double, shape, dtype)
+                nn.Module.train(copied_module, False)
+                nn.Module.float(copied_module)
+            return self.match(probe, copied_module, shape, dtype)
 
     def attach(self) -> None:
-        """The implementation is chosen now where the weights tell the device, so that the report can name it."""
+        """If the weights show the device, choose the implementation now, so that the report can name it."""
         super().attach()
         weight = next(self.owner.parameters(), None)
         if weight is not None and weight.device.type in DEVICES and weight.dtype in FLOATS:
@@ -102,15 +102,14 @@ class LayerSwap(Swap):
                 self.fast(formula, shape, weight.device, weight.dtype)
 
     def kind_of_call(self, *args: Any, **kwargs: Any) -> Hashable:
-        if len(args) + len(kwargs) != 1 or not isinstance(
-            x := args[0] if args else next(iter(kwargs.values())), Tensor
-        ):
+        x, *others = (*args, *kwargs.values()) or (None,)
+        if others or not isinstance(x, Tensor):
             raise Declined("it is given more than its input")
         owner, inner = self.owner, self.bypassed()
         tensors = [tensor for module in (owner, *inner) for tensor in tensors_of(module).values()]
         require_inference(x, tensors)
         for module in inner:
-            require_unwatched(module)
+            require_no_hooks(module)
         layout = [(tensor.dtype, tensor.shape) for tensor in tensors] + [(type(m), settings(m)) for m in inner]
         return x.device, x.dtype, x.dim(), self.width(x), type(owner).forward, settings(owner), *kwargs, *layout
 

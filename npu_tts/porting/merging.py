@@ -1,6 +1,6 @@
-"""Two parameters as one tensor, at no cost in memory: each becomes a view of its half.
+"""Merges two parameters into one tensor without using more memory. Each parameter becomes a view of its half.
 
-Nothing else holds the whole, so a move or a cast frees it. The halves are joined again at the next call.
+Nothing else refers to the merged tensor, so a move or a cast frees it. The next call merges the halves again.
 """
 
 from typing import Any

@@ -19,7 +19,7 @@ from npu_tts.porting.rope import RopeFunctionSwap, RopeMethodSwap, rotated_count
 from npu_tts.porting.snake import SnakeSwap
 from npu_tts.porting.swap import Swap, declined
 from npu_tts.porting.swiglu import SwigluSwap, tied_weights
-from npu_tts.porting.weight_norm import Folder
+from npu_tts.porting.weight_norm import WeightNormFinder
 
 
 def optimize(module: nn.Module, example: Any = None) -> Report:
@@ -29,10 +29,10 @@ def optimize(module: nn.Module, example: Any = None) -> Report:
     once, and a swap that differs there from the code that it replaces is taken back.
     """
     _require_module(module)
-    report, folder, tied = Report(), Folder(module), tied_weights(module)
+    report, weight_norms, tied = Report(), WeightNormFinder(module), tied_weights(module)
     try:
         for path, inner in module.named_modules():
-            _visit(path, inner, chain(folder.swaps(inner), _layers(inner, tied), _inside(path, inner)), report)
+            _visit(path, inner, chain(weight_norms.swaps(inner), _layers(inner, tied), _inside(path, inner)), report)
         if example is not None:
             audit(module, example, [change.swap for change in report.changed])
     except BaseException:
@@ -46,7 +46,7 @@ def optimize(module: nn.Module, example: Any = None) -> Report:
 
 
 def restore(module: nn.Module) -> None:
-    """Take back every swap in `module`. For a copy of an optimized model, which no report covers."""
+    """Undo every swap in `module`. Use this for a copy of an optimized model, which has no report."""
     _require_module(module)
     for inner in module.modules():
         for swap in _attached(inner):
@@ -105,7 +105,7 @@ def _layers(module: nn.Module, tied: set[int]) -> Iterator[Swap]:
 
 
 def _inside(path: str, module: nn.Module) -> Iterator[Swap | Skip]:
-    """What its methods call. Names choose what is probed and what is reported, and never confirm a match."""
+    """Find candidates among the functions that the methods call. A name selects a candidate, and never confirms it."""
     for name, function in rebinding.methods(module):
         if rotated_count(function):
             yield RopeMethodSwap(module, name)
@@ -119,7 +119,5 @@ def _inside(path: str, module: nn.Module) -> Iterator[Swap | Skip]:
                     yield RopeFunctionSwap(module, name, symbol)
                 elif "rotate_half" in symbol or re.search("rotary|rope", symbol.partition("apply")[2]):
                     yield Skip(path, "rope", f"{symbol} is not a function of (q, k, cos, sin) or (x, cos, sin)")
-        if "softmax" in function.__code__.co_names and re.search(
-            "attention|attn", type(module).__name__, re.IGNORECASE
-        ):
-            yield Skip(path, "attention", f"it spells attention out; call F.{SDPA} there")
+        if "softmax" in function.__code__.co_names and re.search("attention|attn", type(module).__name__.lower()):
+            yield Skip(path, "attention", f"it computes attention with its own softmax; call F.{SDPA} there")

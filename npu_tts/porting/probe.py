@@ -1,7 +1,8 @@
-"""Runs a model's own code on samples, on the host, without touching the model.
+"""Runs a model's own code on sample input, on the host and without changing the model.
 
-Samples alone cannot rule out a clamp that lies beyond them. So the code may also call only smooth arithmetic, which
-agrees everywhere if it agrees on random input, and must call the same for a very long input as for a short one.
+Samples cannot rule out a clamp at a value that is larger than they are. So the code may call only smooth arithmetic:
+two such formulas that agree on random input agree everywhere. It must also make the same calls for a very long input as
+for a short one.
 """
 
 import copy
@@ -56,7 +57,7 @@ class Probe(TorchDispatchMode):
         return (scale * torch.randn(shape, generator=self._generator, dtype=torch.float32, device="cpu")).to(dtype)
 
     def run(self, function: Kernel, *args: Any, **kwargs: Any) -> Any:
-        """Call the model's code. It may change neither its arguments nor the twin that it belongs to."""
+        """Call the model's code. Decline if it changes its arguments or the module that it belongs to."""
         watched = args, kwargs, getattr(function, "__self__", None)
         before = _state(watched)
         try:
@@ -73,11 +74,11 @@ class Probe(TorchDispatchMode):
             raise Declined(f"it also calls {', '.join(others)}, which could matter beyond the samples")
 
     def require_any_length(self, run_on_meta: Callable[[int], Any]) -> None:
-        """`run_on_meta` calls `run` on tensors of a given length that have no values."""
+        """Decline if the calls depend on the length. `run_on_meta` calls `run` on meta tensors of a given length."""
         traces = []
         for length in (1, SHORT, LONG):
             self.calls, self.constants = [], set()
-            with suppress(Declined):  # where it fails tells as much
+            with suppress(Declined):  # the calls before a failure are compared too
                 run_on_meta(length)
             traces.append(([name for name in self.calls if name not in _COPIES], self.constants))
         if traces.count(traces[0]) != len(traces):
@@ -86,7 +87,7 @@ class Probe(TorchDispatchMode):
 
 @contextmanager
 def on_host() -> Iterator[None]:
-    """The same modes for every probe, whatever the caller is in."""
+    """Set the same autograd, autocast and device modes for every probe, whatever the caller has set."""
     with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False), torch.device("cpu"):
         yield
 
@@ -120,33 +121,35 @@ def _close(got: Any, want: Tensor) -> bool:
 
 
 def scales(*dtypes: torch.dtype) -> Sequence[float]:
-    """From where only an epsilon counts to where any cap would show, as far as the dtypes reach."""
+    """Sizes of sample input, from so small that the epsilon dominates to so large that a cap would show."""
     return (1.0, 1e-3, 30.0) if torch.float16 in dtypes else (1.0, 1e-3, 1e-6, 1e4)
 
 
 def tensors_of(module: nn.Module) -> dict[str, Tensor]:
-    """Its own parameters and buffers."""
+    """The module's own parameters and buffers, without those of its children."""
     return {name: value for name, value in (module._parameters | module._buffers).items() if value is not None}
 
 
-def twin(module: nn.Module, tensors: Mapping[str, Tensor] | None = None) -> Any:
-    """A copy with no hooks, no swaps and these `tensors`. Every other tensor is on the meta device, and so useless."""
+def bare_copy(module: nn.Module, tensors: Mapping[str, Tensor] | None = None) -> Any:
+    """Copy a module without its hooks and swaps. The copy gets these `tensors`, and all others are meta tensors."""
 
     def copied(value: Any) -> Any:
         if isinstance(value, Tensor):
             return torch.empty(value.shape, dtype=value.dtype, device="meta")
         return copy.copy(value) if _is_record(value) or isinstance(value, list | dict | set) else value
 
-    double = object.__new__(type(module))
-    nn.Module.__init__(double)
+    copied_module = object.__new__(type(module))
+    nn.Module.__init__(copied_module)
     for name, value in vars(module).items():
         if name not in _MODULE_INTERNALS and not isinstance(value, Attached):
             mine = inspect.ismethod(value) and value.__self__ is module
-            vars(double)[name] = value.__func__.__get__(double) if mine else copied(value)
+            vars(copied_module)[name] = value.__func__.__get__(copied_module) if mine else copied(value)
     for name, value in (module._parameters | module._buffers).items():
-        double._buffers[name] = tensors[name] if tensors and name in tensors else copied(value)
-    double._modules.update({name: None if child is None else twin(child) for name, child in module._modules.items()})
-    return double
+        copied_module._buffers[name] = tensors[name] if tensors and name in tensors else copied(value)
+    copied_module._modules.update(
+        {name: None if child is None else bare_copy(child) for name, child in module._modules.items()}
+    )
+    return copied_module
 
 
 def _is_record(value: Any) -> bool:
@@ -154,7 +157,7 @@ def _is_record(value: Any) -> bool:
 
 
 def _state(value: Any, depth: int = 4) -> Any:
-    """Something that changes if `value` does."""
+    """Return a value that changes if `value` is changed."""
     if type(value) in SCALARS:
         return repr(value)
     if isinstance(value, Tensor):
@@ -170,7 +173,7 @@ def _state(value: Any, depth: int = 4) -> Any:
 
 
 def require_no_stores(function: Any) -> None:
-    """A twin cannot shield a class's attributes or a global, so code that may set one is not run at all."""
+    """Decline code that may set an attribute or a global. A copy of the module cannot protect those."""
     code = getattr(inspect.unwrap(function), "__code__", None)
     if code and any(step.opname in ("STORE_ATTR", "STORE_GLOBAL") for step in dis.get_instructions(code)):
         raise Declined("it keeps state")

@@ -1,7 +1,7 @@
 """Swaps for functions that a method calls, such as RoPE and attention in the middle of a layer's `forward`.
 
-One instance gets a copy of the method that sees other values for a few global names. All else in it, such as the KV
-cache, the masks and the norms of q and k, stays the model's own code.
+One instance gets a copy of the method in which a few global names have other values. The rest of the method, such as
+the KV cache, the masks and the norms of q and k, is still the model's own code.
 """
 
 import dis
@@ -18,7 +18,7 @@ from npu_tts.porting.swap import SCALARS, Attached, Declined, Swap, replaced
 
 
 class _Scope(dict[str, Any]):
-    """A few names, over a module's live globals."""
+    """The live globals of a Python module, with a few names replaced."""
 
     def __init__(self, names: dict[str, Any], behind: dict[str, Any]) -> None:
         super().__init__({name: value for name, value in behind.items() if name.startswith("__")} | names)
@@ -46,7 +46,7 @@ def _holds(cell: CellType, value: Any) -> bool:
 
 
 def _rebound(function: Any, names: dict[str, Any]) -> FunctionType:
-    """A decorator's wrapper is copied too, around the copy of what it wraps."""
+    """Copy `function` with other values for some globals. The wrapper of a decorator is copied too."""
     if not isinstance(function, FunctionType):
         raise Declined("its method has a decorator that cannot be copied")
     scope, cells = function.__globals__, function.__closure__
@@ -73,7 +73,7 @@ def _names(code: CodeType, instruction: str) -> tuple[str, ...]:
 
 
 def methods(module: nn.Module) -> Iterator[tuple[str, Any]]:
-    """Those that its author wrote, without their decorators."""
+    """Yield the methods that the module's author wrote, without their decorators."""
     kinds = [kind for kind in type(module).__mro__ if not kind.__module__.startswith(("torch.", "builtins"))]
     for name in dict.fromkeys(name for kind in kinds for name in vars(kind) if not name.startswith("__")):
         found = inspect.getattr_static(type(module), name)
@@ -124,7 +124,7 @@ class Rebound(Attached):
 
 
 class InnerSwap(Swap):
-    """Stands behind the global `symbol`, for the method `name` of one module."""
+    """Replaces the global `symbol`, only within the method `name` of one module."""
 
     def __init__(self, owner: Any, name: str, symbol: str) -> None:
         super().__init__(owner, name)
@@ -161,7 +161,7 @@ class InnerSwap(Swap):
 
 
 class Opaque:
-    """A probe's stand-in for an argument that must not matter. Any use of it raises."""
+    """A probe passes this for an argument that must not affect the result. Any use of it raises an error."""
 
     __slots__ = ()
 
@@ -173,5 +173,5 @@ _OPAQUE = Opaque()
 
 
 def constant(value: Any) -> Any:
-    """An argument as a probe passes it, and as a plan is keyed by it."""
+    """The value that a probe passes for an argument. It is also part of the key of a cached fast path."""
     return value if type(value) in SCALARS else _OPAQUE

@@ -17,7 +17,7 @@ class Change:
 
     @property
     def forms(self) -> list[str]:
-        """Each implementation chosen so far, with its hardware and dtype, and why no better one was."""
+        """Each implementation chosen so far, with its hardware and dtype, and why no better one was chosen."""
         return list(self.swap.implementations)
 
     @property
@@ -39,26 +39,20 @@ class Report:
     skipped: list[Skip] = field(default_factory=list)
 
     def undo(self) -> None:
-        """Take back the changes of this report. The weights keep any values that were loaded since."""
+        """Undo the changes of this report. The weights keep any values that were loaded since."""
         for change in reversed(self.changed):
             if not change.swap.off:
                 change.swap.detach()
 
     def __repr__(self) -> str:
-        changed = [
-            (
-                c.operator,
-                c.path,
-                (
-                    c.detail,
-                    *(f"implementation: {f}" for f in c.forms),
-                    *(f"own code: {f}" for f in c.fallbacks),
-                ),
-            )
-            for c in self.changed
-        ]
+        changed = [(change.operator, change.path, _notes(change)) for change in self.changed]
         skipped = [(skip.operator, skip.path, (skip.reason,)) for skip in self.skipped]
         return "\n".join([f"Changed {len(changed)}:", *_table(changed), f"Skipped {len(skipped)}:", *_table(skipped)])
+
+
+def _notes(change: Change) -> tuple[str, ...]:
+    chosen = (f"implementation: {text}" for text in change.forms)
+    return change.detail, *chosen, *(f"own code: {why}" for why in change.fallbacks)
 
 
 def _table(entries: Iterable[tuple[str, str, tuple[str, ...]]]) -> Iterable[str]:

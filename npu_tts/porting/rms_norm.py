@@ -10,7 +10,7 @@ from npu_tts import ops
 from npu_tts.ops.contract import Kernel
 from npu_tts.porting.derived import Derived
 from npu_tts.porting.layer import LayerSwap, rows, vectors
-from npu_tts.porting.probe import SHORT, Probe, agree, scales, twin
+from npu_tts.porting.probe import SHORT, Probe, agree, bare_copy, scales
 from npu_tts.porting.swap import Declined
 
 _RANKS = range(2, 9)  # that npu_rms_norm takes
@@ -31,7 +31,7 @@ class Formula(NamedTuple):
 class RmsNormSwap(LayerSwap):
     operator = "rms_norm"
     allowed = ("mean", "sum", "sqrt", "rsqrt", "linalg_vector_norm", "_fused_rms_norm")
-    hallmarks = ("rsqrt", "sqrt", "linalg_vector_norm")
+    typical_calls = ("rsqrt", "sqrt", "linalg_vector_norm")
     names = r"rms_?norm\w{0,5}$"
 
     def inputs(self) -> list[tuple[int, ...]]:
@@ -50,7 +50,7 @@ class RmsNormSwap(LayerSwap):
             x = probe.draw(*rows(shape, SHORT), dtype=dtype, scale=scale) + scale / 2  # so that centring shows
             drawn = {name: probe.draw(*weight.shape, dtype=weight.dtype) for name, weight in weights.items()}
             gain = next(iter(drawn.values()), torch.ones(1, device="cpu")).flatten().float()
-            samples.append((x.float(), gain, probe.run(twin(module, drawn).forward, x)))
+            samples.append((x.float(), gain, probe.run(bare_copy(module, drawn).forward, x)))
 
         # nn.RMSNorm's default epsilon follows the dtype, and need not show among the constants.
         epsilons = [*sorted(c for c in probe.constants if 0 < c < 1), torch.finfo(torch.float32).eps, 0.0]

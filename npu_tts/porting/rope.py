@@ -10,7 +10,7 @@ from torch import Tensor
 
 from npu_tts import ops
 from npu_tts.ops.contract import FLOATS, Kernel
-from npu_tts.porting.probe import SHORT, Probe, agree, on_host, require_no_stores, scales, twin
+from npu_tts.porting.probe import SHORT, Probe, agree, bare_copy, on_host, require_no_stores, scales
 from npu_tts.porting.rebinding import InnerSwap, constant
 from npu_tts.porting.swap import Declined, Swap, replaced, require_inference, settings
 
@@ -18,7 +18,7 @@ _MISMATCH = "it differs from half-rotation RoPE over whole heads on sample input
 
 
 def rotated_count(function: Any) -> int:
-    """How many tensors come before the tables, by the parameters' names. 0 if it is not worth a probe."""
+    """The number of tensors before cos and sin, judged by the parameters' names. 0 if there are no such names."""
     try:
         names = [name for name in inspect.signature(function).parameters if name != "self"]
     except (TypeError, ValueError):
@@ -37,11 +37,11 @@ class Layout(NamedTuple):
         return self.heads(batch, tokens, 1, dim) if self.rank == 4 else (batch, tokens, dim)[-self.rank :]
 
     def turned(self, x: Tensor) -> Tensor:
-        """To or from the operator's layout."""
+        """Convert to or from the operator's layout."""
         return x.transpose(1, 2) if self.heads_first else x
 
     def fitted(self, heads: Sequence[Tensor], tables: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]] | None:
-        """Views in the operator's layout, if the shapes are of this one."""
+        """Return views in the operator's layout, or None if the shapes do not have this layout."""
         turned = [self.turned(x) for x in heads]
         batch, tokens, _, dim = turned[0].shape
         fits = self.table(batch, tokens, dim), self.table(1, tokens, dim)
@@ -50,16 +50,16 @@ class Layout(NamedTuple):
         return turned, [table.reshape(-1, tokens, 1, dim).expand(batch, -1, -1, -1) for table in tables]
 
 
-def _fresh(heads: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
-    """Copies, since Ascend's kernel overwrites q and k. For one token, a single launch makes both."""
+def _copies(heads: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    """Copy q and k, because Ascend's kernel overwrites them. For one token, a single launch makes both copies."""
     q, k = heads
     if q.shape[:2] == (1, 1) and q.dtype == dtype:
         return list(torch.cat(heads, 2).split_with_sizes([q.shape[2], k.shape[2]], 2))
     return [x.new_empty(x.shape, dtype=dtype).copy_(x) for x in heads]
 
 
-def _most_telling(reasons: list[str]) -> Declined:
-    """Most layouts are not the function's, so that it fails in them says nothing."""
+def _best_reason(reasons: list[str]) -> Declined:
+    """Choose the most useful reason. A function fails in every layout but its own, so such a failure says nothing."""
     return Declined(next((why for why in reasons if why != _MISMATCH and not why.startswith("it fails")), _MISMATCH))
 
 
@@ -70,7 +70,7 @@ class _Rope(Swap):
         raise NotImplementedError
 
     def recognise(self) -> str:
-        """The usual calls are tried. One whose other arguments have no defaults is confirmed only with their values."""
+        """Try the usual calls. A function that needs more arguments is declined."""
         function, reasons = self.function(), []
         require_no_stores(function)
         count, dim = rotated_count(function), getattr(self.owner, "head_dim", 64)
@@ -85,7 +85,7 @@ class _Rope(Swap):
                 reasons.append(str(why))
             else:
                 return "half rotation"
-        raise _most_telling(reasons)
+        raise _best_reason(reasons)
 
     def _layouts(
         self, dtypes: list[torch.dtype], rank: int, dim: int, extra: tuple[Any, ...], named: dict[str, Any]
@@ -99,7 +99,7 @@ class _Rope(Swap):
             except Declined as why:
                 reasons.append(str(why))
         if not found:
-            raise _most_telling(reasons)
+            raise _best_reason(reasons)
         return found
 
     def _confirm(
@@ -169,12 +169,12 @@ def _rotate(
     work: torch.dtype,
     result: torch.dtype,
 ) -> Any:
-    if len(heads) == 1:  # the operator takes two, so one head goes twice
+    if len(heads) == 1:  # the operator needs both q and k, so one head of q is also passed as k
         heads.append(heads[0][:, :, :1])
     if kernel is not ops.ROPE.reference:
-        heads, tables = _fresh(heads, work), [table.to(work).contiguous() for table in tables]
+        heads, tables = _copies(heads, work), [table.to(work).contiguous() for table in tables]
     rotated = [layout.turned(x).to(result) for x in kernel(*heads, *tables)[: len(given)]]
-    # The caller may take a view of what was contiguous.
+    # A contiguous input must give a contiguous result, because the caller may call `view` on it.
     rotated = [new.contiguous() if old.is_contiguous() else new for new, old in zip(rotated, given, strict=True)]
     return tuple(rotated) if len(given) == 2 else rotated[0]
 
@@ -196,7 +196,7 @@ class RopeFunctionSwap(_Rope, InnerSwap):
 
 class RopeMethodSwap(_Rope):
     def function(self, probed: bool = False) -> Kernel:
-        return self.method(twin(self.owner) if probed else self.owner)
+        return self.method(bare_copy(self.owner) if probed else self.owner)
 
     def recognise(self) -> str:
         if replaced(self.owner, self.name):

@@ -10,7 +10,7 @@ from npu_tts import ops
 from npu_tts.ops.contract import Kernel
 from npu_tts.porting.derived import Derived
 from npu_tts.porting.layer import LayerSwap, vectors
-from npu_tts.porting.probe import SHORT, Probe, agree, twin
+from npu_tts.porting.probe import SHORT, Probe, agree, bare_copy
 from npu_tts.porting.swap import Declined
 
 # The input's scale, and the weights' scale and mean. The last two make beta as small as an epsilon, on either scale.
@@ -37,7 +37,7 @@ class Formula(NamedTuple):
 class SnakeSwap(LayerSwap):
     operator = "snake"
     allowed = ("sin", "exp")
-    hallmarks = ("sin",)
+    typical_calls = ("sin",)
     names = "snake"
 
     def width(self, x: Tensor) -> int:
@@ -58,7 +58,7 @@ class SnakeSwap(LayerSwap):
         for scale, spread, mean in _SAMPLES if dtype is torch.float32 else _SAMPLES[:1]:
             x = probe.draw(2, channels, SHORT + (channels == SHORT), dtype=dtype, scale=scale)
             drawn = {name: probe.draw(*w.shape, dtype=dtype, scale=spread) + mean for name, w in weights.items()}
-            samples.append((x, drawn, probe.run(twin(module, drawn).forward, x)))
+            samples.append((x, drawn, probe.run(bare_copy(module, drawn).forward, x)))
 
         epsilons = [*sorted(c for c in probe.constants if 0 < c < 1), 0.0]
         for formula in itertools.starmap(Formula, itertools.product(weights, weights, (False, True), epsilons)):

@@ -1,4 +1,4 @@
-"""What stands in for a method of one object. No class and no global is changed, so no other model is."""
+"""A swap replaces a method of one object. It changes no class and no global, so it affects no other model."""
 
 import functools
 import logging
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from npu_tts.ops.compare import LIMIT_BETWEEN_TWO, distance
 from npu_tts.ops.contract import FLOATS, Kernel, Operator, dtype_name
-from npu_tts.porting import implementations
+from npu_tts.porting.implementations import Chosen, capturing, choose, hardware
 
 logger = logging.getLogger(__name__)
 
@@ -23,25 +23,25 @@ _MAX_PLANS = 32
 
 
 class Declined(Exception):
-    """Why the model's own code must run."""
+    """The model's own code must run. The message says why."""
 
 
 class NothingToGain(Declined):
-    """The model's own code is as good for this call, so nobody is warned."""
+    """The model's own code is just as fast for this call, so no warning is logged."""
 
 
 class NotYet(Declined):
-    """The next such call may do better."""
+    """The call is declined only for now, so the decision is not cached."""
 
 
 class Attached:
-    """An instance attribute that hides a method. It holds its owner weakly, so that `del model` frees the weights."""
+    """An instance attribute that hides a method. It holds a weak reference, so `del model` still frees the weights."""
 
     def __init__(self, owner: Any, name: str) -> None:
         self._owner, self.name = weakref.ref(owner), name
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy belongs to the owner's copy, and confirms its matches anew."""
+        """A copy belongs to the copy of the owner, and confirms its matches again."""
         return type(self), (self.owner, self.name)
 
     @property
@@ -49,7 +49,7 @@ class Attached:
         return self._owner()
 
     def method(self, owner: Any) -> Kernel:
-        """The hidden method, bound to the owner or its twin."""
+        """The hidden method, bound to the owner or to a copy of it."""
         return self._hidden().__get__(owner, type(owner))
 
     def _hidden(self) -> Any:
@@ -69,7 +69,7 @@ class Attached:
 
 
 class Swap(Attached):
-    """Runs a fused operator for each kind of call on which it has matched the model's own code, and that code else."""
+    """Runs a fused operator for each kind of call where it matches the model's own code. Otherwise runs that code."""
 
     operator: ClassVar[str]
 
@@ -81,11 +81,11 @@ class Swap(Attached):
         self._plans: dict[Hashable, Kernel | Declined] = {}
 
     def recognise(self) -> str:
-        """What the model's own code computes, in words, if that is this operator. Changes nothing."""
+        """Describe what the model's own code computes, or decline if it is not this operator. Change nothing."""
         raise NotImplementedError
 
     def kind_of_call(self, *args: Any, **kwargs: Any) -> Hashable:
-        """All that a plan depends on. It runs at every call."""
+        """Return everything that the result of `plan` depends on. This runs at every call."""
         raise NotImplementedError
 
     def plan(self, *args: Any, **kwargs: Any) -> Kernel:
@@ -93,6 +93,7 @@ class Swap(Attached):
         raise NotImplementedError
 
     def own(self, *args: Any, **kwargs: Any) -> Any:
+        """Call the model's own code."""
         if isinstance(function := self._hidden(), FunctionType):  # torch.compile 2.10 cannot follow a binding
             return function(self.owner, *args, **kwargs)
         return self.method(self.owner)(*args, **kwargs)
@@ -134,25 +135,21 @@ class Swap(Attached):
             if not isinstance(why, NothingToGain):
                 _warn_once(f"{self.operator} runs the model's own code for a call: {why}")
 
-    def choose(
-        self, operator: Operator, device: torch.device, dtype: torch.dtype, **sizes: int
-    ) -> implementations.Chosen:
+    def choose(self, operator: Operator, device: torch.device, dtype: torch.dtype, **sizes: int) -> Chosen:
         require_no_capture(device)
-        chosen = implementations.choose(operator, device, dtype, **sizes)
+        chosen = choose(operator, device, dtype, **sizes)
         self.note(chosen.implementation, device, dtype, chosen.reason)
         if chosen.reason and device.type == "npu":
             _warn_once(f"{self.operator} takes the implementation {chosen.implementation!r}: {chosen.reason}")
         return chosen
 
     def note(self, implementation: str, device: torch.device, dtype: torch.dtype, reason: str = "") -> None:
-        text = f"{implementation} on {implementations.hardware(device)} in {dtype_name(dtype)}" + f" ({reason})" * bool(
-            reason
-        )
+        text = f"{implementation} on {hardware(device)} in {dtype_name(dtype)}" + (f" ({reason})" if reason else "")
         if text not in self.implementations:
             self.implementations.append(text)
 
     def refresh(self) -> None:
-        """Forget all that was worked out from the weights."""
+        """Forget everything that was computed from the weights."""
         self._plans.clear()
 
     def detach(self) -> None:
@@ -162,7 +159,7 @@ class Swap(Attached):
 
 
 def declined(error: Exception) -> Declined:
-    """For an error in examining anybody's code. It drops the traceback, which holds the arguments."""
+    """Convert an error from the model's code. The traceback is dropped, because it keeps the arguments alive."""
     if isinstance(error, Declined):
         return type(error)(*error.args)
     cause = str(error).strip().partition("\n")[0][:100]
@@ -170,7 +167,7 @@ def declined(error: Exception) -> Declined:
 
 
 def require_no_capture(device: torch.device) -> None:
-    if implementations.capturing(device):
+    if capturing(device):
         raise NotYet("it cannot be set up during a capture; call the model once before")
 
 
@@ -202,12 +199,12 @@ def require_inference(x: Tensor, others: Iterable[Tensor] = ()) -> None:
 
 
 def settings(module: Any) -> tuple[Any, ...]:
-    """The attributes that may steer a module's code, such as `training` and an epsilon."""
+    """The attributes that may affect a module's code, such as `training` and an epsilon."""
     return tuple([value for value in vars(module).values() if type(value) in SCALARS])
 
 
 def replaced(owner: Any, name: str) -> bool:
-    """Whether someone else has hidden this method. transformers 4 leaves the method itself there."""
+    """Whether other code has replaced this method. transformers 4 stores the method itself there, which is fine."""
     found: Callable[..., Any] | None = vars(owner).get(name)
     if found is None or isinstance(found, Attached):
         return False

@@ -1,4 +1,4 @@
-"""SwiGLU with its projections: a gate and an up layer, one that holds both, or none; then a down layer, or none."""
+"""Swaps SwiGLU. The module may have gate and up layers, one merged layer, or neither. A down layer is optional."""
 
 from collections import Counter
 from collections.abc import Collection, Hashable
@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from npu_tts import ops
 from npu_tts.ops.contract import Kernel
 from npu_tts.porting import merging
-from npu_tts.porting.layer import LayerSwap, require_unwatched, rows
-from npu_tts.porting.probe import SHORT, Probe, agree, scales, tensors_of, twin
+from npu_tts.porting.layer import LayerSwap, require_no_hooks, rows
+from npu_tts.porting.probe import SHORT, Probe, agree, bare_copy, scales, tensors_of
 from npu_tts.porting.swap import Declined, require_inference
 
 
@@ -43,10 +43,12 @@ def tied_weights(model: nn.Module) -> set[int]:
     return {address for address, count in uses.items() if address and count > 1}
 
 
-def _tapped(probe: Probe, module: nn.Module, x: Tensor, scale: float) -> tuple[Any, dict[str, Any], dict[str, Tensor]]:
-    """Run a twin whose projections return samples. Gives its result, and what each of them took and gave."""
-    double, taken, given = twin(module), {}, {}
-    for name, layer in _projections(double).items():
+def _run_on_samples(
+    probe: Probe, module: nn.Module, x: Tensor, scale: float
+) -> tuple[Any, dict[str, Any], dict[str, Tensor]]:
+    """Run a copy whose projections return samples. Return its result, and each projection's input and output."""
+    copied_module, taken, given = bare_copy(module), {}, {}
+    for name, layer in _projections(copied_module).items():
         given[name] = probe.draw(*x.shape[:-1], layer.out_features, dtype=x.dtype, scale=scale, meta=x.is_meta)
 
         def tap(input: Tensor, name: str = name) -> Tensor:
@@ -56,7 +58,7 @@ def _tapped(probe: Probe, module: nn.Module, x: Tensor, scale: float) -> tuple[A
             return given[name].clone()
 
         vars(layer)["forward"] = tap
-    return probe.run(double.forward, x), taken, given
+    return probe.run(copied_module.forward, x), taken, given
 
 
 def _follows(formula: Formula, x: Tensor, got: Any, taken: dict[str, Any], given: dict[str, Tensor]) -> bool:
@@ -72,7 +74,7 @@ def _follows(formula: Formula, x: Tensor, got: Any, taken: dict[str, Any], given
 class SwigluSwap(LayerSwap):
     operator = "swiglu"
     allowed = ("silu", "sigmoid")
-    hallmarks = ()
+    typical_calls = ()
     names = r"glu|mlp$|feed_?forward$|ffn$"
 
     def __init__(self, owner: nn.Module, name: str = "forward", tied: Collection[int] = ()) -> None:
@@ -101,7 +103,7 @@ class SwigluSwap(LayerSwap):
         samples = []
         for scale in scales(dtype):
             x = probe.draw(*rows(shape, SHORT), dtype=dtype, scale=scale)
-            samples.append((x, *_tapped(probe, module, x, scale)))
+            samples.append((x, *_run_on_samples(probe, module, x, scale)))
             order = tuple(samples[0][2])
             splits = [(order, None), (order[:-1], order[-1])] if order else [((), None)]
             formulas = [Formula(names[::step], down) for names, down in splits if len(names) < 3 for step in (1, -1)]
@@ -109,7 +111,7 @@ class SwigluSwap(LayerSwap):
                 raise Declined("it differs from SwiGLU, with the gate first, on sample input")
         probe.require_smooth()
         probe.require_any_length(
-            lambda n: _tapped(probe, module, probe.draw(*rows(shape, n), dtype=dtype, meta=True), 1)
+            lambda n: _run_on_samples(probe, module, probe.draw(*rows(shape, n), dtype=dtype, meta=True), 1)
         )
         if len(formulas[0].entries) == 2:
             layers = self._mergeable(*formulas[0].entries)
@@ -145,11 +147,11 @@ class SwigluSwap(LayerSwap):
             layers = self.owner._modules
             if len(entries) == 2:
                 for name in entries:
-                    require_unwatched(layers[name])
+                    require_no_hooks(layers[name])
                 x = F.linear(x, *self._merged(*entries))
             elif entries:
                 x = layers[entries[0]](x)
-            # A projection that we only call may return another dtype, or be one that is trained.
+            # A projection that we only call may return another dtype, or a tensor that needs gradients.
             x = kernel(x) if x.dtype == dtype and not x.requires_grad else ops.SWIGLU.reference(x)
             return layers[down](x) if down else x
 

@@ -1,4 +1,4 @@
-"""Weight norm, folded: the weight is worked out once, not at every call. `g` and `v` stay, and so do their keys."""
+"""Folds weight norm: the weight is computed once, not at every call. `g` and `v` and their keys stay unchanged."""
 
 from collections.abc import Hashable, Iterator
 from typing import Any
@@ -10,7 +10,7 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 from npu_tts.ops.contract import Kernel
 from npu_tts.porting.derived import Derived
-from npu_tts.porting.probe import Probe, agree, on_host, tensors_of, twin
+from npu_tts.porting.probe import Probe, agree, bare_copy, on_host, tensors_of
 from npu_tts.porting.swap import Declined, Swap, require_inference
 
 
@@ -45,7 +45,7 @@ class _Folded(Swap):
         g, v = self.sources(*args)
         require_inference(v, [g])
         if v.is_inference():
-            raise Declined("its weights were made in inference mode, where a change to them leaves no trace")
+            raise Declined("its weights were made in inference mode, where a change to them cannot be detected")
         return v.device, v.dtype, v.shape, g.shape
 
     def plan(self, *args: Any) -> Kernel:
@@ -87,7 +87,7 @@ class ParametrizationSwap(_Folded):
         return self.owner.original0, self.owner.original1
 
     def compute(self, g: Tensor, v: Tensor) -> tuple[Any, ...]:
-        return (self.method(twin(self.owner, {"original0": g, "original1": v})),)
+        return (self.method(bare_copy(self.owner, {"original0": g, "original1": v})),)
 
     def kind_of_call(self, *args: Any) -> Hashable:
         return super().kind_of_call(), *map(type, self.owner)
@@ -112,8 +112,8 @@ class ScaledSwap(ParametrizationSwap):
         return lambda: self.owner.original1 * scale(*self.sources())
 
 
-class Folder:
-    """Finds weight norms. Their copies may take a quarter of the model's size, or 32 MiB; the smallest go first."""
+class WeightNormFinder:
+    """Finds weight norms. Folded copies may take a quarter of the model's size, or 32 MiB. Small weights come first."""
 
     def __init__(self, model: nn.Module) -> None:
         room = max(sum(p.nbytes for p in model.parameters() if not nn.parameter.is_lazy(p)) // 4, 32 << 20)

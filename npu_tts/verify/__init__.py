@@ -1,6 +1,6 @@
-"""`npu-tts verify`: the fast path against the plain one, on the user's own card and weights.
+"""`npu-tts verify` compares the fast path with the plain path, on the user's own card and weights.
 
-`paths` loads the two and runs the requests of `work` through them. `checks` compares what came out, by the `measures`,
-and `speeches` times both and keeps their audio, which `words` can score. `report` is what is stored, less what
-`privacy` takes out, and `text` shows it.
+`paths` loads the two engines, and `work` makes their requests. `operators` checks each kernel alone. `checks` compares
+the two paths step by step, with the functions of `measures`. `speeches` times both paths and keeps their audio, which
+`words` can score. `report` builds the stored report, `privacy` removes names from it, and `text` prints it.
 """

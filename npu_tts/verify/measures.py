@@ -1,4 +1,4 @@
-"""How far apart two runs are, and how far they may be. docs/verify.md gives the reason for each limit."""
+"""Measures of the difference between two runs, and their limits. docs/verify.md gives the reason for each limit."""
 
 import math
 from collections import defaultdict
@@ -11,13 +11,13 @@ import torch
 from npu_tts.models.probe import Tape
 from npu_tts.ops import Target
 
-# On trained weights each of two right bfloat16 paths is 5 roundings from the truth, which puts them 7 apart.
+# On trained weights, a correct bfloat16 path is about 5 roundings from float32. So two such paths are 7 apart.
 _ROUNDINGS = 20
 _FLOAT32_ON_CPU = 1e-3
 _INT8 = 0.15  # its own error is 0.04 on trained weights, whatever the dtype
 _ONE_STEP, _AUDIO = 5, 2  # times the tolerance
 _PICKS = 0.02  # samplers may break a tie at the edge of top-k differently
-_QUIET = 0.03  # RMS. An error in a pause is weighed against quiet speech, not against the pause
+_QUIET = 0.03  # RMS. An error in a pause is measured relative to this level of quiet speech
 LENGTH_RATIO = 2.0
 
 
@@ -36,7 +36,7 @@ Measures = dict[str, Measure]
 
 @dataclass
 class Outcome:
-    """Of one case of a check."""
+    """The result of one case of a check."""
 
     measures: Measures = field(default_factory=dict)
     error: str | None = None
@@ -49,7 +49,7 @@ class Outcome:
         return "passed" if self.measures else "skipped"
 
     def add(self, measures: Measures, where: str = "") -> None:
-        """Keeps the worst of each name."""
+        """Keep the worst measure of each name."""
         for name, measure in measures.items():
             if name not in self.measures or _badness(measure) > _badness(self.measures[name]):
                 self.measures[name] = measure._replace(where=", ".join(filter(None, (where, measure.where))))
@@ -75,9 +75,9 @@ def tolerance_of(target: Target) -> float:
 
 
 def of_steps(got: Tape, want: Tape, tolerance: float) -> Measures:
-    """Over the choices that both made. A tape runs on past its speech to the end of a chunk, so lengths may differ.
+    """Compare the choices that both runs made. A tape ends with a whole chunk, so the two lengths may differ.
 
-    A model that makes no choice has no such measure. Its latents and its audio judge it.
+    A model that makes no choices gets no measure here. Its latents and its audio are still compared.
     """
     if bool(got) != bool(want):
         raise RuntimeError("Only one of the two paths recorded a step, so there is nothing to compare.")
@@ -97,7 +97,7 @@ def of_steps(got: Tape, want: Tape, tolerance: float) -> Measures:
 
 
 def of_latents(got: np.ndarray | None, want: np.ndarray | None, tolerance: float) -> Measures:
-    """Of the vocoder's input, unless that is codes, which are dictated. A channel of large values hides no other."""
+    """Compare the vocoder's input, unless that is codes. Channels are normalised, so a large one hides no other."""
     if got is None or want is None or want.dtype.kind != "f" or got.shape != want.shape:
         return {}
     gap, power = (np.square(x, dtype=np.float64).reshape(-1, x.shape[-1]).mean(0) for x in (got - want, want))
@@ -105,7 +105,7 @@ def of_latents(got: np.ndarray | None, want: np.ndarray | None, tolerance: float
 
 
 def of_audio(got: np.ndarray, want: np.ndarray, frame_samples: int, tolerance: float) -> Measures:
-    """The worst frame counts, since a click is lost in a mean."""
+    """Compare the audio by its worst frame, because a mean over the whole speech would hide a click."""
     measures = {"samples": Measure(abs(got.size - want.size), 0)}
     if size := min(got.size, want.size):
         power, gap = (
@@ -118,5 +118,5 @@ def of_audio(got: np.ndarray, want: np.ndarray, frame_samples: int, tolerance: f
 
 
 def of_lengths(first: int, second: int) -> Measures:
-    """For two speeches of one text that made their own choices."""
+    """Compare the lengths of two speeches of one text that were sampled independently."""
     return {"length_ratio": Measure(max(first, second) / min(first, second), LENGTH_RATIO)}

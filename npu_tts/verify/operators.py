@@ -1,4 +1,4 @@
-"""Each fast implementation by itself. In half precision, a whole step's rounding hides a small error."""
+"""Checks each fast implementation alone. In half precision, the rounding of a whole step hides a small error."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
@@ -16,7 +16,7 @@ from npu_tts.verify.measures import Measure, Outcome
 
 @dataclass
 class Use:
-    """One implementation at one set of sizes, and the arguments of its first call at each shape."""
+    """One implementation at one set of sizes, with the arguments of its first call at each shape."""
 
     operator: Operator
     call: Call
@@ -29,7 +29,7 @@ class Use:
         self.calls.setdefault(shapes, (first.to("meta") if first.is_floating_point() else first, *rest))
 
     def trials(self, device: torch.device) -> Iterator[Trial]:
-        """A warm-up is on zeros, so each call's first argument is drawn from the values of the first example's."""
+        """A warm-up runs on zeros. So the first argument of each call is replaced by values from an example."""
         yield from try_examples(self.operator, self.kernel, self.call, device)
         generator, example = torch.Generator().manual_seed(0), self.operator.calls(self.call)[0][0]
         for first, *rest in self.calls.values():
@@ -43,7 +43,7 @@ class Use:
 
 
 class Recorder(FastPathPolicy):
-    """Notes the implementations that an engine takes, and how its warm-ups call them."""
+    """Records which implementations an engine uses, and how its warm-ups call them."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -57,7 +57,7 @@ class Recorder(FastPathPolicy):
 
         def noted(*args: Any) -> Any:
             result = kernel(*args)
-            # Two right samplers may break a tie differently. The measure `picks` judges them at the model's shapes.
+            # Two correct samplers may break a tie differently, so the measure `picks` checks those instead.
             if self._warming and getattr(result, "dtype", None) != torch.long:
                 use.note(args)
             return result
@@ -73,7 +73,7 @@ class Recorder(FastPathPolicy):
 
     @torch.inference_mode()
     def judge(self, path: str, device: torch.device) -> Outcome:
-        """It writes to the engine's caches, so no request may be running."""
+        """Try one implementation. This writes to the engine's caches, so no request may be running."""
         outcome = Outcome()
         for use in self.uses[path].values():
             for trial in use.trials(device):

@@ -1,4 +1,4 @@
-"""The two engines, and runs through them that keep each request's choices."""
+"""Loads the fast and the plain engine, and runs requests through them while recording each choice."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ class Run:
 
 
 class Recorded:
-    """A model with a probe on it. `options` are those of `load`."""
+    """A loaded model whose choices are recorded. `options` are the keywords of `load`."""
 
     def __init__(self, folder: Path, **options: Any) -> None:
         self._probe = Probe()
@@ -36,7 +36,7 @@ class Recorded:
         self.engine = self.synthesizer.engine
 
     def together(self, requests: Sequence[Request], script: Tape | None = None) -> list[Run]:
-        """All are queued before the first step. They go straight to the engine, so that no text is split."""
+        """Queue all requests before the first step. They go directly to the engine, so no text is split."""
         prompts = [prepare(self.synthesizer.frontend, request) for request in requests]
         jobs = []
         try:
@@ -61,10 +61,10 @@ class Recorded:
         return Run(request, audio, next(iter(tapes.values()), []))
 
     def following(self, run: Run) -> Run:
-        """The same request, whole and alone, with the choices of `run` dictated."""
+        """Run the same request alone and not streamed, and force it to make the choices of `run`."""
         return self.together([run.request], run.tape)[0]
 
 
 def plain_beside(folder: Path, **options: Any) -> Recorded:
-    """Eager PyTorch, a request at a time, so that a fault of one batch size cannot be in both paths."""
+    """Load the model in eager PyTorch with a batch of one, so that a fault at one batch size is not in both paths."""
     return Recorded(folder, **options | _PLAIN)

@@ -1,6 +1,6 @@
-"""Keeps names and paths out of a report.
+"""Removes names and paths from a report.
 
-No key of a report is meant to hold one. They get in through text that others wrote, such as a compiler's error.
+No key of a report is meant to hold one. They can appear in text from other programs, such as a compiler's error.
 """
 
 import getpass
@@ -12,13 +12,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-# Other values are searched only if they hold a slash: a user who is called "npu" must not change "device".
+# Other values are searched only if they hold a slash. Otherwise a user named "npu" would change the value of "device".
 _FREE_TEXT = {"error", "note", "reason", "fallbacks", "triton", "system", "processor", "environment"}
-OPENAI_WHISPER = re.compile(r"openai/whisper-(tiny|base|small|medium|large(-v\d)?(-turbo)?)")  # no path, so it stays
+OPENAI_WHISPER = re.compile(r"openai/whisper-(tiny|base|small|medium|large(-v\d)?(-turbo)?)")  # not a path
 _BREAKS = r"""\s'"`<>()\[\],;"""
 _REST = f"[^{_BREAKS}]*"
 _PATTERNS = (
-    (r"""'[^'\n/]*/[^'\n]*'|"[^"\n/]*/[^"\n]*\"""", "<path>"),  # in quotes, one may hold spaces
+    (r"""'[^'\n/]*/[^'\n]*'|"[^"\n/]*/[^"\n]*\"""", "<path>"),  # a quoted path may hold spaces
     (rf"(?<![^{_BREAKS}])[^{_BREAKS}/]*/{_REST}", "<path>"),
     (r"\b\d{1,3}(\.\d{1,3}){3}\b", "<address>"),
 )
@@ -32,15 +32,12 @@ def _names() -> dict[str, str]:
     return names | {os.environ.get(variable, ""): "<user>" for variable in ("USER", "LOGNAME", "SUDO_USER")}
 
 
-def _forms(path: Path) -> tuple[Path, Path]:
-    return path.absolute(), path.resolve()
-
-
 class Scrubber:
-    """`paths` are those that the user gave. Known paths are found even where they hold spaces."""
+    """`paths` are the paths that the user gave. They are found even if they contain spaces."""
 
     def __init__(self, paths: Iterable[str | os.PathLike[str]]) -> None:
-        whole = {str(form) for path in (*paths, ".", os.environ.get("HOME", ".")) for form in _forms(Path(path))}
+        given = map(Path, (*paths, ".", os.environ.get("HOME", ".")))
+        whole = {str(spelling) for path in given for spelling in (path.absolute(), path.resolve())}
         known = [(re.escape(path) + _REST, "<path>") for path in sorted(whole - {"/"}, key=len, reverse=True)]
         names = _names()
         words = [
@@ -50,7 +47,7 @@ class Scrubber:
         self._rules = [(re.compile(rule, re.IGNORECASE), mark) for rule, mark in (*known, *_PATTERNS, *words)]
 
     def __call__(self, value: Any, free: bool = False) -> Any:
-        """A copy of a JSON value."""
+        """Return a copy of a JSON value, without names and paths. `free` says that the value is free text."""
         if isinstance(value, dict):
             return {key: self(item, free or key in _FREE_TEXT) for key, item in value.items()}
         if isinstance(value, list | tuple):

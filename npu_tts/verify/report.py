@@ -1,4 +1,4 @@
-"""The stored form of a verification. docs/verify.md lists its keys."""
+"""Builds the JSON report. docs/verify.md lists its keys."""
 
 import hashlib
 import math
@@ -8,7 +8,7 @@ from pathlib import Path
 from npu_tts.bench.traces import Json
 from npu_tts.engine import Engine
 from npu_tts.tracing import facts
-from npu_tts.verify.checks import Case
+from npu_tts.verify.checks import CheckCase
 from npu_tts.verify.measures import Outcome
 
 FORMAT_VERSION = 1
@@ -25,7 +25,7 @@ def _sha256(path: Path) -> str:
 
 
 def _digests(checkpoint: Path) -> Json:
-    """A checkpoint's name is the user's, so it is known by digests. A hub shows the one of the weights."""
+    """The name of a checkpoint is private, so the report gives digests. A model hub shows the digest of the weights."""
     files = (
         [checkpoint] if checkpoint.is_file() else [path for path in checkpoint.rglob("*") if path.suffix in _WEIGHTS]
     )
@@ -48,7 +48,7 @@ def begin(engine: Engine, checkpoint: Path, plan: Json) -> Json:
     }
 
 
-def entry(case: Case, outcome: Outcome) -> Json:
+def entry(case: CheckCase, outcome: Outcome) -> Json:
     measures = {
         name: {"value": m.value if math.isfinite(m.value) else None, "limit": m.limit, "holds": m.holds, "at": m.where}
         for name, m in outcome.measures.items()

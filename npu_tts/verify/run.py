@@ -1,4 +1,4 @@
-"""One whole verification, from loading to the last case."""
+"""Runs the whole verification, from loading the model to the last case."""
 
 import logging
 import os
@@ -14,7 +14,7 @@ from npu_tts.models.checkpoint import locate
 from npu_tts.models.families import frontend_of
 from npu_tts.platform.outputs import require_empty
 from npu_tts.verify import report
-from npu_tts.verify.checks import Case, Checks
+from npu_tts.verify.checks import CheckCase, Checks
 from npu_tts.verify.measures import Outcome, tolerance_of
 from npu_tts.verify.paths import Recorded, plain_beside
 from npu_tts.verify.privacy import OPENAI_WHISPER, Scrubber
@@ -25,7 +25,7 @@ from npu_tts.verify.work import Work
 logger = logging.getLogger(__name__)
 
 REPORT_FILE = "report.json"
-_WHOLE_FRAMES = 160  # past every vocoder's memory. A cap also keeps a model from making a second attempt
+_WHOLE_FRAMES = 160  # longer than any vocoder's context. With a limit, a model also makes no second attempt
 
 
 @dataclass(frozen=True)
@@ -37,26 +37,26 @@ class VerifySettings:
     tolerance: float | None = None
     whisper: str | None = None
     settings: dict[str, Any] = field(default_factory=dict)  # fields of a `Request`
-    options: dict[str, Any] = field(default_factory=dict)  # of `load`
+    options: dict[str, Any] = field(default_factory=dict)  # keywords of `load`
 
 
 def _check_output(output: Path) -> None:
-    """WAVs of an earlier run would be taken for this one's."""
+    """The folder must be empty, because WAV files of an earlier run could be mistaken for new ones."""
     require_empty(output)
     nearest = next(path for path in (output, *output.absolute().parents) if path.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise InputError(f"{output} cannot be made: {nearest} is not a folder that this user may write to.")
 
 
-def _outcome(case: Case) -> Outcome:
+def _outcome(case: CheckCase) -> Outcome:
     try:
         return case.run()
-    except Exception as error:  # whatever a card throws is a finding, and the other cases may still tell more
+    except Exception as error:  # any error is a result of this case, and the other cases should still run
         logger.exception("%s, %s, failed:", case.check, case.name)
         return Outcome(error=f"{type(error).__name__}: {error}")
 
 
-def _stated(plan: VerifySettings, work: Work, tolerance: float) -> Json:
+def _stored_settings(plan: VerifySettings, work: Work, tolerance: float) -> Json:
     return {
         "frames": plan.frames,
         "max_frames": plan.max_frames,
@@ -70,9 +70,9 @@ def _stated(plan: VerifySettings, work: Work, tolerance: float) -> Json:
 
 
 def verify(model: str, output: Path, plan: VerifySettings, show: Callable[[Json, int, int], None]) -> Json:
-    """Fills `output` and returns the report. `show` gets each case's entry, its number, and how many there are.
+    """Write the results to `output` and return the report. `show` gets each case's entry, its number and the total.
 
-    The report is written before each case, so one that kills the process is named in it.
+    The report is written before each case. So if a case kills the process, the report names it.
     """
     _check_output(output)
     folder = locate(model)
@@ -91,7 +91,7 @@ def verify(model: str, output: Path, plan: VerifySettings, show: Callable[[Json,
     output.mkdir(parents=True, exist_ok=True)
     named = folder, output, plan.settings.get("ref_audio"), plan.whisper, plan.options.get("lora")
     scrub = Scrubber(filter(None, named))
-    made = report.begin(fast.engine, folder, _stated(plan, work, tolerance))
+    made = report.begin(fast.engine, folder, _stored_settings(plan, work, tolerance))
     if made["config"]["options"].get("lora"):  # a bare name does not look like a path
         made["config"]["options"] = made["config"]["options"] | {"lora": "<path>"}
     cases = [*checks.cases(), *speeches.cases()]

@@ -1,4 +1,4 @@
-"""Whole speeches on both paths, each making its own choices: timed, kept as WAVs, and scored if there is a listener."""
+"""Speaks whole texts on both paths independently. Each speech is timed, saved as WAV, and optionally transcribed."""
 
 import time
 from collections.abc import Iterator
@@ -15,28 +15,28 @@ from npu_tts.errors import SynthesisError
 from npu_tts.models import Request
 from npu_tts.platform.host import in_dry_run
 from npu_tts.verify import words
-from npu_tts.verify.checks import Case
+from npu_tts.verify.checks import CheckCase
 from npu_tts.verify.measures import Measure, Outcome, of_lengths
 
 _SILENCE = 1e-3  # a peak below this, which is -60 dB
-_WARM_UP = 15  # frames, which reach every size of chunk
-NOT_A_CARD = "This clock is a host's, running the dry run's stand-in. It says nothing about a card."
+_WARM_UP = 15  # this many frames use every chunk size
+NOT_A_CARD = "This time was measured on the host, under the dry run. It says nothing about a card."
 
 
 @dataclass(frozen=True, eq=False)
-class Take:
+class TimedSpeech:
     audio: np.ndarray
     seconds: float
     first_audio_seconds: float
 
 
-def _timed(synthesizer: Synthesizer, request: Request) -> Take:
-    """A chunk has been waited for when it is handed out, so the clock needs no wait of its own."""
+def _timed(synthesizer: Synthesizer, request: Request) -> TimedSpeech:
+    """The engine waits for the device before it yields a chunk, so the timing needs no further synchronisation."""
     started = time.perf_counter()
     chunks = [(chunk, time.perf_counter() - started) for chunk in synthesizer.stream(request)]
     if not chunks:
         raise SynthesisError("There was no audio.")
-    return Take(np.concatenate([chunk for chunk, _ in chunks]), chunks[-1][1], chunks[0][1])
+    return TimedSpeech(np.concatenate([chunk for chunk, _ in chunks]), chunks[-1][1], chunks[0][1])
 
 
 @dataclass
@@ -45,15 +45,15 @@ class Speeches:
     requests: list[Request]
     folder: Path
     listener: words.Listener | None
-    _pairs: dict[int, dict[str, Take]] = field(default_factory=dict)  # by the text's number
+    _pairs: dict[int, dict[str, TimedSpeech]] = field(default_factory=dict)  # by the text's number
     _scores: Json = field(default_factory=dict)
 
-    def cases(self) -> Iterator[Case]:
+    def cases(self) -> Iterator[CheckCase]:
         for number in range(1, len(self.requests) + 1):
-            yield Case("speech", f"text {number}", partial(self._pair, number))
+            yield CheckCase("speech", f"text {number}", partial(self._pair, number))
         if self.listener:
             for language in dict.fromkeys(words.language_of(request.text) for request in self.requests):
-                yield Case("words", language, partial(self._words, self.listener, language))
+                yield CheckCase("words", language, partial(self._words, self.listener, language))
 
     def facts(self) -> Json:
         timing: Json = {"note": NOT_A_CARD if in_dry_run() else None, "speeches": len(self._pairs), "speedup": None}

@@ -1,4 +1,4 @@
-"""A report as lines for a terminal."""
+"""Formats a report for a terminal."""
 
 from collections import Counter
 

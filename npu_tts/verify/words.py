@@ -1,4 +1,4 @@
-"""Word errors, and character errors for Chinese, as a Whisper model hears them. It runs on the CPU."""
+"""Counts word errors, or character errors for Chinese, with a Whisper model that runs on the CPU."""
 
 import re
 import unicodedata
@@ -15,8 +15,8 @@ from npu_tts.models.checkpoint import PICKLES_ARE_SAFE, refuse_pickled
 from npu_tts.models.clips import resample
 
 UNITS = {"English": "word", "Chinese": "character"}
-ADDED_ERRORS = 0.15  # over the plain path's rate. Two right runs are different takes, and a few texts are few words
-UNDERSTOOD = 0.5  # the plain path's rate, past which a comparison means nothing
+ADDED_ERRORS = 0.15  # above the plain path's rate. Two correct runs sample differently, and the texts are short
+UNDERSTOOD = 0.5  # if the plain path's error rate is above this, a comparison means nothing
 _SIMPLIFIED = "以下是普通话的句子。"  # without a prompt in simplified characters, Whisper often writes traditional ones
 _MAX_TOKENS = 200
 
@@ -32,7 +32,7 @@ def language_of(text: str) -> str:
 
 
 def edits(said: Sequence[str], heard: Sequence[str]) -> int:
-    """The fewest substitutions, insertions and deletions."""
+    """The edit distance: the smallest number of substitutions, insertions and deletions."""
     row = list(range(len(heard) + 1))
     for i, wanted in enumerate(said, 1):
         above, row = row, [i]
@@ -42,7 +42,7 @@ def edits(said: Sequence[str], heard: Sequence[str]) -> int:
 
 
 def summary(scores: dict[int, Score]) -> Json:
-    """`scores` is by the text's number. One runaway can make a whole rate, so the worst is named."""
+    """The keys of `scores` are the texts' numbers. One bad speech can dominate the rate, so the worst is named."""
     errors, length = sum(s.errors for s in scores.values()), sum(s.length for s in scores.values())
     worst_rate, worst = max((score.errors / score.length, number) for number, score in scores.items())
     return {"errors": errors, "length": length, "rate": errors / length, "worst_rate": worst_rate, "worst_text": worst}
@@ -62,7 +62,7 @@ class Listener:
             self._model = WhisperForConditionalGeneration.from_pretrained(
                 model, dtype=torch.float32, use_safetensors=None if PICKLES_ARE_SAFE else True
             )
-        except Exception as error:  # the hub, the HTTP client and each file format have their own families of errors
+        except Exception as error:  # the hub, the HTTP client and each file format raise their own types of error
             cause = str(error).strip().partition("\n")[0]
             raise InputError(f"{model} cannot be loaded as a Whisper model: {cause}") from error
         if not getattr(self._model.generation_config, "is_multilingual", False):
@@ -70,7 +70,9 @@ class Listener:
 
     def score(self, audio: np.ndarray, rate: int, text: str) -> Score:
         language, features = language_of(text), self._processor.feature_extractor
-        windows = resample(audio, rate, features.sampling_rate).split(features.n_samples)  # it hears 30 s at a time
+        windows = resample(audio, rate, features.sampling_rate).split(
+            features.n_samples
+        )  # Whisper takes 30 s at a time
         heard = " ".join(self._transcribe(window.numpy(), language) for window in windows)
         said = self._units(text, language)
         return Score(edits(said, self._units(heard, language)), len(said), heard)
@@ -87,7 +89,7 @@ class Listener:
         return processor.decode(ids[0], skip_special_tokens=True).strip()
 
     def _units(self, text: str, language: str) -> list[str]:
-        """Without case or punctuation. Whisper's own rules for English also make "twelve" and "12" one word."""
+        """Drop case and punctuation. Whisper's normaliser for English also treats "twelve" and "12" as one word."""
         if language == "English":
             return self._processor.tokenizer.normalize(text).split()
         return [character for character in unicodedata.normalize("NFKC", text).lower() if character.isalnum()]

@@ -1,4 +1,4 @@
-"""The requests that a checkpoint is verified on. Which of them it takes is found by asking its frontend."""
+"""The requests on which a checkpoint is verified. Its frontend says which of them it accepts."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -23,7 +23,7 @@ _PAUSE_SECONDS = 0.7
 
 
 def _hum(seconds: float = 1.5, rate: int = 24000) -> Clip:
-    """A stand-in for a voice: the harmonics of a pitch that rises and falls."""
+    """A synthetic clip to clone from: the harmonics of a pitch that rises and falls."""
     time = np.arange(int(seconds * rate)) / rate
     phase = 2 * np.pi * (140 * time + 4 * np.sin(5 * time))
     wave = sum(np.sin(n * phase) / n for n in range(1, 25)) * np.sin(np.pi * time / seconds)
@@ -31,7 +31,7 @@ def _hum(seconds: float = 1.5, rate: int = 24000) -> Clip:
 
 
 def _of_another_length(clip: Clip) -> Clip:
-    """With a pause added, so that its transcript still holds. One that has no room for that is cut."""
+    """Add a pause, so that the transcript stays right. A clip that would become too long is shortened instead."""
     pause = int(_PAUSE_SECONDS * clip.rate)
     if len(clip.samples) + pause > MAX_SECONDS * clip.rate:
         return Clip(clip.samples[:-pause], clip.rate)
@@ -39,7 +39,7 @@ def _of_another_length(clip: Clip) -> Clip:
 
 
 class Work:
-    """`voices` holds the settings of each way to ask this checkpoint. The first is the user's, or its simplest."""
+    """`voices` holds the settings for each kind of request. The first holds the user's, or the simplest that work."""
 
     def __init__(self, frontend: Frontend, settings: dict[str, Any], seed: int) -> None:
         self._frontend, self._seeds = frontend, count(seed)
@@ -59,17 +59,17 @@ class Work:
             self.voices["cloned, other clip length"] = cloning | {"ref_audio": _of_another_length(clip)}
 
     def longest_prompt(self) -> int:
-        """In positions, of any `request`."""
+        """The largest number of positions that the prompt of any `request` takes."""
         texts = (self._text(100 * len(self._texts) + place) for place in range(len(self._texts)))
         requests = (Request.of(text, **settings) for text, settings in product(texts, self.voices.values()))
         return max(prepare(self._frontend, request).overhead for request in requests)
 
     def request(self, index: int, frames: int | None, voice: str = "usual voice") -> Request:
-        """Each has a seed of its own."""
+        """Each request gets a new seed."""
         return Request.of(self._text(index), seed=next(self._seeds), max_frames=frames, **self.voices[voice])
 
     def rows(self, size: int, frames: int) -> list[Request]:
-        """A batch of different texts, in each voice by turns."""
+        """A batch of different texts that uses each voice in turn."""
         voices = list(self.voices)
         return [self.request(size + row, frames, voices[row % len(voices)]) for row in range(size)]
 
@@ -86,7 +86,7 @@ class Work:
         return None
 
     def sentences(self, length_of: Callable[[Prompt], int], over: int, within: int, frames: int) -> list[Request]:
-        """The shortest and the longest request of one sentence whose prompt is longer than `over`, and `within`."""
+        """The shortest and the longest one-sentence request with a prompt length above `over` and up to `within`."""
         words, fitting = re.sub(r"[^\w ]", "", " ".join(ENGLISH)).split(), []
         for size in range(1, within + 1):
             request = replace(self.request(0, frames), text=" ".join(islice(cycle(words), size)))
@@ -97,7 +97,7 @@ class Work:
         return fitting[:1] + fitting[1:][-1:]
 
     def _text(self, index: int) -> str:
-        """Texts differ from their first word on, which is all that a few frames may read."""
+        """The texts differ from their first word on, because a few frames may read no more than that word."""
         lap, place = divmod(index, len(self._texts))
         return f"{lap}. {self._texts[place]}" if lap else self._texts[place]
 

@@ -1,7 +1,7 @@
-"""The trial of attention over a paged cache: it must read every visible key of a bucket, and no hidden one.
+"""Checks attention over a paged cache. It must read every visible key of a bucket, and no hidden key.
 
-Among thousands of random keys, one more or less is lost in rounding. So each query's last visible key and first hidden
-key are made to resemble it, until either weighs about as much as all the others.
+With thousands of random keys, one key more or less changes the result by less than rounding does. So the last visible
+key and the first hidden key are made similar to their query. Each then weighs about as much as all other keys together.
 """
 
 import math
@@ -21,14 +21,14 @@ _NOISE_PAGES = 37  # a prime, so that neighbouring slots and layers differ
 
 
 def paged_shape(operator: Operator, args: Sequence[Any]) -> Hashable:
-    """What tells one call of paged attention from another. None for any other call."""
+    """The shapes that distinguish one call of paged attention from another. None for any other call."""
     if operator is ATTENTION and args[3].pages is not None:
         return args[0].shape, args[1].shape, args[3].length
     return None
 
 
 def fill(halves: Sequence[Tensor], generator: torch.Generator) -> None:
-    """Put noise in the keys and values of a cache. On zeros, it makes no difference which keys are read."""
+    """Fill the keys and values of a cache with noise. On zeros, reading the wrong keys would give the right result."""
     noise = torch.randn(_NOISE_PAGES, *halves[0].shape[1:], generator=generator).to(halves[0].dtype)
     noise = noise.to(halves[0].device).repeat(2, 1, 1, 1)
     for index, half in enumerate(halves):
@@ -37,7 +37,10 @@ def fill(halves: Sequence[Tensor], generator: torch.Generator) -> None:
 
 
 def _plant(keys: Tensor, q: Tensor, positions: Tensor, view: CacheView, generator: torch.Generator) -> None:
-    """For one head of every other group. The rest attend evenly, and so notice a fault between the planted keys."""
+    """Write the keys that are similar to their queries, for one head of every second group.
+
+    The other heads attend evenly to all keys, so they show a fault at any other position.
+    """
     assert view.pages is not None
     (batch, tokens, heads, dim), (_, page, groups, _) = q.shape, keys.shape
     planted = torch.randn(batch, tokens + 1, groups, dim, generator=generator)
@@ -51,6 +54,7 @@ def _plant(keys: Tensor, q: Tensor, positions: Tensor, view: CacheView, generato
 
 
 def _worst_head(got: Tensor, want: Tensor, dim: int) -> float:
+    """The error of the worst head of the worst query, in tolerances."""
     ours, theirs = (x.cpu().float().reshape(-1, dim) for x in (got, want))
     return float(((ours - theirs).norm(dim=1) / theirs.norm(dim=1)).max()) / TOLERANCE[got.dtype]
 
@@ -58,10 +62,10 @@ def _worst_head(got: Tensor, want: Tensor, dim: int) -> float:
 def over_all_keys(
     kernel: Kernel, like: Tensor, keys: Tensor, values: Tensor, view: CacheView, graph: bool
 ) -> Iterator[Trial]:
-    """At the shape of one of the model's calls, whose layer of the cache it overwrites.
+    """Try `kernel` at the shape of one of the model's calls. This overwrites that call's layer of the cache.
 
-    Each row in turn sees all keys, all but the last, just over half, and the fewest. With `graph`, the call is also
-    captured at its own positions and replayed at those.
+    Each row in turn sees all keys, all but the last, just over half of them, and as few as possible. With `graph`, the
+    call is also captured at its original positions and replayed at these.
     """
 
     def arguments(q: Tensor, hidden: Tensor) -> tuple[Any, ...]:

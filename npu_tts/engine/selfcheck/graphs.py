@@ -1,4 +1,4 @@
-"""The trial of a graph: from the same state, a replay must leave what the eager step leaves."""
+"""Checks a graph. From the same state, a replay must give the same outputs and the same new state as an eager step."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -21,10 +21,10 @@ def _address(tensor: Tensor) -> int:
 
 
 class State(TorchDispatchMode):
-    """The tensors that a step writes and did not make. It finds them while it is entered.
+    """The tensors that a step writes but did not create. Run the step inside this context to find them.
 
-    A slice of a larger tensor is left out. That is a layer of a KV cache, which is too large to copy. Of a cache, only
-    the new keys and values of the last layer count: they depend on all the layers before.
+    A slice of a larger tensor is left out, because that is a layer of a KV cache, which is too large to copy. Only the
+    new keys and values of the last layer are compared. They depend on all earlier layers.
     """
 
     def __init__(self) -> None:
@@ -45,14 +45,14 @@ class State(TorchDispatchMode):
         self._made |= {_address(leaf) for leaf in tree_leaves(result) if isinstance(leaf, Tensor)} - given
         return result
 
-    def stir(self, generator: torch.Generator) -> None:
-        """Draw the state that `after` starts from: noise, so that rows differ and no value is the capture's own."""
+    def randomize(self, generator: torch.Generator) -> None:
+        """Draw the state from which `after` starts. It is noise, so rows differ and no value is that of the capture."""
         self._values = [
             _NOISE * torch.randn(t.shape, generator=generator).to(t.dtype) if t.is_floating_point() else t.cpu()
             for t in self._written.values()
         ]
 
-    def move_late(self, placements: Iterable[Placement]) -> None:
+    def use_last_positions(self, placements: Iterable[Placement]) -> None:
         """Give the step's first row the last positions of its bucket, and spread the other rows over the rest."""
         for cache, positions, end, view in placements:
             batch, tokens = positions.shape
@@ -62,7 +62,7 @@ class State(TorchDispatchMode):
             self._cells += [(half.flatten(0, 1), view().cells) for half in cache.layers[-1]]
 
     def after(self, step: Callable[[], Any]) -> Any:
-        """The step's outputs and the state that it leaves, on the host."""
+        """Run the step from that state. Return its outputs and the new state, on the host."""
         for tensor, value in zip(self._written.values(), self._values, strict=True):
             tensor.copy_(value)
         outputs = step()
@@ -78,7 +78,7 @@ def require_agreement(replays: list[Any], eager: Any, eager_again: Callable[[], 
 
 
 def try_any_graph(device: torch.device) -> None:
-    """If this fails, no function and no operator is to blame."""
+    """Capture and replay a trivial function. If this fails, the cause is in no operator and no model."""
     x = torch.arange(64.0)
     got = Graphed(lambda x: x * 2 + 1, [(torch.zeros(64),)], pool=GraphPool(device))(x)
     require_agreement([got], x * 2 + 1, lambda: x * 2 + 1)

@@ -1,4 +1,4 @@
-"""The child's side: build the engine that was ordered, with every fast path on trial. The first fault ends it."""
+"""Runs in the self-check's child process. It builds the engine, tries every fast path, and stops at the first fault."""
 
 import gc
 import os
@@ -33,8 +33,8 @@ class Examiner(FastPathPolicy):
         self._journal = journal
         self._tried: set[Hashable] = set()
         self._buckets: list[tuple[str, Any, graphs.State, list[Placement]]] = []
-        self._paged_calls: list[tuple[str, Kernel, tuple[Any, ...]]] = []  # of the warm-up under way
-        self._stirred = False  # a warm-up is on zeros, where every implementation agrees and every draw is a tie
+        self._paged_calls: list[tuple[str, Kernel, tuple[Any, ...]]] = []  # those of the current warm-up
+        self._on_noise = False  # results count only on noise: a warm-up runs on zeros, where every kernel is right
 
     @torch.inference_mode()
     def examine(self, spec: EngineSpec) -> None:
@@ -47,14 +47,14 @@ class Examiner(FastPathPolicy):
             with self._journal.trial(GRAPHS, "capturing a sum"):
                 graphs.try_any_graph(device)
         engine = spec.engine(target)
-        # Only now, since a later capture could spoil an earlier graph's memory.
-        self._stirred, generator = True, torch.Generator().manual_seed(0)
+        # Graphs are checked after all captures, because a later capture could corrupt the memory of an earlier graph.
+        self._on_noise, generator = True, torch.Generator().manual_seed(0)
         with self._journal.trial(UNKNOWN, "filling the KV caches"):
             for cache in dict.fromkeys(place.cache for *_, places in self._buckets for place in places):
                 attention.fill([half for layer in cache.layers for half in layer], generator)
         for function, bucket, state, places in self._buckets:
-            state.stir(generator)
-            state.move_late(places)
+            state.randomize(generator)
+            state.use_last_positions(places)
             self._try_bucket(function, bucket, state)
         del engine
 
@@ -67,13 +67,13 @@ class Examiner(FastPathPolicy):
                 require(try_examples(operator, kernel, call, self._device, replay))
 
         def watched(*args: Any) -> Any:
-            """A capture follows a warm-up of the same shapes, so nothing here waits within one."""
-            if not self._is_new(path, self._stirred, shapes_of(args)):
+            """A warm-up has already had the shapes of each capture, so this never synchronises during a capture."""
+            if not self._is_new(path, self._on_noise, shapes_of(args)):
                 return kernel(*args)
             if (shape := attention.paged_shape(operator, args)) and self._is_new(path, shape):
                 self._paged_calls.append((path, kernel, args))
             with self._journal.trial(path, f"running at the shape {tuple(args[0].shape)}"):
-                if not self._stirred:
+                if not self._on_noise:
                     return kernel(*args)
                 trial = try_kernel(operator, kernel, args)
                 require([trial])
@@ -85,7 +85,7 @@ class Examiner(FastPathPolicy):
         with self._journal.trial(UNKNOWN, f"warming up {function}"), graphs.State() as state, placements() as places:
             bucket = build()
         self._buckets.append((function, bucket, state, places))
-        while self._paged_calls:  # before this function's captures, so that a graph is still to be had
+        while self._paged_calls:  # do this before the function's captures, which may use up the device's graphs
             path, kernel, (q, keys, values, view) = self._paged_calls.pop()
             replayed = self._journal.entry.graphs < self._most_graphs
             with self._journal.trial(path, f"attending to {view.length} keys"):
@@ -106,7 +106,7 @@ class Examiner(FastPathPolicy):
             eager()
             return
         with self._journal.trial(graph_path(function), "being replayed"):
-            # A replay first, so that it cannot read what the eager step cached. Then again: some faults need two.
+            # Replay first, so that it cannot read what the eager step cached. Some faults show only in a second replay.
             first, want, second = state.after(bucket.replay), eager(), state.after(bucket.replay)
             graphs.require_agreement([first, second], want, eager)
 

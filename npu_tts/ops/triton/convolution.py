@@ -1,4 +1,4 @@
-"""What surrounds the matmuls of a streamed convolution, channels last."""
+"""The steps before and after the matmuls of a streamed convolution, with channels last."""
 
 # Triton reads a kernel's annotations, and its pointers have none.
 # mypy: allow-untyped-defs, allow-incomplete-defs, disable-error-code="import-not-found"

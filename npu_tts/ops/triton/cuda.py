@@ -1,4 +1,4 @@
-"""What Ascend has from its vendor and PyTorch lacks on CUDA: paged attention, and products with int8 weights."""
+"""Paged attention and int8 matmuls for CUDA. Ascend has vendor kernels for both, and PyTorch has none."""
 
 # Triton reads a kernel's annotations, and its pointers have none.
 # mypy: allow-untyped-defs, allow-incomplete-defs, disable-error-code="import-not-found"

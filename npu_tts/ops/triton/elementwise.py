@@ -1,4 +1,4 @@
-"""Snake, the flow solver's update, sums of embeddings and, for CUDA, the two that Ascend has from its vendor."""
+"""Snake, the flow solver's update and sums of embeddings. Also RMSNorm and SwiGLU, which only CUDA needs."""
 
 # Triton reads a kernel's annotations, and its pointers have none.
 # mypy: allow-untyped-defs, allow-incomplete-defs, disable-error-code="import-not-found"
@@ -25,7 +25,7 @@ def snake(work, x, frequency, gain, out, channels, time, ROWS: tl.constexpr, COL
 
 @triton.jit(do_not_specialize=["work", "stride"])
 def flow_step(work, velocity, x, guidance, moved, rounded, stride, step, SIZE: tl.constexpr, TILE: tl.constexpr):
-    """An item is a row. Its unsteered velocity lies `work` rows after its steered one."""
+    """An item is a row. Its unconditional velocity is `work` rows after its conditional velocity."""
     index = tl.arange(0, TILE)
     for row in range(tl.program_id(0), work, tl.num_programs(0)):
         steered = tl.load(velocity + row * stride + index, mask=index < SIZE, other=0.0).to(tl.float32)
@@ -41,7 +41,7 @@ def flow_step(work, velocity, x, guidance, moved, rounded, stride, step, SIZE: t
 def embedding_sum(
     work, table, ids, offsets, addend, out, GROUPS: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr
 ):
-    """An item is a stretch of one token's width."""
+    """An item is a piece of one token's width."""
     ACROSS: tl.constexpr = (WIDTH + TILE - 1) // TILE
     for item in range(tl.program_id(0), work, tl.num_programs(0)):
         token, index = item // ACROSS, item % ACROSS * TILE + tl.arange(0, TILE)
@@ -72,7 +72,7 @@ def add_rms_norm(work, x, residual, gain, normalised, summed, eps, WIDTH: tl.con
 
 @triton.jit(do_not_specialize=["work"])
 def swiglu(work, gate_up, out, WIDTH: tl.constexpr, TILE: tl.constexpr):
-    """An item is a stretch of one token's result."""
+    """An item is a piece of one token's result."""
     ACROSS: tl.constexpr = (WIDTH + TILE - 1) // TILE
     for item in range(tl.program_id(0), work, tl.num_programs(0)):
         token, index = item // ACROSS, item % ACROSS * TILE + tl.arange(0, TILE)

@@ -1,4 +1,4 @@
-"""From a merged QKV projection to a KV cache, or all the way to attention's result. A head is held as two halves."""
+"""Kernels that read a merged QKV projection: `split_qkv` and `short_attention`. They hold a head as two halves."""
 
 # Triton reads a kernel's annotations, and its pointers have none.
 # mypy: allow-untyped-defs, allow-incomplete-defs, disable-error-code="import-not-found"
@@ -8,7 +8,7 @@ import triton.language as tl
 
 @triton.jit
 def _prepared(source, present, gain, cos, sin, eps, HALF: tl.constexpr):
-    """Normalised and rotated. `source`, `cos` and `sin` point to low halves, (rows, HALF) or broadcast to that."""
+    """Normalise and rotate heads. `source`, `cos` and `sin` point to low halves that broadcast to (rows, HALF)."""
     low = tl.load(source, mask=present, other=0.0).to(tl.float32)
     high = tl.load(source + HALF, mask=present, other=0.0).to(tl.float32)
     if gain is not None:

@@ -1,4 +1,4 @@
-"""What carries out a `Launch`: Triton itself, or under the dry run the operator's reference."""
+"""Runs a `Launch`, either with Triton or, under the dry run, with the reference of its operator."""
 
 import importlib
 import logging
@@ -20,7 +20,7 @@ def source_of(launch: Launch) -> Any:
 
 
 class Triton:
-    """Launches through the installed Triton. `programs` bounds a grid."""
+    """Launches kernels with the installed Triton. `programs` is the largest size of a grid."""
 
     def __init__(self, device: torch.device, programs: int) -> None:
         self._device, self._programs = device, programs
@@ -39,7 +39,7 @@ class Triton:
 
 
 class StandIn:
-    """For the dry run. `launch(step, *tensors)` counts one kernel, and calls `step` with their bytes on the host."""
+    """For the dry run. `launch(step, *tensors)` counts one kernel, and calls `step` with host views of the tensors."""
 
     def __init__(self, launch: Callable[..., None]) -> None:
         self._launch = launch
@@ -66,7 +66,7 @@ class StandIn:
 
 
 def installed(device: torch.device) -> Triton | str:
-    """The Triton that can drive `device`, or why there is none."""
+    """Return the Triton that supports `device`, or the reason why there is none."""
     package, backend = ("triton-ascend", "ascend") if device.type == "npu" else ("triton", "nvidia")
     try:
         if backend not in importlib.import_module("triton.backends").backends:

@@ -1,4 +1,4 @@
-"""Gumbel noise, and a whole draw with no sort."""
+"""Gumbel noise, and top-k and top-p sampling without a sort."""
 
 # Triton reads a kernel's annotations, and its pointers have none.
 # mypy: allow-untyped-defs, allow-incomplete-defs, disable-error-code="import-not-found"
@@ -8,7 +8,7 @@ import triton.language as tl
 
 @triton.jit(do_not_specialize=["work", "stride"])
 def gumbel(work, uniform, noisy, out, stride, WIDTH: tl.constexpr, TILE: tl.constexpr):
-    """An item is a stretch of a row."""
+    """An item is a piece of a row."""
     ACROSS: tl.constexpr = (WIDTH + TILE - 1) // TILE
     for item in range(tl.program_id(0), work, tl.num_programs(0)):
         row, index = item // ACROSS, item % ACROSS * TILE + tl.arange(0, TILE)
@@ -24,9 +24,9 @@ def _as_float(rank):
 
 @triton.jit
 def _cut(scores, weights, goal):
-    """The highest score such that it and those above it weigh at least `goal`; else minus infinity.
+    """Find the highest score for which the weights of it and all higher scores sum to `goal`, or minus infinity.
 
-    A bisection over the fp32 numbers themselves, so it is exact after 32 steps and keeps every tie.
+    This is a bisection over the fp32 numbers themselves, so it is exact after 32 steps and keeps every tie.
     """
     low, high = tl.full((), -0x7F800001, tl.int32), tl.full((), 0x7F800000, tl.int32)
     for _ in range(32):
@@ -63,6 +63,6 @@ def next_token(
 
         luck = tl.load(noise + row * noise_stride + index, mask=index < VOCABULARY, other=0.0)
         drawn = tl.where(scores >= cut, scores + luck, -float("inf"))
-        # The first of the best. After NaN it is still an id, since the next kernel reads a table with it.
+        # Take the first best id. Even after NaN it must be valid, because the next kernel indexes a table with it.
         best = tl.where(drawn >= tl.max(drawn, axis=0), index.to(tl.float32), VOCABULARY - 1.0)
         tl.store(ids + row, tl.min(best, axis=0).to(tl.int32).to(tl.int64))
