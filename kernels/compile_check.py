@@ -4,6 +4,7 @@ For Ascend, it lowers Triton to Linalg and runs every BiShengIR pass, including 
 stage, hivmc, is not published, so a kernel passes if it reaches that stage. For CUDA, it compiles to a cubin.
 """
 
+import functools
 import importlib.util
 import os
 import re
@@ -13,12 +14,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import cachetools
 import click
 from cases import cases
 
 from npu_tts.ops.contract import Launch, dtype_name
 from npu_tts.ops.triton.runners import source_of
-from npu_tts.platform.chips import names, parse_chip
+from npu_tts.platform.chips import family_of, names, parse_chip
 
 _ASCEND = [parse_chip(family).name for family in names(triton=True)]
 _TYPES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "int64": "i64", "int32": "i32", "int8": "i8"}
@@ -27,6 +29,7 @@ _TYPES |= {"bool": "i1"}
 _FLAGS = (
     *("--enable-auto-multi-buffer=true", "--enable-auto-bind-sub-block=true", "--enable-hfusion-compile=true"),
     *("--enable-hivm-compile=true", "--enable-triton-kernel-compile=true", "--enable-tuning-mode"),
+    "--mlir-disable-threading",  # ours: for a kernel this small, threads only cost time
 )
 
 
@@ -43,6 +46,7 @@ def signature(launch: Launch) -> tuple[dict[str, str], dict[str, Any]]:
     return types, constants
 
 
+@cachetools.cached({}, lambda launch, soc: (launch.kernel, repr(signature(launch)), family_of(soc)))
 def _linalg(launch: Launch, soc: str) -> str:
     from triton._C.libtriton import ir
     from triton.backends.ascend import compiler
@@ -66,6 +70,11 @@ def ascend_fault(launch: Launch, soc: str) -> str | None:
         return f"no Linalg: {error.stderr.decode()[:1500]}"
     if re.search("Discrete|ExtractedLoad", linalg):
         return "a load or store that is not one block, which Ascend would take element by element"
+    return _bishengir_fault(linalg, soc)
+
+
+@functools.cache
+def _bishengir_fault(linalg: str, soc: str) -> str | None:
     spec = importlib.util.find_spec("ascendnpuir")
     assert spec and spec.origin, "ascendnpu-ir is not installed"
     tools = Path(spec.origin).with_name("bin")

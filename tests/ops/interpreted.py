@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from npu_tts import ops
 from npu_tts.engine import Engine, Synthesizer
 from npu_tts.models import family_of
-from npu_tts.ops.contract import FLOATS, Call, Implementation, dtype_name
+from npu_tts.ops.contract import FLOATS, Call, Operator, dtype_name
 from npu_tts.ops.triton.runners import Triton
 from tests.support import assert_same_audio
 
@@ -49,9 +49,7 @@ GRID = [
 
 
 def triton_implementation(operator):
-    return next(
-        (implementation for implementation in operator.implementations if implementation.name == "triton"), None
-    )
+    return next((each for each in operator.implementations if each.name == "triton"), None)
 
 
 def kernel_of(operator):
@@ -59,12 +57,7 @@ def kernel_of(operator):
 
 
 def test_the_grid_has_every_kernel():
-    operators = [getattr(ops, name) for name in ops.__all__]
-    ours = {
-        operator.name
-        for operator in operators
-        if hasattr(operator, "implementations") and triton_implementation(operator)
-    }
+    ours = {op.name for op in vars(ops).values() if isinstance(op, Operator) and triton_implementation(op)}
     assert ours == {operator.name for operator, _ in GRID}
 
 
@@ -105,12 +98,12 @@ def test_rows_may_have_gaps():
 
 
 def survivors(kernel, logits, top_k, top_p):
-    """The tokens that can be drawn. Row i gives token i overwhelming luck."""
+    """The tokens that can be drawn. Row i gives token i a very large noise."""
     size = len(logits)
     settings = ops.Settings(torch.ones(size), torch.full((size,), top_k).int(), torch.full((size,), top_p))
-    luck = (1e6 * torch.eye(size + 1))[:size, :size]
+    noise = (1e6 * torch.eye(size + 1))[:size, :size]
     guards = ops.Guards(torch.ones(size, size), torch.zeros(size, size))
-    return set(kernel(logits.expand(size, -1), settings, luck, guards).tolist())
+    return set(kernel(logits.expand(size, -1), settings, noise, guards).tolist())
 
 
 @pytest.mark.parametrize(("top_k", "top_p"), [*((k, 1.0) for k in (0, 1, 3, 4, 6, 9)), (0, 0.6), (5, 0.9)])
@@ -147,13 +140,8 @@ def target():
     ],
 )
 def test_a_kernel_that_fails_its_trial_is_switched_off_loudly(damage, reason, caplog):
-    implementation = triton_implementation(ops.FLOW_STEP)
-    broken = replace(
-        ops.FLOW_STEP,
-        implementations=(
-            Implementation("triton", lambda *args: damage(implementation.kernel(*args)), implementation.dtypes),
-        ),
-    )
+    right = triton_implementation(ops.FLOW_STEP)
+    broken = replace(ops.FLOW_STEP, implementations=(replace(right, kernel=lambda *args: damage(right.kernel(*args))),))
     here = target()
     assert here.choose(broken, "here", size=64) is broken.reference
     assert reason in here.choices[0].reason

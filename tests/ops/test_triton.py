@@ -12,20 +12,22 @@ from huggingface_hub import try_to_load_from_cache
 
 from npu_tts import InputError
 from npu_tts.engine.device import open_target
-from npu_tts.ops.contract import TRITON
 from npu_tts.ops.triton.runners import installed
-from npu_tts.platform.chips import CHIPS
-from tests.support import ROOT, dry_run, run
+from npu_tts.platform.chips import CHIPS, names, parse_chip
+from tests.support import ROOT, dry_run, python_path, run
 
 ENV = Path(os.environ.get("TRITON_ENV", ROOT / ".venv-triton")).absolute()
 CHECK = ROOT / "kernels" / "compile_check.py"
 TRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
-LISTED = [chip for chip in CHIPS if chip.family.name in TRITON]
-OVERSIZED = """
-import dataclasses, compile_check as check
+FAMILIES = names(triton=True)
+REFUSALS = """
+import dataclasses, types, compile_check as check
+from npu_tts.ops.triton.runners import installed
 operator, implementation, _, call = next(case for case in check.cases("910B") if case[0].name == "snake")
 launch = implementation.kernel(*operator.calls(call)[0])
 print(check.ascend_fault(dataclasses.replace(launch, constants={"ROWS": 1, "COLUMNS": 32768}), "Ascend910B3"))
+for kind in "cuda", "npu":
+    print(installed(types.SimpleNamespace(type=kind, index=0)))
 """
 
 
@@ -33,12 +35,12 @@ def in_triton_env(*args, upstream=False, cwd=ROOT, **variables):
     """With triton-ascend, or with `upstream` Triton."""
     if not (ENV / ("cuda" if upstream else "bin")).exists():
         pytest.fail(f"There is no such Triton environment. Run `make {'test-slow' if upstream else 'triton-env'}`.")
-    path = os.pathsep.join(map(str, [ENV / "cuda"] * upstream + [ROOT]))
+    path = python_path(*[ENV / "cuda"] * upstream, ROOT)
     return run(ENV / "bin" / "python", *args, cwd=cwd, env=os.environ | {"PYTHONPATH": path, **variables}).stdout
 
 
 def passed(report):
-    return {tuple(line.split()[2:4]) for line in report.splitlines() if line.startswith("ok ")}
+    return {tuple(line.split()[1:4]) for line in report.splitlines() if line.startswith("ok ")}
 
 
 @pytest.mark.triton
@@ -50,22 +52,29 @@ def test_in_the_interpreter(checkpoint, upstream):
 
 @pytest.mark.triton
 @pytest.mark.parametrize(
-    "family", [pytest.param(name, marks=[pytest.mark.slow] * (name != "910B")) for name in TRITON if name != "cuda"]
+    "family", [pytest.param(name, marks=[pytest.mark.slow] * (name != "910B")) for name in FAMILIES]
 )
 def test_huaweis_compiler_takes_every_kernel_for_each_family_that_is_listed(family):
-    """This is what entitles the dry run to count them."""
+    """The dry run counts a Triton kernel as one launch only on these families."""
     assert len(passed(in_triton_env(CHECK, "--chip", family))) == 9 * 3
 
 
+@pytest.fixture(scope="module")
+def refusals():
+    return in_triton_env("-c", REFUSALS, cwd=CHECK.parent).splitlines()
+
+
 @pytest.mark.triton
-def test_the_compile_check_can_fail():
-    assert re.fullmatch(r"ub overflow: \d+ KiB of 192\n", in_triton_env("-c", OVERSIZED, cwd=CHECK.parent))
+def test_the_compile_check_can_fail(refusals):
+    assert re.fullmatch(r"ub overflow: \d+ KiB of 192", refusals[0])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("soc", [chip.soc for chip in LISTED])
-def test_huaweis_compiler_for_each_chip(soc):
-    assert len(passed(in_triton_env(CHECK, "--chip", soc, "--dtype", "bfloat16"))) == 9
+@pytest.mark.parametrize("family", FAMILIES)
+def test_huaweis_compiler_for_each_other_chip(family):
+    socs = [chip.soc for chip in CHIPS if chip.family.name == family and chip != parse_chip(family)]
+    report = in_triton_env(CHECK, "--dtype", "bfloat16", *(f"--chip={soc}" for soc in socs))
+    assert len(passed(report)) == 9 * len(socs) > 0
 
 
 @pytest.mark.slow
@@ -81,10 +90,8 @@ def test_without_triton_the_reason_is_given(monkeypatch):
 
 
 @pytest.mark.triton
-def test_a_triton_that_cannot_drive_the_device_is_not_used():
-    script = "import npu_tts, types; npu_tts.load; from npu_tts.ops.triton.runners import installed\n"
-    script += "for kind in 'cuda', 'npu': print(installed(types.SimpleNamespace(type=kind, index=0)))"
-    wrong, cardless = in_triton_env("-c", script).splitlines()
+def test_a_triton_that_cannot_drive_the_device_is_not_used(refusals):
+    _, wrong, cardless = refusals
     assert wrong == "the installed Triton is not the one for CUDA"
     assert cardless.startswith("triton-ascend cannot start")
 
