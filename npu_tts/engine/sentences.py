@@ -64,7 +64,7 @@ def _sentence_ends(text: str, openers: set[int]) -> Iterator[int]:
 
 
 def sentences(text: str) -> list[str]:
-    """The joined sentences equal the text. Punctuation alone stays with a sentence, since it gives a model nothing to say."""
+    """The joined sentences equal the text. Punctuation alone has nothing to speak, so it stays with a sentence."""
     letters = [at for at, character in enumerate(text) if character.isalnum()]
     ends = _sentence_ends(text, {quote.start() for quote in _QUOTE.finditer(text)})
     by_letters_before = {bisect_left(letters, at): at for at in sorted(ends)}
