@@ -25,6 +25,7 @@ from npu_tts.errors import NpuTtsError
 from npu_tts.graph import Graphed, GraphPool
 from npu_tts.layers.linear import Linear
 from npu_tts.ops.contract import dtype_name
+from npu_tts.options import Options
 from npu_tts.platform.host import in_dry_run
 
 CALLS, REPLAYS = 48, 20  # 48 of the matrices below are twice a 910B's L2 cache, even in int8
@@ -84,7 +85,7 @@ def matrix_rows(target: ops.Target) -> Iterator[list[str]]:
 @torch.inference_mode()
 def main(device: str | None, dtype: str | None) -> None:
     try:
-        target = open_target(device, dtype)
+        target = open_target(Options.of(device=device, dtype=dtype))
     except NpuTtsError as error:
         raise click.UsageError(str(error)) from None
     unit = "Device kernels" if in_dry_run() else "Microseconds"

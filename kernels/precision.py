@@ -26,6 +26,7 @@ from npu_tts.layers.transformer import Rotary, Stack, StackShape  # noqa: E402
 from npu_tts.ops import Target  # noqa: E402
 from npu_tts.ops.contract import dtype_name  # noqa: E402
 from npu_tts.ops.triton.runners import Triton  # noqa: E402
+from npu_tts.options import Options  # noqa: E402
 
 LENGTH = 256
 TEXT = (
@@ -81,7 +82,8 @@ def errors(logits: Tensor, exact: Tensor, ids: Tensor) -> dict[str, float]:
 @torch.inference_mode()
 def main(model: str, device: str | None, dtype: str, tokens: int) -> None:
     ids = AutoTokenizer.from_pretrained(model)(TEXT, return_tensors="pt").input_ids[0, :tokens]
-    half, exact = open_target(device, dtype), AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    half = open_target(Options.of(device=device, dtype=dtype))
+    exact = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     targets = [half, replace(half, int8=True, choices=[])]
     if os.environ.get("TRITON_INTERPRET") == "1":
         targets = [Target(torch.device("cpu"), half.dtype, "cuda", triton=Triton(torch.device("cpu"), programs=1))]
@@ -93,7 +95,7 @@ def main(model: str, device: str | None, dtype: str, tokens: int) -> None:
 
     report("transformers float32", want)
     report(f"transformers {dtype}", AutoModelForCausalLM.from_pretrained(model, dtype=half.dtype)(ids[None]).logits[0])
-    for target in (open_target("cpu", "float32"), *targets):
+    for target in (open_target(Options(device="cpu", dtype="float32")), *targets):
         report(f"ours {dtype_name(target.dtype)}{' int8' * target.int8}", our_logits(exact, ids, target), target)
 
 

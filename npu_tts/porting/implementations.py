@@ -9,6 +9,7 @@ from npu_tts.engine.device import triton_runner
 from npu_tts.ops import Target
 from npu_tts.ops.contract import Kernel, Operator
 from npu_tts.ops.policy import FastPathPolicy
+from npu_tts.options import Options
 from npu_tts.platform.chips import family_of
 
 
@@ -37,7 +38,7 @@ def choose(operator: Operator, device: torch.device, dtype: torch.dtype, **sizes
     key = (operator.name, device, dtype, *sizes.items())
     if key not in _chosen:
         chip = hardware(device)
-        triton = triton_runner(device, chip, True, FastPathPolicy())
+        triton = triton_runner(device, chip, Options.of().triton, FastPathPolicy())
         target = Target(device, dtype, chip, triton=triton, try_vendor_kernels=device.type == "npu")
         with torch.device("cpu"):  # for the trial's examples, whatever the user's default is
             kernel = _on(device, target.choose)(operator, "", **sizes)

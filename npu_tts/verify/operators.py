@@ -48,7 +48,8 @@ class Recorder(FastPathPolicy):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.uses: dict[str, dict[str, Use]] = defaultdict(dict)  # by path, then by sizes
-        self._warming = False
+        self._buckets: list[Any] = []
+        self._recording = False
 
     def admit(self, operator: Operator, implementation: Implementation, call: Call, kernel: Kernel) -> Kernel:
         use = self.uses[implementation_path(operator, implementation)].setdefault(
@@ -58,22 +59,28 @@ class Recorder(FastPathPolicy):
         def noted(*args: Any) -> Any:
             result = kernel(*args)
             # Two correct samplers may break a tie differently, so the measure `picks` checks those instead.
-            if self._warming and getattr(result, "dtype", None) != torch.long:
+            if self._recording and getattr(result, "dtype", None) != torch.long:
                 use.note(args)
             return result
 
         return noted
 
     def warm_up(self, function: str, build: Callable[[], Any]) -> Any:
-        self._warming = True
+        self._buckets.append(self._recording_calls(build))
+        return self._buckets[-1]
+
+    def _recording_calls(self, run: Callable[[], Any]) -> Any:
+        self._recording = True
         try:
-            return build()
+            return run()
         finally:
-            self._warming = False
+            self._recording = False
 
     @torch.inference_mode()
     def judge(self, path: str, device: torch.device) -> Outcome:
         """Try one implementation. This writes to the engine's caches, so no request may be running."""
+        while device.type == "cpu" and self._buckets:  # a CPU does no warm-ups at load
+            self._recording_calls(self._buckets.pop().eager)
         outcome = Outcome()
         for use in self.uses[path].values():
             for trial in use.trials(device):

@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 
 from npu_tts.engine import load
-from npu_tts.engine.selfcheck.judge import policyd_by
+from npu_tts.engine.selfcheck.check import using_policy
 from npu_tts.engine.synthesizer import prepare
 from npu_tts.errors import SynthesisError
 from npu_tts.models import Request
 from npu_tts.models.probe import Probe, Tape
+from npu_tts.options import PATH_GROUPS
 from npu_tts.verify.operators import Recorder
 
-_PLAIN = {"batch_size": 1, "graphs": False, "fused": False, "triton": False, "int8": False, "nz": False}
+_PLAIN = {"batch_size": 1, **dict.fromkeys((*PATH_GROUPS, "strict", "self_check"), False)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +32,7 @@ class Recorded:
 
     def __init__(self, folder: Path, **options: Any) -> None:
         self._probe = Probe()
-        with self._probe.attaching(), policyd_by(Recorder):
+        with self._probe.attaching(), using_policy(Recorder):
             self.synthesizer = load(folder, **options)
         self.engine = self.synthesizer.engine
 

@@ -12,6 +12,7 @@ from npu_tts.bench.traces import Json
 from npu_tts.errors import InputError
 from npu_tts.models.checkpoint import locate
 from npu_tts.models.families import frontend_of
+from npu_tts.options import Options
 from npu_tts.platform.outputs import require_empty
 from npu_tts.verify import report
 from npu_tts.verify.checks import CheckCase, Checks
@@ -76,7 +77,7 @@ def verify(model: str, output: Path, plan: VerifySettings, show: Callable[[Json,
     """
     _check_output(output)
     folder = locate(model)
-    work = Work(frontend_of(folder, plan.options), plan.settings, plan.seed)
+    work = Work(frontend_of(folder, Options.of(**plan.options).for_model), plan.settings, plan.seed)
     listener = Listener(plan.whisper) if plan.whisper else None
     fast = Recorded(folder, **plan.options)
     room = fast.engine.buckets.capacity - work.longest_prompt()

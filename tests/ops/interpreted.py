@@ -12,6 +12,7 @@ from npu_tts.engine import Engine, Synthesizer
 from npu_tts.models import family_of
 from npu_tts.ops.contract import FLOATS, Call, Operator, dtype_name
 from npu_tts.ops.triton.runners import Triton
+from npu_tts.options import Options
 from tests.support import assert_same_audio
 
 CPU = torch.device("cpu")
@@ -151,10 +152,10 @@ def test_a_kernel_that_fails_its_trial_is_switched_off_loudly(damage, reason, ca
 @pytest.mark.parametrize("name", ["customvoice", "voxcpm2"])
 def test_a_whole_model_speaks_the_same(checkpoint, on_cpu, monkeypatch, name):
     want = on_cpu(name, fused=False, batch_size=1, max_length=256).speak("Hi", seed=3, max_frames=2)
-    monkeypatch.setattr("npu_tts.graph.graphed.stages_of", lambda call: [])  # a warm-up would take minutes here
     monkeypatch.setattr("npu_tts.graph.buckets.SHORT_PREFILL", 16)
     folder, here = checkpoint(name), target()
-    model = Synthesizer(family_of(folder).frontend(folder), Engine(folder, here, slots=1, max_length=256))
+    engine = Engine(family_of(folder), folder, here, Options(batch_size=1, max_length=256))
+    model = Synthesizer(family_of(folder).frontend(folder), engine)
     got = model.speak("Hi", seed=3, max_frames=2)
     assert not here.policy.fallbacks
     assert len({choice.operator for choice in here.choices if choice.implementation == "triton"}) >= 7

@@ -13,6 +13,7 @@ from huggingface_hub import try_to_load_from_cache
 from npu_tts import InputError
 from npu_tts.engine.device import open_target
 from npu_tts.ops.triton.runners import installed
+from npu_tts.options import Options
 from npu_tts.platform.chips import CHIPS, names, parse_chip
 from tests.support import ROOT, dry_run, python_path, run
 
@@ -97,13 +98,13 @@ def test_a_triton_that_cannot_drive_the_device_is_not_used(refusals):
 
 
 def test_the_switches(monkeypatch):
-    assert open_target("cpu", None, triton=False).triton == "Triton is switched off"
+    assert open_target(Options.of(device="cpu", triton=False)).triton == "Triton is switched off"
     monkeypatch.setenv("NPU_TTS_TRITON", "0")
-    assert open_target("cpu", None).triton == "Triton is switched off by NPU_TTS_TRITON=0"
-    for options, message in (({}, "must be 0 or 1"), ({"int8": "no"}, "int8 must be"), ({"nz": True}, "of Ascend")):
-        monkeypatch.setenv("NPU_TTS_TRITON", "1" if options else "off")
+    assert open_target(Options.of(device="cpu")).triton == "Triton is switched off by NPU_TTS_TRITON=0"
+    for options, message in (({}, "must be 1 or 0"), ({"int8": "no"}, "int8 must be"), ({"nz": True}, "of Ascend")):
+        monkeypatch.setenv("NPU_TTS_TRITON", "1" if options else "never")
         with pytest.raises(InputError, match=message):
-            open_target("cpu", None, **options)
+            open_target(Options.of(device="cpu", **options))
 
 
 @pytest.mark.dryrun

@@ -4,7 +4,6 @@ import gc
 import json
 import sys
 import tempfile
-from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -12,26 +11,27 @@ import torch
 
 from npu_tts import ops
 from npu_tts.dryrun import counting, faults, sabotage
-from npu_tts.engine import Engine
-from npu_tts.engine.device import open_target
+from npu_tts.engine.device import open_target, with_defaults
 from npu_tts.engine.selfcheck.journal import Disagreement, Journal
-from npu_tts.engine.selfcheck.spec import EngineSpec
-from npu_tts.engine.selfcheck.trials import Examiner
+from npu_tts.engine.selfcheck.trials import TrialPolicy
+from npu_tts.engine.spec import EngineSpec
 from npu_tts.layers.kv_cache import PagedCache
 from npu_tts.layers.transformer import StackShape
+from npu_tts.models.families import port_of
 from npu_tts.ops.policy import FastPathPolicy
+from npu_tts.options import Options
 
 MASK = "attention:npu_fused_infer_attention_score"
 
 
 def examined(model, barred=()):
     """The path that failed and how, or None."""
-    settings = {"slots": 1, "max_length": 768, "chunk_frames": 1}
-    spec = EngineSpec.of(Engine, Path(model), open_target(None, None, fused=True), settings, frozenset())
+    options = with_defaults(Options(batch_size=1, max_length=768, chunk_frames=1))
+    spec = EngineSpec(port_of(Path(model)).family, Path(model), options)
     with tempfile.NamedTemporaryFile() as file:
         journal = Journal(Path(file.name))
         try:
-            Examiner(FastPathPolicy(dict.fromkeys(barred, "failed")), journal).examine(spec)
+            TrialPolicy(FastPathPolicy(dict.fromkeys(barred, "failed")), journal).examine(spec)
         except Disagreement as error:
             return f"{journal.entry.path} {error}"
 
@@ -56,7 +56,7 @@ def with_graphs_that_stop_at_512(model, tokens):
 
 
 def kernels_of_four_layers(barred):
-    target = replace(open_target(None, None, fused=True), policy=FastPathPolicy(dict.fromkeys(barred, "failed")))
+    target = open_target(Options(), FastPathPolicy(dict.fromkeys(barred, "failed")))
     cache = PagedCache(target, StackShape(4, 64, 64, 4, 2, 64, 1e-6, 1e4), 1, 256)
     attend = target.choose(ops.ATTENTION, "", tokens=1, heads=4, kv_heads=2, head_dim=64, paged=True)
     q, view = target.zeros(1, 1, 4, 64), cache.view(*map(target.put, (torch.tensor([0]), torch.tensor([[9]]))), 256)

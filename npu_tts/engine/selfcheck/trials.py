@@ -1,19 +1,14 @@
 """Runs in the self-check's child process. It builds the engine, tries every fast path, and stops at the first fault."""
 
-import gc
-import os
-import pickle
-import traceback
 from collections.abc import Callable, Hashable, Iterable
-from pathlib import Path
 from typing import Any
 
 import torch
 
+from npu_tts.engine.device import open_target
 from npu_tts.engine.selfcheck import attention, graphs
 from npu_tts.engine.selfcheck.journal import UNKNOWN, Disagreement, Journal
-from npu_tts.engine.selfcheck.spec import EngineSpec
-from npu_tts.errors import NpuTtsError
+from npu_tts.engine.spec import EngineSpec
 from npu_tts.graph import Graphed, GraphPool
 from npu_tts.layers.kv_cache import Placement, placements
 from npu_tts.ops.compare import Trial, shapes_of, try_examples, try_kernel
@@ -27,7 +22,9 @@ def require(trials: Iterable[Trial]) -> None:
             raise Disagreement(str(trial))
 
 
-class Examiner(FastPathPolicy):
+class TrialPolicy(FastPathPolicy):
+    """Tries each fast path that the engine asks for. `known` holds the paths that have already failed."""
+
     def __init__(self, known: FastPathPolicy, journal: Journal) -> None:
         super().__init__(known.barred, known.graph_limit, checked=True)
         self._journal = journal
@@ -38,15 +35,15 @@ class Examiner(FastPathPolicy):
 
     @torch.inference_mode()
     def examine(self, spec: EngineSpec) -> None:
-        target = spec.target(self)
+        target = open_target(spec.options, self)
         self._device = device = target.device
         self._journal.wait = torch.get_device_module(device).synchronize
         self._journal.write(path=UNKNOWN, doing="loading the model")
-        self._most_graphs = GraphPool(device, policy=self).limit if spec.settings["graphs"] else 0
+        self._most_graphs = GraphPool(device, policy=self).limit if spec.options.graphs else 0
         if self._most_graphs:
             with self._journal.trial(GRAPHS, "capturing a sum"):
                 graphs.try_any_graph(device)
-        engine = spec.engine(target)
+        engine = spec.build(target)
         # Graphs are checked after all captures, because a later capture could corrupt the memory of an earlier graph.
         self._on_noise, generator = True, torch.Generator().manual_seed(0)
         with self._journal.trial(UNKNOWN, "filling the KV caches"):
@@ -119,18 +116,4 @@ class Examiner(FastPathPolicy):
         return new
 
 
-def main(spec_file: str, journal_file: str) -> None:
-    journal = Journal(Path(journal_file))
-    gc.freeze()  # each capture collects garbage, and would search all of torch for it
-    try:
-        spec, known = pickle.loads(Path(spec_file).read_bytes())
-        Examiner(known, journal).examine(spec)
-        journal.write(outcome="passed")
-    except Disagreement as error:
-        journal.write(outcome="wrong", message=str(error))
-    except NpuTtsError as error:
-        journal.write(outcome=type(error).__name__, message=str(error))
-    except Exception as error:  # a driver, a compiler and torch each have their own
-        traceback.print_exc()
-        journal.write(outcome="raised", message=f"{type(error).__name__}: {error}")
-    os._exit(0)  # a device that has failed may never finish an orderly exit
+Examiner = TrialPolicy  # TEMPORARY
