@@ -6,15 +6,17 @@ from pathlib import Path
 import click
 
 from npu_tts.dryrun import budget, faults, launcher
-from npu_tts.platform.chips import parse_chip
+from npu_tts.platform.chips import CHIPS, parse_chip
 from npu_tts.platform.outputs import FORCE_HELP
+
+_CHIPS = ", ".join(dict.fromkeys(chip.name for chip in CHIPS))
 
 
 @click.command("dry-run", context_settings={"allow_interspersed_args": False})
+@click.option("--chip", default="910B3", show_default=True, help=f"The chip to simulate: {_CHIPS}.")
 @click.option(
-    "--chip", default="910B3", show_default=True, help="The chip to stand in for: 910B1-910B4, A3, 950 or 310P."
+    "--report", type=click.Path(dir_okay=False, path_type=Path), help="Write the full report to this file, as JSON."
 )
-@click.option("--report", type=click.Path(dir_okay=False, path_type=Path), help="Keep the full report here, as JSON.")
 @click.option("--force", is_flag=True, help=FORCE_HELP)
 @click.option(
     "--step",
@@ -26,18 +28,18 @@ from npu_tts.platform.outputs import FORCE_HELP
     "--max-launches",
     multiple=True,
     metavar="[STEP=]N",
-    help="Fail above N host launches: in all, or in any one call of STEP. Repeatable.",
+    help="Fail if the command, or any one call of STEP, makes more than N host launches. Repeatable.",
 )
 @click.option(
     "--cuda/--no-cuda",
     default=None,
-    help="Switch on torch-npu's transfer_to_npu, or never. By default it is on for a program that says cuda.",
+    help="Switch torch-npu's transfer_to_npu on or off. By default it is on if the program asks for cuda.",
 )
 @click.option(
     "--fault",
     multiple=True,
     metavar="KIND[:PLACE][@SIZE]",
-    help=f"Make the stand-in fail, as in wrong:npu_swiglu. Repeatable. Kinds: {', '.join(faults.KINDS)}.",
+    help=f"Inject a fault, such as wrong:npu_swiglu. Repeatable. Kinds: {', '.join(faults.KINDS)}.",
 )
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 def dry_run(
@@ -50,10 +52,11 @@ def dry_run(
     fault: tuple[str, ...],
     command: tuple[str, ...],
 ) -> None:
-    """Run COMMAND on the real torch-npu, with no card. Values come from the CPU; launches and syncs are counted.
+    """Run a command on torch-npu without a card.
 
-    It reports what would fail or be slow on a card, by file and line. The exit status is the command's own, or 1 if
-    that is 0 and a budget is not met.
+    The real torch-npu runs each operator, and the values come from the CPU. The report counts launches and syncs, and
+    lists by file and line what would fail or be slow on a card. The exit status is that of COMMAND. If that is 0 and
+    a budget is not met, it is 1.
     """
     budgets = [budget.parse(text) for text in max_launches]
     status, totals = launcher.run(

@@ -1,12 +1,14 @@
-"""The dry run: the unmodified torch-npu on a stand-in for CANN.
+"""The dry run runs the unmodified torch-npu on a stand-in for CANN, and computes the values on the CPU.
 
-Outside the command, `launcher` builds the stand-in (`wheels`, `build`, `runtime.c`) and adds up what it counted
-(`report`, `budget`, `summary`). Inside, `boot` starts `inside`, which attaches `shadow`. That gives every operator its
-values on the CPU (`values`, `sized`, `generators`, `vendor`), and `capture` gives graphs their replay. `transfer` runs
-a program that says `cuda`. `antipatterns`, `frozen` and `cuda_imports` record `findings`, and `spans` counts by module
-and step, each in its process's `ledger`. `sabotage` carries out the `faults` that were asked for.
+In the `npu-tts dry-run` process, `launcher` builds the stand-in (`wheels`, `build`, `runtime.c`), starts the command,
+and reports what it did (`report`, `budget`, `summary`).
+
+In each Python process of the command, `boot` calls `startup`, which installs the dispatch mode of `dispatch`. That
+mode gives each operator its values (`values`, `data_dependent`, `generators`, `vendor`), and `capture` replays graphs.
+`transfer` runs programs that were written for CUDA, and `vllm_patches` lets vLLM start. `antipatterns`, `limits`,
+`frozen_values` and `cuda_imports` record `findings`. `injection` causes the `faults` that the user asked for.
 """
 
-from npu_tts.dryrun.report import counting
+from npu_tts.dryrun.counters import counting
 
 __all__ = ["counting"]

@@ -1,4 +1,4 @@
-"""Operators that are known to run on the AI CPU. CANN chooses where, so without a card only a table can say."""
+"""The operators that are known to run on the AI CPU. CANN decides that, so without a card we need a table."""
 
 from collections.abc import Collection
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Finds, in each operator's call, the antipatterns that cost little on CUDA and much on Ascend."""
+"""Checks each operator call for patterns that are cheap on CUDA and costly on Ascend."""
 
 import sys
 import traceback
@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_tts.dryrun import ai_cpu, capture, places, reported, runtime, sized
+from npu_tts.dryrun import ai_cpu, capture, data_dependent, frames, reported_faults, runtime
 from npu_tts.dryrun.findings import Progress, note
-from npu_tts.dryrun.vendor.registry import TRAINING_CHIPS
+from npu_tts.dryrun.vendor.registry import FULL_CHIPS
 
 aten = torch.ops.aten
 
@@ -33,13 +33,13 @@ _NOT_CAPTURED = {aten.bernoulli.default, aten.multinomial.default, aten.multinom
 
 def _waited(op: Any, seen: int) -> None:
     name = op._schema.name
-    if seen & runtime.SIZED or op.overloadpacket in sized.READ_BACK:
+    if seen & runtime.SIZED or op.overloadpacket in data_dependent.READ_BACK:
         is_a_read = op.overloadpacket in (aten.equal, aten.allclose)
-        note("blocking_call", name, _READ if is_a_read else _SIZED, idle=True)
+        note("blocking_call", name, _READ if is_a_read else _SIZED, back_to_back=True)
         if not is_a_read and not capture.capturing():
-            note("not_for_graphs", f"{name} would stop a capture of this loop", _SIZED, ahead=True)
+            note("not_for_graphs", f"{name} would stop a capture of this loop", _SIZED, only_in_loop=True)
     elif op.overloadpacket is aten._local_scalar_dense:
-        note("blocking_call", f"{name} (item, int or if)", _READ, idle=True)
+        note("blocking_call", f"{name} (item, int or if)", _READ, back_to_back=True)
     elif seen & runtime.DOWNLOADED:
         note("blocking_call", f"{name} (to the host)", _READ)
     else:
@@ -47,9 +47,9 @@ def _waited(op: Any, seen: int) -> None:
 
 
 def after_torch_npu(op: Any, seen: int) -> None:
-    """`seen` is what the stand-in saw the operator do."""
-    if seen & runtime.AFTER_UNSHADOWED:
-        note("unknown_values", "a kernel before this line was launched out of the dry run's sight")
+    """`seen` holds the bits of `runtime` that say what the operator did."""
+    if seen & runtime.AFTER_UNSEEN:
+        note("unknown_values", "a kernel before this line was launched where the dry run could not see it")
     if seen & runtime.ROUND_TRIP and not seen & runtime.SIZED:
         runtime.count_fallback()
         note("cpu_fallback", op._schema.name)
@@ -61,12 +61,12 @@ def after_torch_npu(op: Any, seen: int) -> None:
             "not_for_graphs",
             f"{op._schema.name} runs as a legacy operator, which a capture refuses",
             _LEGACY,
-            ahead=True,
+            only_in_loop=True,
         )
 
 
 def made_from_host_data(tensor: Tensor) -> None:
-    """`torch.tensor(data, device=...)` and a list used as an index upload out of any dispatch mode's sight."""
+    """`torch.tensor(data, device=...)` and a list used as an index upload without passing a dispatch mode."""
     if tensor.numel():
         note("blocking_call", "torch.tensor, or a list as an index (from the host)", _UPLOAD)
     if tensor.dtype in _DOUBLES:
@@ -82,22 +82,22 @@ def _on_ai_cpu(op: Any, args: Any, kwargs: dict[str, Any]) -> None:
         dtype = kwargs.get("dtype") or getattr(args[0], "dtype", None)
         if dtype in known.dtypes:
             note("ai_cpu", f"{op._schema.name} on {dtype} (source: {known.source})", known.fix)
-    elif op.overloadpacket is not aten.index and sized.masks(op, args) and args[2].numel() > 1:
+    elif op.overloadpacket is not aten.index and data_dependent.masks(op, args) and args[2].numel() > 1:
         note("ai_cpu", f"{op._schema.name} with a mask (source: {ai_cpu.MASKED_WRITE.source})", ai_cpu.MASKED_WRITE.fix)
 
 
-_MAYBE_AI_CPU = {*ai_cpu.BY_DTYPE, *sized.INDEXING}
+_MAYBE_AI_CPU = {*ai_cpu.BY_DTYPE, *data_dependent.INDEXING}
 
 
 def in_call(op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
-    """`result` is the operator's first."""
+    """`result` is the operator's first result."""
     packet = op.overloadpacket
     if packet not in _NO_WORK:
-        Progress.work += 1
+        Progress.operations += 1
     if packet in _MAYBE_AI_CPU:
         _on_ai_cpu(op, args, kwargs)
-    if packet._qualified_op_name in reported.BY_OPERATOR:
-        reported.check(packet._qualified_op_name, args, result)
+    if packet._qualified_op_name in reported_faults.BY_OPERATOR:
+        reported_faults.check(packet._qualified_op_name, args, result)
     if isinstance(result, Tensor) and not result.is_cpu:
         asked = packet in _COPIES and any(arg is torch.float64 for arg in (*args, kwargs.get("dtype")))
         if result.dtype in _DOUBLES or asked:
@@ -105,11 +105,11 @@ def in_call(op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
     if op in _NOT_CAPTURED:
         inside = capture.capturing()
         outlook = "is reported to fail in a graph" if packet is aten.multinomial else "would stop a capture"
-        note("not_for_graphs", f"{op._schema.name} {outlook}", _NOISE, ahead=not inside)
+        note("not_for_graphs", f"{op._schema.name} {outlook}", _NOISE, only_in_loop=not inside)
 
 
 def is_an_integer_window(op: Any, result: Any) -> bool:
-    """A fault of torch-npu 2.10 and 2.13. The program is told, and gets the window that it meant."""
+    """torch-npu 2.10 and 2.13 have this bug. It becomes a finding, and the program gets the right window."""
     if op.overloadpacket not in _WINDOWS or result.is_floating_point():
         return False
     fix = "Pass dtype=torch.float32, or make the window on the host. The dry run went on with a right one."
@@ -118,8 +118,8 @@ def is_an_integer_window(op: Any, result: Any) -> bool:
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *args: Any) -> None:
-    """On 310P it is unfused with any mask."""
-    if runtime.chip_family in TRAINING_CHIPS and attn_mask is not None and attn_mask.is_floating_point():
+    """A chip with reduced operators never fuses SDPA, so a float mask costs nothing there."""
+    if runtime.chip_family in FULL_CHIPS and attn_mask is not None and attn_mask.is_floating_point():
         note("float_mask", f"scaled_dot_product_attention with a mask of {attn_mask.dtype}")
 
 
@@ -131,7 +131,7 @@ def packed_input(data: Tensor, batch_sizes: Tensor, *args: Any) -> None:
 
 
 def refused_in_capture(error: BaseException | None) -> None:
-    """Note why a capture failed, if it was for something that no graph can hold."""
+    """Records why a capture failed, if the cause is something that no graph can hold."""
     if not isinstance(error, RuntimeError) or hasattr(error, "dry_run_noted") or "injected" in (text := str(error)):
         return
     if "blocking call is not allowed" in text:
@@ -143,10 +143,10 @@ def refused_in_capture(error: BaseException | None) -> None:
     else:
         return
     error.dry_run_noted = True  # type: ignore[attr-defined]
-    lines = [*reversed([*traceback.walk_tb(error.__traceback__)]), *((each, each.f_lineno) for each in places.stack())]
-    note("not_for_graphs", detail, fix, places.place_of(lines))
+    lines = [*reversed([*traceback.walk_tb(error.__traceback__)]), *((each, each.f_lineno) for each in frames.stack())]
+    note("not_for_graphs", detail, fix, frames.location_of(lines))
 
 
 def capture_ends() -> None:
-    """A failure that no operator saw, such as that of `synchronize`, is still on its way out."""
+    """Records an error that no operator raised, such as that of `synchronize`, while it leaves the capture."""
     refused_in_capture(sys.exc_info()[1])

@@ -1,22 +1,26 @@
-"""Builds the libraries that torch-npu expects from CANN, to fit the wheel that is installed."""
+"""Builds the libraries that torch-npu expects from CANN, for the torch-npu that the command will use."""
 
 import atexit
 import hashlib
+import logging
 import os
 import re
 import shutil
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
+from filelock import FileLock
+
 from npu_tts.dryrun import wheels
-from npu_tts.dryrun.report import TOTALS
-from npu_tts.errors import NpuTtsError
+from npu_tts.dryrun.counters import OTHER_KERNELS, TOTALS
+from npu_tts.errors import InputError, NpuTtsError
+from npu_tts.platform import child, torch_pair
 from npu_tts.platform.host import cache_folder
 
+logger = logging.getLogger(__name__)
+
 KERNEL_LIST = "kernels.txt"  # the name of each counter after the totals
-OTHER_KERNELS = ("legacy_kernel", "layout_copy", "stand_in", "triton")
 
 _CHECKSUM = "checksum"
 _RUNTIME = Path(__file__).with_name("runtime.c")
@@ -39,13 +43,42 @@ _LOOKED_UP = (
     *("aclrtSetSysParamOpt", "aclrtCtxSetSysParamOpt"),
     *(f"aclprof{step}" for step in ("Init", "SetConfig", "Start", "Stop", "DestroyConfig", "Finalize")),
 )
+_PACKAGES = "torch", "torch_npu"
+_ASK = f"""
+import importlib.util
+for spec in filter(None, map(importlib.util.find_spec, {_PACKAGES})):
+    print("\\n" + spec.name, "is in", spec.origin)
+"""
+_INSTALL = (
+    "Install a CPU build of torch 2.10, 2.13 or 2.14 and the same release of torch-npu, in one command: "
+    "pip install torch==2.13.0 torch-npu==2.13.0"
+)
+
+
+def libraries_for(program: str) -> Path:
+    """The folder of torch-npu's libraries in `program` if that is a Python, or else in this Python."""
+    python = Path(shutil.which(program) or "").absolute()
+    if re.fullmatch(r"python[\d.]*", python.name) and python != Path(sys.executable):
+        origins = dict(re.findall(r"^(\w+) is in (/.+)$", child.run([str(python), "-c", _ASK], 60)[1], re.MULTILINE))
+        folders = {name: Path(origin).parent for name, origin in origins.items()}
+    else:
+        python = Path(sys.executable)
+        folders = {name: folder for name in _PACKAGES if (folder := torch_pair.folder_of(name))}
+    if missing := next((name for name in reversed(_PACKAGES) if name not in folders), None):
+        raise InputError(f"The dry run needs torch-npu, and {python} has no {missing.replace('_', '-')}. {_INSTALL}")
+    torch, npu = (torch_pair.version_of(folders[name]) for name in _PACKAGES)
+    if torch and npu and (fault := torch_pair.fault(torch, npu, folders["torch"], folders["torch_npu"])):
+        if fault.fatal:
+            raise InputError(f"{fault.message} The dry run cannot start in {python}. {fault.fix}")
+        logger.warning("%s %s", fault.message, fault.fix)
+    return folders["torch_npu"] / "lib"
 
 
 def stand_in(wheel: Path | None = None) -> Path:
-    """The folder of the stand-in for a torch-npu's libraries. It is built on first use and kept."""
-    wheel = wheel or wheels.libraries_for(sys.executable)
+    """The folder of the stand-in for the torch-npu libraries in `wheel`. It is built on first use, and kept."""
+    wheel = wheel or libraries_for(sys.executable)
     stat = (wheel / wheels.MAIN_LIBRARY).stat()
-    recipe = repr((str(wheel), stat.st_size, stat.st_mtime_ns, TOTALS)).encode()
+    recipe = repr((str(wheel), stat.st_size, stat.st_mtime_ns, TOTALS, OTHER_KERNELS)).encode()
     digest = hashlib.sha256(recipe + _RUNTIME.read_bytes() + Path(__file__).read_bytes()).hexdigest()
     folder = cache_folder() / f"dry-run-{digest[:16]}"
     try:
@@ -72,29 +105,24 @@ def _is_whole(folder: Path) -> bool:
 
 def _build_into(wheel: Path, folder: Path) -> None:
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-        _build(wheel, built := Path(scratch, "lib"))
-        (built / _CHECKSUM).write_bytes(_checksum(built))
-        try:
-            if folder.exists() and not _is_whole(folder):
-                folder.rename(Path(scratch, "damaged"))
-            built.rename(folder)
-        except OSError:
-            if not _is_whole(folder):  # otherwise another first run won the race
-                raise
+    with FileLock(folder.with_suffix(".lock")):
+        if not _is_whole(folder):  # another first run may have built it while this one waited
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir()
+            _build(wheel, folder)
+            (folder / _CHECKSUM).write_bytes(_checksum(folder))
 
 
 def _tool(*command: str | Path) -> str:
     if not shutil.which(command[0]):
         raise NpuTtsError(f"The dry run builds its stand-in with `{command[0]}`. Install a C compiler and binutils.")
-    done = subprocess.run(command, capture_output=True, text=True)
-    if done.returncode:
-        raise NpuTtsError(f"`{command[0]}` failed while building the dry run's stand-in:\n{done.stderr}")
-    return done.stdout
+    status, output = child.run(command)
+    if status:
+        raise NpuTtsError(f"`{command[0]}` failed while building the dry run's stand-in:\n{output}")
+    return output
 
 
 def _build(wheel: Path, folder: Path) -> None:
-    folder.mkdir()
     binary = (wheel / wheels.MAIN_LIBRARY).read_bytes()
     named = {name.decode() for name in re.findall(rb"(aclnn\w+|aclStft)GetWorkspaceSize\0", binary)}
     # Without the format-cast operators, whose sizes only CANN can work out, torch-npu takes its older route.

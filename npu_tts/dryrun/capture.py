@@ -1,4 +1,4 @@
-"""Replay as on a card: a capture computes nothing, and a replay reruns its steps on the addresses captured."""
+"""Graph capture and replay, as on a card. A capture computes nothing, and a replay uses the captured addresses."""
 
 import threading
 from collections import deque
@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from npu_tts.dryrun import faults, sabotage
+from npu_tts.dryrun import faults, injection
 from npu_tts.dryrun.findings import Progress
-from npu_tts.dryrun.frozen import Watch
-from npu_tts.dryrun.hooks import follow
+from npu_tts.dryrun.frozen_values import CapturedInputs
+from npu_tts.dryrun.hooks import after_call
 from npu_tts.dryrun.runtime import library
 
 Step = Callable[[], object]
@@ -25,10 +25,10 @@ class _TaskGroup(list[Step]):
 
 
 class _Recorder(threading.local):
-    tape: list[Any] | None = None
+    steps: list[Any] | None = None
     outer: list[Any] | None = None
     saw_wait = False
-    watch: Watch | None = None
+    inputs: CapturedInputs | None = None
 
 
 _recorder = _Recorder()
@@ -37,20 +37,20 @@ _stream: deque[Any] = deque()
 
 
 def capturing() -> bool:
-    return _recorder.tape is not None
+    return _recorder.steps is not None
 
 
-def watch() -> Watch | None:
-    """That of the graph being captured."""
-    return _recorder.watch
+def inputs() -> CapturedInputs | None:
+    """What the graph that is being captured has taken from the host."""
+    return _recorder.inputs
 
 
 def issue(step: Step) -> None:
     """Run `step` now, or at each replay of the graph being captured."""
-    if _recorder.tape is None:
+    if _recorder.steps is None:
         step()
     else:
-        _recorder.tape.append(step)
+        _recorder.steps.append(step)
 
 
 def _drain() -> None:
@@ -72,17 +72,17 @@ def _drain() -> None:
 
 
 def _capture_begin(_: None, graph: Any, *args: Any) -> None:
-    graph.dry_run_tape = _recorder.tape = []
-    graph.dry_run_watch = _recorder.watch = Watch()
+    graph.dry_run_steps = _recorder.steps = []
+    graph.dry_run_inputs = _recorder.inputs = CapturedInputs()
 
 
 def _replay(_: None, graph: Any) -> None:
     if _stream:
         raise RuntimeError("dry run: the last replay still waits for its task update, so a card would hang here")
-    graph.dry_run_watch.replayed()
-    Progress.work += 1
-    tape = graph.dry_run_tape
-    _stream.extend(tape[: len(tape) // 2] if sabotage.strike(faults.REPLAY, len(tape)) else tape)
+    graph.dry_run_inputs.replayed()
+    Progress.operations += 1
+    steps = graph.dry_run_steps
+    _stream.extend(steps[: len(steps) // 2] if injection.inject(faults.REPLAY, len(steps)) else steps)
     _drain()
 
 
@@ -91,26 +91,26 @@ def _external_wait(*args: Any) -> None:
 
 
 def _group_begin(*args: Any) -> None:
-    assert _recorder.tape is not None and _recorder.watch
-    group, _recorder.watch.is_updated = _TaskGroup(), True
+    assert _recorder.steps is not None and _recorder.inputs
+    group, _recorder.inputs.is_updated = _TaskGroup(), True
     group.awaits_update, _recorder.saw_wait = _recorder.saw_wait, False
-    _recorder.tape.append(group)
-    _recorder.outer, _recorder.tape = _recorder.tape, group
+    _recorder.steps.append(group)
+    _recorder.outer, _recorder.steps = _recorder.steps, group
 
 
 def _group_end(handle: Any, *args: Any) -> None:
-    assert isinstance(_recorder.tape, _TaskGroup)
-    _groups[handle], _recorder.tape = _recorder.tape, _recorder.outer
+    assert isinstance(_recorder.steps, _TaskGroup)
+    _groups[handle], _recorder.steps = _recorder.steps, _recorder.outer
 
 
 def _update_begin(_: None, stream: Any, handle: Any) -> None:
     _groups[handle].clear()
-    _recorder.tape = _groups[handle]
+    _recorder.steps = _groups[handle]
 
 
 def _update_end(*args: Any) -> None:
-    assert isinstance(_recorder.tape, _TaskGroup)
-    _recorder.tape.updated, _recorder.tape = True, None
+    assert isinstance(_recorder.steps, _TaskGroup)
+    _recorder.steps.updated, _recorder.steps = True, None
     _drain()
 
 
@@ -118,18 +118,18 @@ def attach(npu: Any, on_end: Callable[[], None]) -> None:
     begin, end = npu.NPUGraph.capture_begin, npu.NPUGraph.capture_end
 
     def capture_begin(graph: Any, *args: Any, **kwargs: Any) -> None:
-        sabotage.strike(faults.CAPTURE, library.standin_graphs_held())
+        injection.inject(faults.CAPTURE, library.standin_graphs_held())
         begin(graph, *args, **kwargs)
 
     def capture_end(graph: Any) -> None:
-        _recorder.tape = _recorder.watch = None  # also when ending fails
+        _recorder.steps = _recorder.inputs = None  # also when ending fails
         on_end()
         end(graph)
 
     npu.NPUGraph.capture_begin, npu.NPUGraph.capture_end = capture_begin, capture_end
-    follow(npu.NPUGraph, "capture_begin", _capture_begin)
-    follow(npu.NPUGraph, "replay", _replay)
-    follow(npu.ExternalEvent, "wait", _external_wait)
+    after_call(npu.NPUGraph, "capture_begin", _capture_begin)
+    after_call(npu.NPUGraph, "replay", _replay)
+    after_call(npu.ExternalEvent, "wait", _external_wait)
     for hook in (_group_begin, _group_end, _update_begin, _update_end):
         for owner in (npu, npu.graphs):
-            follow(owner, f"graph_task{hook.__name__}", hook)
+            after_call(owner, f"graph_task{hook.__name__}", hook)

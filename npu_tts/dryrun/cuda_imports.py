@@ -1,11 +1,10 @@
 """Finds the user's imports of packages that need CUDA, whether or not they succeed."""
 
-import importlib.abc
 import sys
 from typing import Any
 
-from npu_tts.dryrun import findings, places
-from npu_tts.dryrun.places import Owner
+from npu_tts.dryrun import findings, frames
+from npu_tts.dryrun.frames import Owner
 
 _ATTENTION = "Use F.scaled_dot_product_attention with a bool mask. If the import is guarded, test the other path."
 _PLAIN = "Its kernels are CUDA's. Use the model's plain PyTorch path. If the import is guarded, test that path."
@@ -21,18 +20,18 @@ _FIXES = {
 }
 
 
-class _Finder(importlib.abc.MetaPathFinder):
-    """Finds nothing. A library that looks for one of these has its own way on without it, so that is no finding."""
+class _Finder:
+    """Only watches. A library that imports one of these can work without it, so that is not a finding."""
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> None:
         if name not in _FIXES:
             return
         importing = False  # as opposed to asking whether it is installed
-        for frame in places.stack():
+        for frame in frames.stack():
             importing |= frame.f_code.co_name == "_find_and_load"
             if "importlib" in str(frame.f_globals.get("__name__")) or frame.f_code.co_name in ("find_spec", "_import"):
                 continue
-            if importing and places.owner(frame) is Owner.USER:
+            if importing and frames.owner(frame) is Owner.USER:
                 findings.note("cuda_import", name, _FIXES[name])
             return
 

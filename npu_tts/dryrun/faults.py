@@ -1,4 +1,4 @@
-"""Faults that a card may have, to be switched on in a dry run. Reading them needs no torch."""
+"""Parses the faults that `--fault` asks for. This module needs no torch."""
 
 import os
 import re
@@ -9,7 +9,7 @@ from npu_tts.platform.host import FAULTS_VARIABLE
 
 VARIABLE = FAULTS_VARIABLE
 CAPTURE, REPLAY, ATTENTION = "capture", "replay", "attention"
-_OF_KEYS = ("drop", "leak")  # the kinds that strike in ATTENTION, which is every vendor's kernel for it
+_OF_KEYS = ("drop", "leak")  # these happen in ATTENTION, which stands for all of CANN's attention kernels
 _ATTENTION_PLACES = (ATTENTION, *(f"{ATTENTION}.{part}" for part in ("mask", "decode", "prefill")))
 KINDS = ("wrong", "exception", "hang", "crash", "kill", "memory", "refuse", "streams", *_OF_KEYS)
 
@@ -18,14 +18,14 @@ KINDS = ("wrong", "exception", "hang", "crash", "kill", "memory", "refuse", "str
 class Fault:
     kind: str
     place: str  # an operator, `triton`, `triton.OPERATOR`, CAPTURE, REPLAY, or ATTENTION or a part of it
-    size: int  # from which it strikes: an operator's rows, a replay's steps, the graphs held at a capture, or a key
+    size: int  # the least size at which it happens: an operator's rows, a replay's steps, the graphs held, or a key
 
     def hits(self, place: str, size: int) -> bool:
         return self.place in (place, place.partition(".")[0]) and size >= self.size
 
 
 def parse(text: str) -> Fault:
-    """KIND[:PLACE][@SIZE]"""
+    """Parses KIND[:PLACE][@SIZE]."""
     match = re.fullmatch(r"(\w+)(?::([\w.]+))?(?:@(\d{1,9}))?", text.strip())
     if not match or match[1] not in KINDS:
         raise InputError(f"{text!r} is not a fault. Write KIND[:PLACE][@SIZE], with one of: {', '.join(KINDS)}.")
@@ -38,4 +38,4 @@ def parse(text: str) -> Fault:
 
 
 def switched_on() -> list[Fault]:
-    return [parse(text) for text in os.environ.get(VARIABLE, "").split(",") if text.strip()]
+    return [parse(text) for text in os.environ.get(FAULTS_VARIABLE, "").split(",") if text.strip()]

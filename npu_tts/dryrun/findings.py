@@ -7,21 +7,18 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from npu_tts.dryrun import ledger, places
+from npu_tts.dryrun import frames, keyed_counts
+from npu_tts.dryrun.frames import Location
 from npu_tts.dryrun.kinds import KINDS, ONE_OFF
-from npu_tts.dryrun.places import Place
-
-TABLE = "finding"
-OWN_TRANSFER = "own transfer"  # a key that says the program imports transfer_to_npu by itself
 
 _LOOP_REPEATS = 2  # a call that comes twice may be a warm-up and the real thing
 _MAX_PATHS = 1 << 16
 
 
 class Progress:
-    """How many replays, and operators other than copies and fills, have run. A model's loop has some in every turn."""
+    """Counts replays, and operators other than copies and fills. Each turn of a model's loop adds to it."""
 
-    work = 0
+    operations = 0
 
 
 class _Thread(threading.local):
@@ -34,41 +31,46 @@ os.register_at_fork(after_in_child=_work_at.clear)
 
 
 def note(
-    kind: str, detail: str, fix: str | None = None, place: Place | None = None, idle: bool = False, ahead: bool = False
+    kind: str,
+    detail: str,
+    fix: str | None = None,
+    location: Location | None = None,
+    back_to_back: bool = False,
+    only_in_loop: bool = False,
 ) -> None:
     """Record a finding, by default against the user's line that is running.
 
-    It repeats if the same chain of calls led here before, with work since then; an `idle` one needs no work.
-    One that looks `ahead` to a capture is reported only if it is in a loop.
+    A finding repeats if the same chain of calls has led here before, and operators have run since then. With
+    `back_to_back` it repeats even if none has. With `only_in_loop` it is reported only if it repeats.
     """
     if _thread.muted:
         return
-    frames = list(places.stack())
-    place = place or places.place_of((frame, frame.f_lineno) for frame in frames)
-    counts = ledger.row(TABLE, kind, detail, fix, ahead, *place)
+    stack = list(frames.stack())
+    location = location or frames.location_of((frame, frame.f_lineno) for frame in stack)
+    counts = keyed_counts.row(keyed_counts.FINDING, kind, detail, fix, only_in_loop, *location)
     counts[0] += 1
-    path = hash((kind, detail, *((id(frame.f_code), frame.f_lasti) for frame in frames)))
-    if path in _work_at and (idle or _work_at[path] != Progress.work) and not places.sets_up(frames):
+    path = hash((kind, detail, *((id(frame.f_code), frame.f_lasti) for frame in stack)))
+    if path in _work_at and (back_to_back or _work_at[path] != Progress.operations) and not frames.sets_up(stack):
         counts[1] += 1
     if len(_work_at) >= _MAX_PATHS:
         _work_at.clear()
-    _work_at[path] = Progress.work
+    _work_at[path] = Progress.operations
 
 
 @contextmanager
 def as_one(kind: str, detail: str, fix: str) -> Iterator[None]:
-    """One finding for a block, in the place of the many that its parts would make."""
+    """Records one finding for a block, and none for the calls inside it."""
     note(kind, detail, fix)
-    before, work, _thread.muted = _thread.muted, Progress.work, True
+    before, work, _thread.muted = _thread.muted, Progress.operations, True
     try:
         yield
     finally:
-        _thread.muted, Progress.work = before, work
+        _thread.muted, Progress.operations = before, work
 
 
-def _finding(key: ledger.Key, count: int, in_loop: bool) -> dict[str, Any]:
-    kind, detail, fix, ahead, file, line, via_file, via_line = key
-    weight = 1 if ahead else KINDS[kind].weight
+def _finding(key: keyed_counts.Key, count: int, in_loop: bool) -> dict[str, Any]:
+    kind, detail, fix, only_in_loop, file, line, via_file, via_line = key
+    weight = 1 if only_in_loop else KINDS[kind].weight
     one_off = kind == "blocking_call" and not in_loop
     return {
         "kind": kind,
@@ -84,12 +86,12 @@ def _finding(key: ledger.Key, count: int, in_loop: bool) -> dict[str, Any]:
     }
 
 
-def ranked(entries: Iterable[tuple[ledger.Key, Sequence[int]]]) -> list[dict[str, Any]]:
+def ranked(entries: Iterable[tuple[keyed_counts.Key, Sequence[int]]]) -> list[dict[str, Any]]:
     """Errors, then warnings by their cost, then the blocking calls that are in no loop."""
-    counts, looping, own_transfer = Counter[ledger.Key](), set(), False
+    counts, looping, own_transfer = Counter[keyed_counts.Key](), set(), False
     for (table, *key), (count, repeats, *_) in entries:
-        own_transfer |= table == OWN_TRANSFER
-        if table == TABLE:
+        own_transfer |= table == keyed_counts.OWN_TRANSFER
+        if table == keyed_counts.FINDING:
             counts[tuple(key)] += count
             if repeats >= _LOOP_REPEATS:
                 looping.add(tuple(key))

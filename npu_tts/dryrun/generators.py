@@ -1,7 +1,7 @@
-"""Random draws. Each of the device's generators has a twin on the CPU, which follows its seed and its position.
+"""Random numbers. Each device generator is paired with a CPU generator, which follows its seed and its offset.
 
-After `torch.manual_seed`, the twin of the default one is the host's own, so a seeded program draws what it would on
-the CPU. A card draws other numbers.
+After `torch.manual_seed`, the default device generator is paired with the default CPU generator. So a seeded program
+draws what it would draw on the CPU. A card draws other numbers.
 """
 
 import functools
@@ -13,16 +13,16 @@ import torch
 from torch import Tensor
 
 from npu_tts.dryrun import capture
-from npu_tts.dryrun.hooks import follow
+from npu_tts.dryrun.hooks import after_call
 
 Position = tuple[int, int]  # a seed and an offset
 
-_REMEMBERED = 1024  # draws to which `set_state` can return. Further back, it goes on with other numbers
+_REMEMBERED = 1024  # how many draws `set_state` can go back. Beyond that, the numbers differ
 _STEP = 4  # offsets are multiples of this
 _before: OrderedDict[Position, Tensor] = OrderedDict()
 
 
-class _Twin:
+class _HostGenerator:
     def __init__(self, device: torch.Generator, host: torch.Generator | None = None) -> None:
         self._device, self._is_default = device, host is not None
         self.host = host or torch.Generator().manual_seed(device.initial_seed())
@@ -31,7 +31,7 @@ class _Twin:
     def _position(self) -> Position:
         return self._device.initial_seed(), self._device.get_offset()
 
-    def catch_up(self) -> None:
+    def sync_with_device(self) -> None:
         """Call before torch-npu advances the device's generator."""
         seed, offset = here = self._position()
         if self._left_at not in (None, here):
@@ -43,44 +43,44 @@ class _Twin:
         if len(_before) > _REMEMBERED:
             _before.popitem(last=False)
 
-    def move_on(self) -> None:
-        if (here := self._position()) == self._left_at:  # a CPU fallback. Unmoved, it would hide a new seeding
+    def advance(self) -> None:
+        if (here := self._position()) == self._left_at:  # after a CPU fallback. An offset of 0 would hide a new seed
             self._device.set_offset(here[1] + _STEP)
         self._left_at = self._position()
 
-    def draw(self, form: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Not every operator takes a generator, so the twin takes the place of the host's for the call."""
+    def draw(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Not every operator takes a generator, so the default CPU generator gets this one's state for the call."""
         if "generator" in kwargs:
             kwargs["generator"] = None
         args = tuple(None if isinstance(arg, torch._C.Generator) else arg for arg in args)
         default = torch.default_generator
         if self.host is default:
-            return form(*args, **kwargs)
+            return function(*args, **kwargs)
         hosts = default.get_state()
         default.set_state(self.host.get_state())
         try:
-            return form(*args, **kwargs)
+            return function(*args, **kwargs)
         finally:
             self.host.set_state(default.get_state())
             default.set_state(hosts)
 
 
-_twins: dict[int | None, _Twin] = {}  # None for the default generator
+_pairs: dict[int | None, _HostGenerator] = {}  # None for the default generator
 _seeded_alone: list[int] = []
 
 
-def _twin(generator: Any) -> _Twin:
+def _paired_with(generator: Any) -> _HostGenerator:
     npu = torch.get_device_module("npu")
     npu.init()
     default = npu.default_generators[0]
     if generator is None or generator._cdata == default._cdata:
-        if None not in _twins:
+        if None not in _pairs:
             own = torch.Generator().manual_seed(default.initial_seed()) if _seeded_alone else None
-            _twins[None] = _Twin(default, own or torch.default_generator)
-        return _twins[None]
-    if generator._cdata not in _twins:
-        _twins[generator._cdata] = _Twin(generator)
-    return _twins[generator._cdata]
+            _pairs[None] = _HostGenerator(default, own or torch.default_generator)
+        return _pairs[None]
+    if generator._cdata not in _pairs:
+        _pairs[generator._cdata] = _HostGenerator(generator)
+    return _pairs[generator._cdata]
 
 
 @functools.cache
@@ -88,29 +88,29 @@ def is_random(op: Any) -> bool:
     return torch.Tag.nondeterministic_seeded in op.tags and "attention" not in op.__name__
 
 
-def before_draw(args: Any, kwargs: dict[str, Any]) -> _Twin | None:
-    """The twin that an operator draws from, if its generator is the device's."""
+def before_draw(args: Any, kwargs: dict[str, Any]) -> _HostGenerator | None:
+    """The CPU generator that an operator draws from, or None if its generator is not the device's."""
     generator = next((arg for arg in (*args, *kwargs.values()) if isinstance(arg, torch._C.Generator)), None)
     if generator is not None and generator.device.type != "npu":
         return None
-    twin = _twin(generator)
+    paired = _paired_with(generator)
     if not capture.capturing():
-        twin.catch_up()
-    return twin
+        paired.sync_with_device()
+    return paired
 
 
-def after_draw(twin: _Twin | None, form: Callable[..., Any]) -> Callable[..., Any]:
-    """`form`, made to draw from the twin."""
-    if twin is None:
-        return form
+def after_draw(paired: _HostGenerator | None, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps `function` so that it draws from `paired`."""
+    if paired is None:
+        return function
     if not capture.capturing():
-        twin.move_on()
-    return functools.partial(twin.draw, form)
+        paired.advance()
+    return functools.partial(paired.draw, function)
 
 
 def attach(npu: Any) -> None:
     def with_the_host(*args: Any) -> None:
-        _twins.pop(None, None)
+        _pairs.pop(None, None)
         _seeded_alone.clear()
 
     def alone(_: None, seed: int) -> None:
@@ -119,6 +119,6 @@ def attach(npu: Any) -> None:
             _seeded_alone.append(seed)
 
     for owner in (npu, npu.random):
-        follow(owner, "manual_seed", alone)
-        follow(owner, "manual_seed_all", alone)
-    follow(torch.random, "_seed_custom_device", with_the_host)
+        after_call(owner, "manual_seed", alone)
+        after_call(owner, "manual_seed_all", alone)
+    after_call(torch.random, "_seed_custom_device", with_the_host)

@@ -1,22 +1,18 @@
-"""Runs a function after something in another package has happened: an import, or a call."""
+"""Runs a function after each call of a function in another package."""
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
-from npu_tts.platform.imports import after_import
 
-__all__ = ["after_import", "follow"]
-
-
-def follow(owner: Any, name: str, hook: Callable[..., None]) -> None:
+def after_call(owner: Any, name: str, hook: Callable[..., None]) -> None:
     """After each call of `owner.name`, call `hook` with its result and its arguments."""
     real = getattr(owner, name)
 
     @functools.wraps(real)
-    def followed(*args: Any, **kwargs: Any) -> Any:
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
         result = real(*args, **kwargs)
         hook(result, *args, *kwargs.values())
         return result
 
-    setattr(owner, name, followed)
+    setattr(owner, name, wrapper)

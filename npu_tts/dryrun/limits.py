@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from npu_tts.dryrun import findings, runtime
-from npu_tts.dryrun.report import TOTALS, legend
+from npu_tts.dryrun.counters import TOTALS, kernel_names, run_folder
 from npu_tts.dryrun.values import leaves, on_device
-from npu_tts.dryrun.vendor.registry import ALL_CHIPS, ContractError
+from npu_tts.dryrun.vendor.registry import ALL_CHIPS, NO_BF16_CHIPS, ContractError
 
 _ACL_DTYPES = {  # aclDataType, in acl_base.h
     "float32": 0,
@@ -40,8 +40,8 @@ _INTEGERS = ("bool", "uint8", "int8", "int16", "int32", "int64")
 
 @dataclass(frozen=True)
 class Limit:
-    kernels: str  # without "aclnn". Each stands for its Inplace form too
-    dtypes: Collection[str]  # that no tensor of the call may have
+    kernels: str  # without "aclnn". Each name covers its Inplace variant too
+    dtypes: Collection[str]  # no tensor of the call may have one of these
     fix: str
     chips: Collection[str] = ALL_CHIPS
     source: str = "the kernel's page in CANN's ops-nn, ops-math or ops-cv"
@@ -58,9 +58,9 @@ _NORMS = "LayerNorm FastLayerNorm GroupNorm BatchNorm"
 _ACTIVATIONS = "Gelu GeluV2 Silu Mish Elu Celu Prelu Softplus Hardswish LogSigmoidForward"
 _POOLS = "AvgPool2d AdaptiveAvgPool2d UpsampleLinear1d"
 _REAL_PARTS = "Work on torch.view_as_real of it, or on the host."
-_NO_BF16 = Limit(EVERY_KERNEL, ("bfloat16",), "Cast to float16 on the host, before the upload.", ("310P",))
-# These are the kernels of everyday inference. The pages' lists of chips are not used alone, since they also mark
-# a kernel whose source is not published: they deny aclnnAdd to 310P.
+_NO_BF16 = Limit(EVERY_KERNEL, ("bfloat16",), "Cast to float16 on the host, before the upload.", NO_BF16_CHIPS)
+# These are the kernels of everyday inference. We do not rely on the pages' lists of chips alone, because they also
+# mark a kernel as unsupported if only its source is unpublished. For example, they say that 310P lacks aclnnAdd.
 LIMITS = (
     _NO_BF16,
     Limit(
@@ -103,7 +103,7 @@ LIMITS = (
 @functools.cache
 def _kernels() -> list[str]:
     try:
-        return legend()[1]
+        return kernel_names(run_folder())
     except FileNotFoundError:  # a process that outlived its run
         return []
 

@@ -1,4 +1,4 @@
-"""Recurrent layers, where the CPU differs. torch-npu packs sequences with their padding: (steps x batch, ...)."""
+"""CPU code for recurrent layers. torch-npu packs sequences with their padding, as (steps x batch, ...)."""
 
 from typing import Any
 
@@ -27,7 +27,7 @@ def _gru_cell(gates: Tensor, hidden_gates: Tensor, hidden: Tensor, bias: Any = N
     return candidate.lerp(hidden, (update + old_update).sigmoid())
 
 
-FORMS: dict[Any, Any] = {
+ON_CPU: dict[Any, Any] = {
     aten._pack_padded_sequence.default: _pack,
     aten.lstm.data: _lstm,
     aten._thnn_fused_gru_cell.default: _gru_cell,

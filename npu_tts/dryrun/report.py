@@ -1,31 +1,21 @@
 """What a dry run counted and found, across all its processes."""
 
 import json
-import os
 import statistics
-from array import array
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from npu_tts.dryrun import findings, ledger, summary
+from npu_tts.dryrun import counters, findings, keyed_counts, summary
 from npu_tts.dryrun.budget import Budget
 from npu_tts.dryrun.kinds import CANNOT_SEE
-from npu_tts.errors import NpuTtsError
-from npu_tts.platform.host import DRY_RUN_VARIABLE, in_dry_run
 from npu_tts.platform.outputs import write_text
 
 FORMAT_VERSION = 1
-TOTALS = ("host_launches", "replays", "device_kernels", "syncs", "cpu_fallbacks", "graphs")
-COUNTERS_FILE = "counters"
-STEPS_VARIABLE = "NPU_TTS_DRY_RUN_STEPS"
-MODULE, STEP = "module", "step"  # tables of the ledger
-_LEGEND_FILE = "legend"
 
-Entries = Sequence[tuple[ledger.Key, Sequence[int]]]
+Entries = Sequence[tuple[keyed_counts.Key, Sequence[int]]]
 
 
 @dataclass(frozen=True)
@@ -50,7 +40,7 @@ class Report:
         write_text(path, json.dumps(self._content(), indent=2) + "\n")
 
     def summary(self, status: int = 0) -> str:
-        """`status` is the command's."""
+        """The text for the terminal. `status` is the exit status of the command."""
         return "\n".join(summary.lines(self._content(), self.totals, status))
 
 
@@ -58,7 +48,7 @@ def _steps(entries: Entries) -> list[dict[str, Any]]:
     calls: defaultdict[str, Counter[int]] = defaultdict(Counter)  # by their number of launches
     syncs = Counter[str]()
     for key, counts in entries:
-        if key[0] == STEP:
+        if key[0] == keyed_counts.STEP:
             calls[key[1]][key[2]] += counts[0]
             syncs[key[1]] += counts[1]
     steps: list[dict[str, Any]] = [
@@ -76,62 +66,27 @@ def _steps(entries: Entries) -> list[dict[str, Any]]:
 
 
 def _modules(entries: Entries) -> list[dict[str, Any]]:
-    totals: defaultdict[ledger.Key, Counter[str]] = defaultdict(Counter)
+    totals: defaultdict[keyed_counts.Key, Counter[str]] = defaultdict(Counter)
     for key, counts in entries:
-        if key[0] == MODULE:
+        if key[0] == keyed_counts.MODULE:
             totals[key].update(dict(zip(("calls", "host_launches", "own_launches", "syncs"), counts, strict=True)))
     ordered = sorted(totals, key=lambda key: -totals[key]["own_launches"])
     return [{"name": key[1], "class": key[2], **totals[key]} for key in ordered]
 
 
-class Tally:
-    """Reads the files that a run's processes count into."""
+class Reader:
+    """Reads the files that a run's processes count into. It can read them again as the run goes on."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._chip, self._kernels = json.loads((folder / _LEGEND_FILE).read_bytes())
-        self._ledgers = ledger.Reader(folder)
+    def __init__(self, folder: Path, chip: str, budgets: Sequence[Budget]) -> None:
+        self._folder, self._chip, self._budgets = folder, chip, budgets
+        self._keyed = keyed_counts.Reader(folder)
 
-    @classmethod
-    def create(cls, folder: Path, chip: str, kernels: list[str]) -> "Tally":
-        (folder / _LEGEND_FILE).write_text(json.dumps([chip, kernels]))
-        (folder / COUNTERS_FILE).write_bytes(bytes(8 * (len(TOTALS) + len(kernels))))
-        return cls(folder)
-
-    def counts(self) -> tuple[dict[str, int], dict[str, int]]:
-        """The totals, and the kernels."""
-        counts = array("q", (self._folder / COUNTERS_FILE).read_bytes())
-        kernels = Counter(dict(zip(self._kernels, counts[len(TOTALS) :], strict=True)))
-        return dict(zip(TOTALS, counts, strict=False)), dict((+kernels).most_common())
-
-    def read(self, budgets: Sequence[Budget] = ()) -> Report:
-        (totals, kernels), entries = self.counts(), self._ledgers.read()
+    def read(self) -> Report:
+        (totals, kernels), entries = counters.read(self._folder), self._keyed.read()
         steps = _steps(entries)
-        verdicts = [budget.judge(totals["host_launches"], steps) for budget in budgets]
+        verdicts = [budget.judge(totals["host_launches"], steps) for budget in self._budgets]
         return Report(self._chip, totals, kernels, findings.ranked(entries), steps, _modules(entries), verdicts)
 
 
-def legend() -> tuple[str, list[str]]:
-    """Inside a dry run: the chip, and the name of each counter after the totals."""
-    return json.loads(Path(os.environ[DRY_RUN_VARIABLE], _LEGEND_FILE).read_bytes())
-
-
 def counted_apart(folder: Path) -> dict[str, str]:
-    """The variables that keep a child's work out of this run's totals. It counts into `folder`."""
-    if not in_dry_run():
-        return {}
-    Tally.create(folder, *legend())
-    return {DRY_RUN_VARIABLE: str(folder)}
-
-
-@contextmanager
-def counting() -> Iterator[Counter[str]]:
-    """Inside a dry run: on exit, the counter holds what the block added to each total and to each kernel's count."""
-    if not in_dry_run():
-        raise NpuTtsError("Launches can be counted only under `npu-tts dry-run`.")
-    tally = Tally(Path(os.environ[DRY_RUN_VARIABLE]))
-    added: Counter[str] = Counter()
-    before = tally.counts()
-    yield added
-    for now, then in zip(tally.counts(), before, strict=True):
-        added.update(Counter(now) - Counter(then))
+    return {"NPU_TTS_DRY_RUN_UNCOUNTED": str(folder)}

@@ -15,7 +15,7 @@ enum { OK = 0, BAD_ARGUMENT = 100000, NO_CONTEXT = 107002, STREAM_CAPTURED = 107
 enum { HOST_TO_HOST, HOST_TO_DEVICE, DEVICE_TO_HOST, DEVICE_TO_DEVICE };
 enum { PAGE = 4096 };
 
-/* ---- Counters. build.py defines their indices. Every process of a run maps the same file, so the totals are whole
+/* ---- Counters. build.py defines their indices. Every process of a run maps the same file, so the totals survive
  * however a process ends. */
 
 static int64_t *counters;
@@ -104,11 +104,11 @@ int aclmdlRIDestroy(void *graph) { free(graph); graphs_held--; return OK; }
 int aclmdlRICaptureTaskUpdateBegin(void) { updating = true; return OK; }
 int aclmdlRICaptureTaskUpdateEnd(void) { updating = false; return OK; }
 
-/* ---- Talking to shadow.py. Between enter and leave an operator's results come from the CPU, so nothing here may
+/* ---- The interface to dispatch.py. Between enter and leave an operator's results come from the CPU, so nothing here may
  * write device memory; leave tells what the operator did. */
 
-enum { WAITED = 1, DOWNLOADED = 2, ROUND_TRIP = 4, LEGACY = 8, SIZED = 16, AFTER_UNSHADOWED = 32, REFUSED = 64 };
-static __thread bool entered, shadowed, unshadowed;
+enum { WAITED = 1, DOWNLOADED = 2, ROUND_TRIP = 4, LEGACY = 8, SIZED = 16, AFTER_UNSEEN = 32, REFUSED = 64 };
+static __thread bool entered, cpu_computes, unseen_launch;
 enum { MOST_MASKS = 64 };
 static __thread int seen, answers_held, answers_given;
 static __thread int64_t answers[MOST_MASKS];
@@ -125,18 +125,18 @@ void standin_attach(void) { attached = true; }
 void standin_count(int counter) { add(counter, 1); }
 
 void standin_enter(bool values_follow) {
-    seen = unshadowed ? AFTER_UNSHADOWED : 0;
+    seen = unseen_launch ? AFTER_UNSEEN : 0;
     entered = true;
-    shadowed = values_follow;
-    unshadowed = false;
+    cpu_computes = values_follow;
+    unseen_launch = false;
     dtypes = 0;
 }
 
-int standin_leave(void) { entered = shadowed = false; answers_held = answers_given = 0; return seen; }
+int standin_leave(void) { entered = cpu_computes = false; answers_held = answers_given = 0; return seen; }
 
-/* Outside enter and leave, nobody will compute a kernel's result. The next operator is told. */
+/* Outside enter and leave, nothing computes a kernel's result. The next operator reports that. */
 static int launch_for_torch_npu(int kernel) {
-    unshadowed |= !entered;
+    unseen_launch |= !entered;
     if (dtypes & standin_refuses[kernel] && !(seen & REFUSED)) {
         seen |= REFUSED;
         refused_kernel = kernel;
@@ -150,7 +150,7 @@ int aclopCompileAndExecute(void) { seen |= LEGACY; return launch_for_torch_npu(L
 int aclopCompileAndExecuteV2(void) { return aclopCompileAndExecute(); }
 
 /* After a kernel such as nonzero, torch-npu asks how much of the result it filled. The answer is all of it, unless
- * shadow.py has given the last dimension of each such result. */
+ * dispatch.py has given the last dimension of each such result. */
 
 typedef struct { uint64_t rank; int64_t sizes[]; } Shape;
 void *_Znam(size_t size); /* C++'s new[], because torch-npu frees the answer with delete[] */
@@ -252,7 +252,7 @@ int aclrtMemcpyAsync(void *to, size_t room, const void *from, size_t size, int d
     if (direction == HOST_TO_DEVICE && (seen & DOWNLOADED)) seen |= ROUND_TRIP;
     if (direction == DEVICE_TO_HOST) seen |= DOWNLOADED;
     bool to_host = direction == DEVICE_TO_HOST || direction == HOST_TO_HOST;
-    if (!capturing && (to_host || !shadowed)) memmove(to, from, size);
+    if (!capturing && (to_host || !cpu_computes)) memmove(to, from, size);
     return OK;
 }
 
@@ -264,7 +264,7 @@ int aclrtMemcpy(void *to, size_t room, const void *from, size_t size, int direct
 
 int aclrtMemset(void *to, size_t room, int value, size_t size) {
     issue();
-    if (!capturing && !shadowed) memset(to, value, size);
+    if (!capturing && !cpu_computes) memset(to, value, size);
     return OK;
 }
 
@@ -318,7 +318,7 @@ int aclGetDeviceCapability(uint32_t device, int kind, int64_t *value) {
     return OK;
 }
 
-/* ---- Handles, which only have to differ. */
+/* ---- Handles. They only need to be unique. */
 
 static void *new_handle(void) {
     static uintptr_t last = PAGE;

@@ -1,15 +1,14 @@
-"""This process's line to the stand-in library."""
+"""Loads the stand-in library (runtime.c) into this process."""
 
 import ctypes
 import os
 import threading
 
-from npu_tts.dryrun.build import OTHER_KERNELS
-from npu_tts.dryrun.report import TOTALS
+from npu_tts.dryrun.counters import OTHER_KERNELS, TOTALS
 from npu_tts.platform.chips import family_of
 
-# As in runtime.c.
-WAITED, DOWNLOADED, ROUND_TRIP, LEGACY, SIZED, AFTER_UNSHADOWED, REFUSED = (1 << bit for bit in range(7))
+# What an operator did in the stand-in, as bits. runtime.c has the same list.
+WAITED, DOWNLOADED, ROUND_TRIP, LEGACY, SIZED, AFTER_UNSEEN, REFUSED = (1 << bit for bit in range(7))
 
 library = ctypes.PyDLL("libascendcl.so")
 library.standin_zero.argtypes = ctypes.c_void_p, ctypes.c_size_t
@@ -32,11 +31,11 @@ def count_fallback() -> None:
 
 
 def count_layout_copy() -> None:
-    """A kernel that CANN adds by itself, with no launch from the host."""
+    """Counts a kernel that CANN adds by itself, with no launch from the host."""
     library.standin_device_work(_COUNTERS["device_kernels"])
     library.standin_device_work(_COUNTERS["layout_copy"])
 
 
 def count_launch(kind: str = "stand_in") -> None:
-    """A kernel that did not go through torch-npu here."""
+    """Counts a kernel that was not launched through torch-npu."""
     library.standin_launch(_COUNTERS[kind])

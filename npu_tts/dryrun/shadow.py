@@ -1,4 +1,7 @@
-"""Runs each operator twice: through torch-npu, for its checks, allocations and launches, then on the CPU for values."""
+"""The dispatch mode. It runs each operator twice.
+
+First torch-npu runs it, which gives its checks, allocations and launches. Then the CPU computes its values.
+"""
 
 import enum
 import functools
@@ -11,23 +14,24 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from npu_tts.dryrun import (
+    above_autograd,
     antipatterns,
-    blind_spots,
     capture,
+    data_dependent,
     findings,
     generators,
+    injection,
     limits,
     runtime,
-    sabotage,
-    sized,
-    spans,
+    step_counts,
     transfer,
     values,
     vendor,
 )
-from npu_tts.dryrun.hooks import after_import, follow
+from npu_tts.dryrun.hooks import after_call
 from npu_tts.dryrun.values import leaves, on_device, on_host
-from npu_tts.platform import host
+from npu_tts.platform import chips
+from npu_tts.platform.imports import after_import
 
 aten = torch.ops.aten
 Key = torch._C.DispatchKey
@@ -37,7 +41,7 @@ _NO_VALUES = {
     *(aten.set_, aten._unsafe_view, aten.record_stream, aten.is_pinned, aten._pin_memory),
     *(aten._local_scalar_dense, aten._has_compatible_shallow_copy_type),
 }
-_TRITON_CHIPS = ("910B", "A3")  # those for which our kernels pass the compile check
+_TRITON_CHIPS = chips.names(triton=True)
 _UNUSABLE = object()
 _CHECKS = (RuntimeError, torch.linalg.LinAlgError)  # what torch raises about a value
 
@@ -50,7 +54,7 @@ class _Route(enum.Enum):
 
 @functools.cache
 def _route(op: Any) -> _Route | Key:
-    """A dispatch key means that the operator is made of others, which are shadowed in its place."""
+    """A dispatch key means that the operator is made of others, and the mode handles those instead."""
     if op.namespace in ("prim", "profiler", "c10d"):
         return _Route.UNTOUCHED
 
@@ -73,10 +77,10 @@ def _route(op: Any) -> _Route | Key:
 
 
 def _through_torch_npu(op: Any, args: Any, kwargs: dict[str, Any], values_follow: bool, instead: Any = None) -> Any:
-    """Its result, or _UNUSABLE if that hangs on what one of its own kernels wrote, since those write nothing here."""
+    """The result from torch-npu. It is _UNUSABLE if it depends on what a kernel wrote, as kernels write nothing."""
     runtime.library.standin_enter(values_follow)
     try:
-        result = (instead or op)(*args, **kwargs)
+        result = (instead or op._op)(*args, **kwargs)
     except BaseException as error:
         seen, result = runtime.library.standin_leave(), _UNUSABLE
         if capture.capturing():
@@ -90,45 +94,45 @@ def _through_torch_npu(op: Any, args: Any, kwargs: dict[str, Any], values_follow
         if seen & (runtime.REFUSED | runtime.LEGACY):
             limits.check(op, args, seen)
         antipatterns.after_torch_npu(op, seen)
-    return _UNUSABLE if instead or (seen & runtime.SIZED and sized.is_replaced(op)) else result
+    return _UNUSABLE if instead or (seen & runtime.SIZED and data_dependent.is_replaced(op)) else result
 
 
-def _frozen(arg: Any) -> Any:
+def _by_value(arg: Any) -> Any:
     """torch-npu reads a 0-d host tensor at the call, as it does a number, so a capture keeps that value."""
     return arg.clone() if isinstance(arg, Tensor) and arg.is_cpu and not arg.dim() else arg
 
 
 def _with_values(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    compute = None if op.namespace == "aten" else vendor.admit(op, args, kwargs)
-    wrong = sabotage.strike(op.overloadpacket.__name__, sabotage.rows(args), capture.capturing())
-    # A generator's twin must be found before torch-npu advances it, and an output only after torch-npu has sized it.
-    twin = generators.before_draw(args, kwargs) if generators.is_random(op) else None
-    instead = sized.prepare(op, args, kwargs) if op.overloadpacket in sized.OPERATORS else None
+    compute = None if op.namespace == "aten" else vendor.check_call(op, args, kwargs)
+    wrong = injection.inject(op.overloadpacket.__name__, injection.rows(args), capture.capturing())
+    # Read the generator before torch-npu advances it, and the outputs after torch-npu has sized them.
+    generator = generators.before_draw(args, kwargs) if generators.is_random(op) else None
+    instead = data_dependent.prepare(op, args, kwargs) if op.overloadpacket in data_dependent.OPERATORS else None
     result = _through_torch_npu(op, args, kwargs, True, instead)
     outputs = list(leaves(result))
     antipatterns.in_call(op, args, kwargs, outputs[0] if outputs else None)
-    if result is _UNUSABLE or antipatterns.is_an_integer_window(op, result):  # of a real fault, the CPU complains too
-        return sized.from_cpu(op, args, kwargs, generators.after_draw(twin, op.overloadpacket))
+    if result is _UNUSABLE or antipatterns.is_an_integer_window(op, result):  # the CPU raises a real error again
+        return data_dependent.from_cpu(op, args, kwargs, generators.after_draw(generator, op.overloadpacket))
     if op.is_view and outputs[0].untyped_storage().data_ptr() == args[0].untyped_storage().data_ptr():
         return result  # contiguous() or to(), which had nothing to copy
-    places = values.first_result_alone(op, on_host(outputs))
+    on_cpu = values.first_result_alone(op, on_host(outputs))
     if op.overloadpacket in (aten.zeros, aten.zero_) and result.is_contiguous():
-        capture.issue(functools.partial(values.zero, places[0]))
+        capture.issue(functools.partial(values.zero, on_cpu[0]))
         return result
 
-    inputs = on_host(args if op is aten.copy_.default else [*map(_frozen, args)])
-    options = {name: on_host(value) for name, value in kwargs.items() if name != "pin_memory"}
-    form = generators.after_draw(twin, compute or values.cpu_form(op, inputs))
-    capture.issue(lambda: values.store(places, form(*inputs, **options)))
+    inputs = on_host(args if op is aten.copy_.default else [*map(_by_value, args)])
+    options = {name: on_host(value, values.new_alias) for name, value in kwargs.items() if name != "pin_memory"}
+    function = generators.after_draw(generator, compute or values.cpu_function(op, inputs))
+    capture.issue(lambda: values.store(on_cpu, function(*inputs, **options)))
     if wrong:
-        capture.issue(functools.partial(sabotage.spoil, places, inputs))
+        capture.issue(functools.partial(injection.corrupt, on_cpu, inputs))
     return result
 
 
-class Shadow(TorchDispatchMode):
+class DryRunMode(TorchDispatchMode):
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        """Let torch.compile trace as usual, and shadow the graph that it produces."""
+        """Let torch.compile trace as usual, and handle the operators of the graph that it produces."""
         return True
 
     @classmethod
@@ -138,9 +142,9 @@ class Shadow(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
         kwargs = kwargs or {}
-        route, watch = _route(op), capture.watch()
-        subclassed = any(kind is not Tensor for kind in types)
-        if (route is _Route.UNTOUCHED and not watch) or subclassed or not on_device((*args, *kwargs.values())):
+        route, captured = _route(op), capture.inputs()
+        subclassed = types and any(kind is not Tensor for kind in types)
+        if (route is _Route.UNTOUCHED and not captured) or subclassed or not on_device((*args, *kwargs.values())):
             return op(*args, **kwargs)
         if route is _Route.VALUES:
             result = _with_values(op, args, kwargs)
@@ -153,8 +157,8 @@ class Shadow(TorchDispatchMode):
         else:
             with self:
                 return op._op_dk(route, *args, **kwargs)
-        if watch:
-            watch.operator(args, kwargs, result)
+        if captured:
+            captured.operator(args, kwargs, result)
         return result
 
 
@@ -169,47 +173,46 @@ launch = functools.partial(_launch, "stand_in")
 
 
 def launch_triton(kernel: Callable[..., object], *args: Any) -> None:
-    """The same for one of our own. It would take a host tensor's address for a device's."""
+    """Stand in for one of our Triton kernels. On a card it would read a host tensor's address as a device address."""
     if runtime.chip_family not in _TRITON_CHIPS or any(isinstance(arg, Tensor) and arg.is_cpu for arg in args):
         message = f"a Triton kernel needs one of the chips {', '.join(_TRITON_CHIPS)}, and every tensor on it"
         findings.note("contract_violation", message)
         raise vendor.ContractError(f"dry run: {message}")
-    wrong = sabotage.strike(f"triton.{kernel.__name__}", sabotage.rows(args), capture.capturing())
+    wrong = injection.inject(f"triton.{kernel.__name__}", injection.rows(args), capture.capturing())
     _launch("triton", kernel, *args)
     if wrong:
         with _disable_current_modes():
-            capture.issue(functools.partial(sabotage.spoil, on_host(args[-1:]), ()))
+            capture.issue(functools.partial(injection.corrupt, on_host(args[-1:]), ()))
 
 
 def _hide_from_dynamo(dynamo: Any) -> None:
-    Shadow.__torch_dispatch__ = dynamo.disable(Shadow.__torch_dispatch__)  # type: ignore[method-assign]
+    DryRunMode.__torch_dispatch__ = dynamo.disable(DryRunMode.__torch_dispatch__)  # type: ignore[method-assign]
 
 
 @functools.cache
-def attach() -> tuple[Shadow, torch.library.Library]:
-    """Shadow this thread and every later one, for good. The cache keeps what it returns alive."""
+def attach() -> tuple[DryRunMode, torch.library.Library]:
+    """Install the mode on this thread and on every later one, permanently. The cache keeps the results alive."""
     thread: Any = threading.Thread
     bootstrap = thread._bootstrap_inner
 
-    def shadowed_bootstrap(self: threading.Thread) -> None:
-        mode = Shadow()
+    def bootstrap_with_mode(self: threading.Thread) -> None:
+        mode = DryRunMode()
         torch._C._push_on_torch_dispatch_stack(mode)
         try:
             bootstrap(self)
         finally:
             torch._C._pop_torch_dispatch_stack(None)
 
-    thread._bootstrap_inner = shadowed_bootstrap
+    thread._bootstrap_inner = bootstrap_with_mode
     if hasattr(TorchDispatchMode, "_should_skip_dynamo"):  # 2.10 hides no mode from dynamo
         after_import("torch._dynamo")(_hide_from_dynamo)
     npu = torch.get_device_module("npu")
     capture.attach(npu, antipatterns.capture_ends)
     generators.attach(npu)
     limits.attach()
-    spans.attach()
+    step_counts.attach()
     transfer.attach(torch)
     for owner in (npu, npu.Stream, npu.Event):
-        follow(owner, "synchronize", antipatterns.synchronized)
-    host.triton_launcher = launch_triton
+        after_call(owner, "synchronize", antipatterns.synchronized)
     runtime.library.standin_attach()
-    return Shadow().__enter__(), blind_spots.attach(Shadow)
+    return DryRunMode().__enter__(), above_autograd.attach(DryRunMode)

@@ -1,6 +1,6 @@
-"""vllm-ascend's Triton and compiled kernels that stock Qwen3-TTS calls, each as one launch with CPU values.
+"""Stands in for the Triton and compiled kernels of vllm-ascend that stock Qwen3-TTS calls. Each counts as one launch.
 
-Our own pipeline uses none of them. They let stock run under the dry run, to be counted beside it.
+Our own pipeline uses none of them. They let the stock pipeline run under the dry run, so that we can compare counts.
 """
 
 import functools

@@ -1,4 +1,4 @@
-"""A report as the terminal shows it: what to mend first, where the launches go, and the verdict."""
+"""Formats a report for the terminal: what to fix first, where the launches are, and whether the budgets are met."""
 
 import textwrap
 from collections.abc import Iterator
@@ -66,7 +66,7 @@ def lines(report: Json, totals: dict[str, int], status: int = 0) -> Iterator[str
         yield "Nothing ran on the NPU. If the program chose the CPU, name its device, or try --cuda."
     elif not errors and not costs:
         yield f"No findings to fix, up to where the command {failed}." if status else "No findings to fix."
-    yield from _findings("Mend these before you use a card:", errors)
+    yield from _findings("Fix these before you use a card:", errors)
     yield from _findings("Costs, the highest first (a launch counts 1 and a wait 10; these are not times):", costs)
     if notes:
         yield f"\nBlocking calls outside any loop, such as uploads of weights: {sum(f['count'] for f in notes):,}."

@@ -1,8 +1,8 @@
-"""Switches on torch-npu's own `transfer_to_npu` for a program that says `cuda`, and for no other.
+"""Switches on torch-npu's `transfer_to_npu` for a program that asks for CUDA, and for no other program.
 
-It changes much (`is_cuda`, `torch.jit.script`), so a program that is written for the NPU must run without it, as it
-will on a card. A program says `cuda` in its own files or arguments, which are read before they run, or by what it
-asks of `torch.cuda` while it runs.
+The transfer changes much, such as `is_cuda` and `torch.jit.script`. So a program that is written for the NPU must run
+without it, as it will on a card. To tell the two apart, we read the program's files and arguments before they run, and
+we watch what it asks of `torch.cuda` while it runs.
 """
 
 import builtins
@@ -17,14 +17,14 @@ from pathlib import Path
 from types import FrameType, ModuleType
 from typing import Any
 
-from npu_tts.dryrun import findings, ledger, mentions, places
-from npu_tts.dryrun.hooks import follow
-from npu_tts.dryrun.places import Owner
+from npu_tts.dryrun import findings, frames, keyed_counts, source_scan
+from npu_tts.dryrun.frames import Owner
+from npu_tts.dryrun.hooks import after_call
 
 VARIABLE = "NPU_TTS_DRY_RUN_CUDA"  # 1 or 0 decides it for every process
-_INHERITED = "NPU_TTS_DRY_RUN_TRANSFERRED"  # for multiprocessing, which runs the script again unseen
+_INHERITED = "NPU_TTS_DRY_RUN_TRANSFERRED"  # multiprocessing runs the script again, and we cannot read it there
 _TRANSFER = "torch_npu.contrib.transfer_to_npu"
-# Where there is no CUDA these fail. The rest of torch.cuda is harmless there, and may be a program's polite question.
+# Where there is no CUDA these fail. The rest of torch.cuda is harmless there, so a program may only be checking.
 _NEEDS_CUDA = {"synchronize", "Stream", "Event", "CUDAGraph", "graph", "current_stream", "current_device", "set_device"}
 _TOO_LATE = (
     'dry run: this call asks for "cuda", and nothing before it did. Run again with `npu-tts dry-run --cuda`, and on a '
@@ -40,7 +40,7 @@ class _Program:
     has_torch_npu = False
     knows_npu = False
     told_npu = False  # by an argument, which overrides any default in its files
-    due = False
+    pending = False
     unused = False  # the transfer is on, and has had nothing to do yet
 
 
@@ -51,25 +51,25 @@ def _may_switch() -> bool:
 
 
 def _is_cuda(device: object) -> bool:
-    return isinstance(device, str | sys.modules["torch"].device) and mentions.device_in(str(device)) == "cuda"
+    return isinstance(device, str | sys.modules["torch"].device) and source_scan.device_in(str(device)) == "cuda"
 
 
 def _used(*_: Any) -> None:
-    """The first use is the finding. A mention on a path that is never taken needs nothing on a card."""
+    """Records the first use. Code that names CUDA but never runs needs no transfer on a card."""
     if _Program.unused:
         _Program.unused = False
         findings.note("needs_transfer", 'the program says "cuda"')
 
 
-def _noticing(replace: Callable[..., Any]) -> Callable[..., Any]:
+def _recording_use(replace: Callable[..., Any]) -> Callable[..., Any]:
     """Wraps one of the transfer's two functions, which are given a call's arguments in a list or a dictionary."""
 
-    def noticed(arguments: Any, *more: Any) -> Any:
+    def wrapper(arguments: Any, *more: Any) -> Any:
         if _Program.unused and any(map(_is_cuda, arguments.values() if isinstance(arguments, dict) else arguments)):
             _used()
         return replace(arguments, *more)
 
-    return sys.modules["torch"]._dynamo.disable(noticed)
+    return sys.modules["torch"]._dynamo.disable(wrapper)
 
 
 def _switch_on() -> None:
@@ -79,64 +79,64 @@ def _switch_on() -> None:
     with warnings.catch_warnings(record=True):  # its banner, and the filter that it sets for everyone
         transfer = importlib.import_module(_TRANSFER)
     for name in ("_replace_cuda_to_npu_in_list", "_replace_cuda_to_npu_in_kwargs"):
-        setattr(transfer, name, _noticing(getattr(transfer, name)))
+        setattr(transfer, name, _recording_use(getattr(transfer, name)))
     for owner in (transfer.torch.Tensor, transfer.torch.nn.Module):
-        follow(owner, "cuda", _used)
+        after_call(owner, "cuda", _used)
     _Program.unused = True
 
 
 def _is_the_users(frame: FrameType) -> bool:
-    """And not in the middle of a library's import, since the transfer imports libraries too."""
-    return places.owner(frame) is Owner.USER and not any(
+    """Whether this is the user's code, outside any library's import. The transfer itself imports libraries."""
+    return frames.owner(frame) is Owner.USER and not any(
         each.f_code.co_name == "<module>"
         and each.f_globals.get("__name__") not in ("__main__", "__mp_main__")
-        and places.owner(each) is not Owner.USER
-        for each in places.stack()
+        and frames.owner(each) is not Owner.USER
+        for each in frames.stack()
     )
 
 
 def _import(*args: Any, **kwargs: Any) -> ModuleType:
     """Switches on after the statement that imports torch, so that the variables set before it still count."""
     module = _real_import(*args, **kwargs)
-    if _Program.due and _Program.has_torch_npu and _is_the_users(sys._getframe(1)):
-        _Program.due = False
+    if _Program.pending and _Program.has_torch_npu and _is_the_users(sys._getframe(1)):
+        _Program.pending = False
         if builtins.__import__ is _import:
             builtins.__import__ = _real_import
         _switch_on()
     return module
 
 
-def _want() -> None:
+def _switch_on_when_possible() -> None:
     if _Program.has_torch_npu:
         _switch_on()
-    elif not _Program.due and _may_switch():
-        _Program.due, builtins.__import__ = True, _import
+    elif not _Program.pending and _may_switch():
+        _Program.pending, builtins.__import__ = True, _import
 
 
 def _read(source: bytes) -> None:
-    found = mentions.read(source)
+    found = source_scan.read(source)
     _Program.knows_npu |= found.npu
     if "transfer_to_npu" in found.modules:
-        ledger.row(findings.OWN_TRANSFER)[0] += 1
+        keyed_counts.row(keyed_counts.OWN_TRANSFER)[0] += 1
     elif found.modules & {"vllm", "vllm_omni"} or found.modules >= {"npu_tts", "engine"}:
         _Program.knows_npu = True
     elif found.cuda and not _Program.told_npu:
-        _want()
+        _switch_on_when_possible()
 
 
 def _read_the_command() -> None:
-    told = {mentions.device_in(argument.rpartition("=")[2]) for argument in sys.argv[1:]}
+    told = {source_scan.device_in(argument.rpartition("=")[2]) for argument in sys.argv[1:]}
     _Program.knows_npu = _Program.told_npu = "npu" in told
     script = Path(sys.argv[0]).absolute()
     if sys.argv[0] == "-c":
         source = sys.orig_argv[-len(sys.argv)]
         if source.startswith("from multiprocessing") and _INHERITED in os.environ:
-            _want()
+            _switch_on_when_possible()
         _read(os.fsencode(source))
-    elif script.is_file() and places.owner_of_file(str(script), "__main__") is Owner.USER:
+    elif script.is_file() and frames.owner_of_file(str(script), "__main__") is Owner.USER:
         _read(script.read_bytes())
     if _forced or "cuda" in told:
-        _want()
+        _switch_on_when_possible()
 
 
 def watch() -> None:
@@ -147,7 +147,7 @@ def watch() -> None:
     real = loader.get_code
 
     def get_code(self: Any, fullname: str) -> Any:
-        if not places.is_installed(self.path) and places.owner_of_file(self.path, self.name) is Owner.USER:
+        if not frames.is_installed(self.path) and frames.owner_of_file(self.path, self.name) is Owner.USER:
             _read(self.get_data(self.path))
         return real(self, fullname)
 
@@ -165,13 +165,13 @@ def _asked_of_cuda(name: str, caller: FrameType) -> None:
 class _WatchedCuda(ModuleType):
     def __getattribute__(self, name: str) -> Any:
         listening = not name.startswith("_") and (_Program.unused or _may_switch())
-        if listening and places.owner(caller := sys._getframe(1)) is Owner.USER:
+        if listening and frames.owner(caller := sys._getframe(1)) is Owner.USER:
             _asked_of_cuda(name, caller)
         return super().__getattribute__(name)
 
 
 def _switching_first(owner: type, name: str, always: bool) -> None:
-    """A method that may be the first to name CUDA, with a device that came from a config file."""
+    """Wraps a method that may be the first to get a CUDA device, such as one from a config file."""
     real = getattr(owner, name)
 
     @functools.wraps(real)

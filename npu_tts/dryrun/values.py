@@ -1,5 +1,6 @@
-"""Values for the stand-in device, whose memory the CPU can reach."""
+"""Computes values for the stand-in device. Its memory is host memory, so the CPU can read and write it."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -40,28 +41,34 @@ def on_device(value: Any) -> bool:
     return isinstance(value, torch.device) and value.type == "npu"
 
 
-def on_host(value: Any) -> Any:
-    """An operator's argument as the CPU needs it.
+def new_alias(address: int, size: int, dtype: torch.dtype, conj: bool, neg: bool, *layout: Any) -> Tensor:
+    """A CPU tensor on `size` bytes of device memory. `layout` is the storage offset, the shape and the strides."""
+    memory = torch._C._construct_storage_from_data_pointer(address, CPU, size)
+    with torch.inference_mode(False):
+        alias = torch.empty(0, dtype=dtype, device=CPU).set_(memory, *layout)
+    torch._C._set_conj(alias, conj)
+    torch._C._set_neg(alias, neg)
+    return alias
+
+
+# Making an alias costs as much as a small operator, and the allocator hands out the same addresses again and again.
+_cached_alias = functools.lru_cache(1 << 13)(new_alias)
+
+
+def on_host(value: Any, alias: Callable[..., Tensor] = _cached_alias) -> Any:
+    """An operator's argument as the CPU needs it. Pass `new_alias` if the CPU may resize it.
 
     A device tensor becomes a CPU tensor on the same bytes. Like a captured kernel, it knows an address and does not
     keep the memory alive.
     """
     if isinstance(value, _SEQUENCES):
-        return [on_host(item) for item in value]
+        return [on_host(item, alias) for item in value]
     if not on_device(value):
         return value
     if isinstance(value, torch.device):
         return CPU
-    storage = value.untyped_storage()
-    memory = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), CPU, storage.nbytes())
-    with torch.inference_mode(False):
-        alias = torch.empty(0, dtype=value.dtype, device=CPU)
-        alias.set_(memory, value.storage_offset(), value.shape, value.stride())
-    if value.is_conj():
-        torch._C._set_conj(alias, True)
-    if value.is_neg():
-        torch._C._set_neg(alias, True)
-    return alias
+    storage, layout = value.untyped_storage(), (value.storage_offset(), value.shape, value.stride())
+    return alias(storage.data_ptr(), storage.nbytes(), value.dtype, value.is_conj(), value.is_neg(), *layout)
 
 
 def _worth_widening(op: Any, args: list[Any]) -> bool:
@@ -69,7 +76,7 @@ def _worth_widening(op: Any, args: list[Any]) -> bool:
         return False
     # The weight comes last. The input's size must not count, since it grows with the batch.
     weight = [arg for arg in args if isinstance(arg, Tensor) and (arg.dim() > 1 or arg is args[0])][-1]
-    if op.overloadpacket in _CONVOLUTIONS:  # slow in float64, and no decision hangs on the last bit of an fp32 one
+    if op.overloadpacket in _CONVOLUTIONS:  # slow in float64, and no decision depends on the last bit of an fp32 one
         return weight.dtype in _HALF and weight.numel() <= _WIDEST
     return weight.is_floating_point() and math.prod(weight.shape[-2:]) <= _WIDEST
 
@@ -82,36 +89,36 @@ def _slow_in_half(op: Any, args: list[Any]) -> bool:
     return x.dtype in _HALF and (op.overloadpacket in _CONVOLUTIONS or math.prod(x.shape[:-1]) >= _MANY_ROWS)
 
 
-def cpu_form(op: Any, args: list[Any]) -> Callable[..., Any]:
-    """How to compute an aten operator.
+def cpu_function(op: Any, args: list[Any]) -> Callable[..., Any]:
+    """The function that computes an aten operator on the CPU.
 
-    Sums over small weights are taken in float64 and rounded once. The CPU's own order of summation follows the shapes,
-    so otherwise a batch would differ from its rows in the last bit, and sampling would drift apart.
+    Sums over small weights are taken in float64 and rounded once. The CPU's order of summation depends on the shapes.
+    In lower precision a batch would differ from its single rows in the last bit, and would sample other tokens.
     """
     wide = torch.float64 if _worth_widening(op, args) else torch.float32 if _slow_in_half(op, args) else None
     if wide is None:
-        return recurrent.FORMS.get(op, op)
+        return recurrent.ON_CPU.get(op, op._op)
 
     def widened(*args: Any, **kwargs: Any) -> Any:
         if op.overloadpacket is aten._softmax:
             args = (*args[:2], False)
-        return op(*(arg.to(wide) if isinstance(arg, Tensor) else arg for arg in args), **kwargs)
+        return op._op(*[arg.to(wide) if isinstance(arg, Tensor) else arg for arg in args], **kwargs)
 
     return widened
 
 
-def first_result_alone(op: Any, places: list[Any]) -> list[Any]:
+def first_result_alone(op: Any, outputs: list[Any]) -> list[Any]:
     """Some operators also return what only their gradient needs, which torch-npu keeps in a layout of its own."""
-    return places[:1] if op.overloadpacket in _PRIVATE_EXTRAS else places
+    return outputs[:1] if op.overloadpacket in _PRIVATE_EXTRAS else outputs
 
 
-def store(places: list[Any], results: Any) -> None:
+def store(outputs: list[Any], results: Any) -> None:
     """Copy each result into the memory that torch-npu gave it."""
-    for place, result in zip(places, leaves(results), strict=False):
-        if not isinstance(place, Tensor) or not isinstance(result, Tensor) or not result.numel():
+    for output, result in zip(outputs, leaves(results), strict=False):
+        if not isinstance(output, Tensor) or not isinstance(result, Tensor) or not result.numel():
             continue  # batch norm has no statistics to give in inference, though torch-npu makes room for them
-        if place.data_ptr() != result.data_ptr():
-            place.copy_(result if result.shape == place.shape else result.reshape(place.shape))
+        if output.data_ptr() != result.data_ptr():
+            output.copy_(result if result.shape == output.shape else result.reshape(output.shape))
 
 
 def zero(tensor: Tensor) -> None:

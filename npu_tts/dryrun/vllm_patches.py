@@ -1,12 +1,11 @@
-"""What vllm-ascend and vLLM-Omni need, beyond torch-npu, to start under the dry run. Never active on a card."""
+"""Patches that let vllm-ascend and vLLM-Omni start under the dry run. They are never active on a card."""
 
 import os
 import sys
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from npu_tts.platform.host import DRY_RUN_VARIABLE
+from npu_tts.dryrun.counters import run_folder
 from npu_tts.platform.imports import after_import
 from npu_tts.platform.releases import installed, minor_of
 
@@ -43,8 +42,7 @@ def install() -> None:
     @after_import("vllm_omni.engine.stage_init_utils")
     def lock_this_run_alone(module: Any) -> None:
         """Each dry run has a card of its own."""
-        run = Path(os.environ[DRY_RUN_VARIABLE])
-        module.device_init_lock_path = lambda device, *args: str(run / f"device{device}.lock")
+        module.device_init_lock_path = lambda device, *args: str(run_folder() / f"device{device}.lock")
 
     @after_import("vllm_ascend.utils")
     def stand_in_for_kernels(module: Any) -> None:
@@ -55,7 +53,7 @@ def install() -> None:
 
 
 def _stay_on_this_machine() -> None:
-    """No usage statistics, and no socket to a public address, which is how upstream looks for its own."""
+    """Switches off usage statistics, and the socket to a public address by which upstream finds its own address."""
     os.environ.update(
         VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP=_LOOPBACK, VLLM_LOOPBACK_IP=_LOOPBACK, GLOO_SOCKET_IFNAME="lo"
     )

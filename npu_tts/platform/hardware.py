@@ -1,4 +1,4 @@
-"""The chip and the memory that a config is planned for or judged against."""
+"""The chip and the memory for which a config is made or checked."""
 
 import os
 import re
@@ -15,8 +15,8 @@ MAX_DEVICES = 64
 class Hardware:
     chip: chips.Chip
     total_gib: float  # of one device
-    free_gib: tuple[float, ...] = ()  # by device. Empty if the host was not asked: then any device is there, and idle
-    idle_gib: float | None = None  # what such a device has free, if not all
+    free_gib: tuple[float, ...] = ()  # by device. If the host was not asked it is empty, and any device is idle
+    idle_gib: float | None = None  # the free memory of such a device, if that is less than the total
 
     def free(self, device: int) -> float:
         if device < len(self.free_gib):
@@ -24,7 +24,7 @@ class Hardware:
         return self.total_gib if self.idle_gib is None else self.idle_gib
 
     def with_free(self, gib: float) -> "Hardware":
-        """Each device with this much free."""
+        """The same hardware, with this much free on each device."""
         if gib > self.total_gib and not self.chip.family.smallest_gib:
             raise InputError(f"A {self.chip.name} has {self.total_gib:g} GiB, so {gib:g} GiB cannot be free.")
         return replace(self, total_gib=max(gib, self.total_gib), free_gib=(gib,) * len(self.free_gib), idle_gib=gib)
@@ -48,7 +48,7 @@ def detect() -> Hardware | None:
 
 
 def visible(cards: list[smi.Card]) -> list[smi.Card]:
-    """In the order of their device numbers, which count from 0 whatever npu-smi calls the boards."""
+    """The visible cards, by device number. Those count from 0, whatever numbers npu-smi gives the boards."""
     chosen = os.environ.get("ASCEND_RT_VISIBLE_DEVICES")
     if not chosen or not cards:
         return cards
@@ -59,7 +59,7 @@ def visible(cards: list[smi.Card]) -> list[smi.Card]:
 
 
 def parse_devices(text: str) -> tuple[int, ...]:
-    """Numbers and ranges, such as `0-3,6`."""
+    """Parses numbers and ranges, such as `0-3,6`."""
     devices: list[int] = []
     for part in text.split(","):
         match = re.fullmatch(r"\s*(\d{1,4})(?:-(\d{1,4}))?\s*", part)

@@ -45,11 +45,15 @@ def run_briefly(command: Sequence[str], seconds: float) -> tuple[int | None, str
 
 
 def has_card() -> bool:
-    """Whether an Ascend driver is at work here, even if its cards are busy or hidden from this process."""
+    """Whether an Ascend driver is running here, even if its cards are busy or hidden from this process."""
     if any(_DEVICE_FOLDER.glob("davinci*")):
         return True
     tool = shutil.which("npu-smi")
-    return tool is not None and not run_briefly([tool, "info"], 20)[0]  # only a driver keeps it waiting
+    if tool is None:
+        return False
+    from npu_tts.platform import child  # it needs psutil, which a Python under the dry run may lack
+
+    return not child.run([tool, "info"], 20)[0]  # a timeout counts too, because only a driver makes it wait
 
 
 def has_cann() -> bool:
@@ -62,7 +66,7 @@ def has_cann() -> bool:
 
 
 def hide_unusable_torch_npu() -> None:
-    """Call it first. Without CANN, an installed torch-npu breaks the import of torch and of transformers."""
+    """Call it before importing torch. Without CANN, an installed torch-npu breaks torch and transformers."""
     if "torch_npu" in sys.modules or importlib.util.find_spec("torch_npu") is None or has_cann():
         return
     os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")

@@ -1,6 +1,8 @@
-"""Runs a function once another package has been imported."""
+"""Runs a function once another package has been imported.
 
-import importlib.abc
+The dry run uses this in Pythons that lack our dependencies, so it cannot use wrapt.
+"""
+
 import importlib.machinery
 import sys
 from collections.abc import Callable
@@ -11,7 +13,7 @@ from typing import Any
 Hook = Callable[[Any], object]
 
 
-class _Finder(importlib.abc.MetaPathFinder):
+class _Finder:
     def __init__(self, name: str, hook: Hook) -> None:
         self._name, self._hook = name, hook
 
@@ -33,7 +35,7 @@ class _Finder(importlib.abc.MetaPathFinder):
 
 
 def after_import(name: str) -> Callable[[Hook], Hook]:
-    """A decorator. If the module is already there, the function runs at once."""
+    """A decorator. If the module has been imported already, the function runs at once."""
 
     def register(hook: Hook) -> Hook:
         if name in sys.modules:

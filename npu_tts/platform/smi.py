@@ -1,4 +1,4 @@
-"""The cards of this host, as `npu-smi info` shows them. It opens no device."""
+"""Reads the cards of this host from `npu-smi info`, without opening a device."""
 
 import re
 import shutil
@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import chain, groupby
 
 from npu_tts.errors import NpuTtsError
-from npu_tts.platform.host import run_briefly
+from npu_tts.platform import child
 
 DEADLINE_SECONDS = 20
 _DIGIT = re.compile(r"\d")
@@ -39,7 +39,7 @@ class Card:
 
 
 def parse(text: str) -> list[Card]:
-    """The table of cards, and that of processes if one follows. Columns are found by their headings."""
+    """Parses the table of cards, and the table of processes if one follows. It finds columns by their headings."""
     try:
         records = list(_records(text))
         cards = [_card(record) for record in records if "Process id" not in record]
@@ -93,7 +93,7 @@ def ask() -> str | None:
     tool = shutil.which("npu-smi")
     if tool is None:
         return None
-    status, output = run_briefly([tool, "info"], DEADLINE_SECONDS)
+    status, output = child.run([tool, "info"], DEADLINE_SECONDS)
     if status is None:
         raise NpuTtsError(f"npu-smi info gave no answer in {DEADLINE_SECONDS} s, so the driver may be stuck.")
     if status:

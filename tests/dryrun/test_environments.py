@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from npu_tts.dryrun import mentions
+from npu_tts.dryrun import source_scan
 from tests.support import NPU_TTS, ROOT, dry_run, run, serving_python
 
 pytestmark = pytest.mark.dryrun
@@ -129,7 +129,7 @@ def test_our_own_commands_are_left_alone(checkpoint, tmp_path):
     ],
 )
 def test_what_counts_as_saying_cuda(source, says):
-    assert mentions.read(source.encode()).cuda == says
+    assert source_scan.read(source.encode()).cuda == says
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
-"""Finds what a capture froze and the program has changed since, so that a replay works on old values.
+"""Finds values that a capture froze and that the program has changed since. A replay would use the old values.
 
-Python numbers are found by name: those that the user's lines read during the capture are read again at each replay.
+Python numbers are found by name. Those that the user's lines read during the capture are read again at each replay.
 """
 
 import dis
@@ -12,9 +12,9 @@ from typing import Any
 
 from torch import Tensor
 
-from npu_tts.dryrun import places
+from npu_tts.dryrun import frames
 from npu_tts.dryrun.findings import note
-from npu_tts.dryrun.places import Owner, Place
+from npu_tts.dryrun.frames import Location, Owner
 from npu_tts.dryrun.values import leaves
 
 Name = tuple[Any, ...]  # a variable, then attributes and constant subscripts, as in ("state", ".step", ("top_k",))
@@ -22,10 +22,10 @@ Name = tuple[Any, ...]  # a variable, then attributes and constant subscripts, a
 _VARIABLES = ("LOAD_NAME", "LOAD_GLOBAL", "LOAD_FAST", "LOAD_DEREF")
 _LENGTHS = ("actual_seq_lengths", "actual_seq_lengths_kv", "actual_seq_kvlen")
 _UPDATE = "Hide unused keys with a mask on the device, or capture with auto_dispatch_capture=True and call update."
-_GONE = object()
+_MISSING = object()
 
 # A name that was captured with several values is a loop's counter or a bucket's size, and is meant to be fixed.
-_captured_as: dict[tuple[Place, Name], Any] = {}
+_captured_as: dict[tuple[Location, Name], Any] = {}
 
 
 @functools.cache
@@ -52,18 +52,18 @@ def _number(value: Any, path: Name) -> Any:
     for part in path:
         if isinstance(part, str):
             known = getattr(value, "__dict__", {})
-            value = known.get(part[1:], known.get("_modules", {}).get(part[1:], _GONE))
+            value = known.get(part[1:], known.get("_modules", {}).get(part[1:], _MISSING))
         elif type(value) is dict:
-            value = value.get(part[0], _GONE)
+            value = value.get(part[0], _MISSING)
         else:
-            return _GONE
+            return _MISSING
     if type(value) in (list, tuple) and value and all(type(item) in (int, float) for item in value):
         return list(value)
-    return value if type(value) in (int, float, bool) and value == value else _GONE
+    return value if type(value) in (int, float, bool) and value == value else _MISSING
 
 
 def _reader(frame: FrameType, name: Name) -> Callable[[], Any]:
-    """Holds no frame, since that would keep its tensors alive."""
+    """A function that reads the name again. It holds no frame, because that would keep the frame's tensors alive."""
     variable, path, code = name[0], name[1:], frame.f_code
     if variable not in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
         scope = frame.f_globals
@@ -80,52 +80,52 @@ def _reader(frame: FrameType, name: Name) -> Callable[[], Any]:
     def holds_it(other: FrameType) -> bool:
         return variable in other.f_code.co_cellvars if variable in code.co_freevars else other.f_code is code
 
-    home = next((id(each) for each in places.stack() if holds_it(each)), None)
+    home = next((id(each) for each in frames.stack() if holds_it(each)), None)
     return lambda: next(
-        (_number(each.f_locals.get(variable), ()) for each in places.stack() if id(each) == home and holds_it(each)),
-        _GONE,
+        (_number(each.f_locals.get(variable), ()) for each in frames.stack() if id(each) == home and holds_it(each)),
+        _MISSING,
     )
 
 
-def _spelled(name: Name) -> str:
+def _as_source(name: Name) -> str:
     return "".join(part if isinstance(part, str) else f"[{part[0]!r}]" for part in name)
 
 
 def _held(tensor: Tensor) -> Callable[[], Any]:
     alive = weakref.ref(tensor)
-    return lambda: _GONE if (found := alive()) is None else found.item()
+    return lambda: _MISSING if (found := alive()) is None else found.item()
 
 
-class Watch:
+class CapturedInputs:
     """What one graph took from the host."""
 
     def __init__(self) -> None:
         self.is_updated = False  # the host rewrites this graph's arguments, so they may change
-        self._outside = {(id(frame), frame.f_code) for frame in places.stack()}
-        self._numbers: dict[tuple[Place, Name], tuple[Any, Callable[[], Any]]] = {}
+        self._outside = {(id(frame), frame.f_code) for frame in frames.stack()}
+        self._numbers: dict[tuple[Location, Name], tuple[Any, Callable[[], Any]]] = {}
         self._memory: dict[int, object] = {}
-        self._stale: dict[Place, tuple[str, str | None]] = {}
-        self._lengths: set[Place] = set()
+        self._stale: dict[Location, tuple[str, str | None]] = {}
+        self._lengths: set[Location] = set()
         self._replays = 0
 
     def _frames(self) -> Iterator[FrameType]:
-        """The user's, out to the one that began the capture."""
-        for frame in places.stack():
-            if places.owner(frame) is Owner.USER:
+        """The user's frames, from the innermost to the one that began the capture."""
+        for frame in frames.stack():
+            if frames.owner(frame) is Owner.USER:
                 yield frame
-            if (id(frame), frame.f_code) in self._outside and places.owner(frame) is not Owner.HIDDEN:
+            if (id(frame), frame.f_code) in self._outside and frames.owner(frame) is not Owner.HIDDEN:
                 return
 
-    def _watch(self, place: Place, name: Name, read: Callable[[], Any]) -> None:
-        if (value := read()) is not _GONE:
-            self._numbers.setdefault((place, name), (value, read))
-            if _captured_as.setdefault((place, name), value) != value:
-                _captured_as[place, name] = _GONE
+    def _watch(self, location: Location, name: Name, read: Callable[[], Any]) -> None:
+        if (value := read()) is not _MISSING:
+            self._numbers.setdefault((location, name), (value, read))
+            if _captured_as.setdefault((location, name), value) != value:
+                _captured_as[location, name] = _MISSING
 
     def operator(self, args: Any, kwargs: dict[str, Any], result: Any) -> None:
-        frames = list(self._frames())
-        lines = [Place(frame.f_code.co_filename, frame.f_lineno) for frame in frames]
-        for frame, line in zip(frames, lines, strict=True):
+        user_frames = list(self._frames())
+        lines = [Location(frame.f_code.co_filename, frame.f_lineno) for frame in user_frames]
+        for frame, line in zip(user_frames, lines, strict=True):
             for name in _names_on(frame.f_code, line.line):
                 self._watch(line, name, _reader(frame, name))
         if not lines:
@@ -141,18 +141,20 @@ class Watch:
             if isinstance(tensor, Tensor):  # the graph's own pool keeps what was made in the capture
                 self._memory.setdefault(tensor.untyped_storage().data_ptr(), None)
 
-    def _watch_memory(self, tensor: Tensor, place: Place) -> None:
+    def _watch_memory(self, tensor: Tensor, location: Location) -> None:
         storage, stale = tensor.untyped_storage(), self._stale
         if storage.data_ptr() not in self._memory:
             detail = f"the address of an input shaped {tuple(tensor.shape)}, which was freed or assigned anew", None
-            self._memory[storage.data_ptr()] = weakref.ref(storage, lambda _: stale.setdefault(place, detail))
+            self._memory[storage.data_ptr()] = weakref.ref(storage, lambda _: stale.setdefault(location, detail))
 
     def replayed(self) -> None:
         self._replays += 1
         if self._replays == 2 and not self.is_updated:
             self._stale.update(dict.fromkeys(self._lengths, ("attention's lengths, which are host values", _UPDATE)))
-        for place, (detail, fix) in list(self._stale.items()):
-            note("frozen_value", detail, fix, place)
-        for (place, name), (value, read) in () if self.is_updated else self._numbers.items():
-            if _captured_as[place, name] is not _GONE and read() not in (value, _GONE):
-                note("frozen_value", f"{_spelled(name)} was {value} at the capture, and has changed", place=place)
+        for location, (detail, fix) in list(self._stale.items()):
+            note("frozen_value", detail, fix, location)
+        for (location, name), (value, read) in () if self.is_updated else self._numbers.items():
+            if _captured_as[location, name] is not _MISSING and read() not in (value, _MISSING):
+                note(
+                    "frozen_value", f"{_as_source(name)} was {value} at the capture, and has changed", location=location
+                )

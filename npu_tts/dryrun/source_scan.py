@@ -1,4 +1,4 @@
-"""Reads which device a file of Python asks for."""
+"""Finds out from the source of a Python file which device it asks for."""
 
 import ast
 import re
@@ -9,7 +9,7 @@ _DEVICE = re.compile(r"(cuda|npu)(:(\d*|\{\w*\}|%[ds]))?")
 
 
 @dataclass(frozen=True)
-class Mentions:
+class DeviceUse:
     cuda: bool = False
     npu: bool = False
     modules: frozenset[str] = frozenset()  # every part of every name that it imports
@@ -27,7 +27,7 @@ def _imported(node: ast.AST) -> list[str]:
 
 
 def _choices(node: ast.AST) -> set[str]:
-    """The devices that are chosen. To compare with a name, look it up or list it among others is no choice."""
+    """The devices that this code chooses. A name in a comparison, a subscript or a list is not a choice."""
     chosen: set[str | None] = set()
     if isinstance(node, ast.Constant):
         chosen.add(device_in(node.value))
@@ -40,18 +40,18 @@ def _choices(node: ast.AST) -> set[str]:
         if not (isinstance(child, ast.Constant) and (listed or child in getattr(node, "keys", ()))):
             chosen |= _choices(child)
     if "npu" in chosen and isinstance(node, ast.If | ast.IfExp) and "available" in ast.dump(node.test):
-        return {"npu"}  # it takes whichever there is
+        return {"npu"}  # it takes whichever device is available
     return {device for device in chosen if device}
 
 
-def read(source: bytes) -> Mentions:
+def read(source: bytes) -> DeviceUse:
     if not re.search(rb"cuda|npu\b|vllm", source):
-        return Mentions()
+        return DeviceUse()
     try:
         with warnings.catch_warnings(record=True):
             tree = ast.parse(source)
         chosen = _choices(tree)
-    except (SyntaxError, ValueError, RecursionError):  # Python will say so itself
-        return Mentions()
+    except (SyntaxError, ValueError, RecursionError):  # Python will report it when it runs the file
+        return DeviceUse()
     modules = frozenset(name for node in ast.walk(tree) for name in _imported(node))
-    return Mentions("cuda" in chosen, "npu" in chosen, modules)
+    return DeviceUse("cuda" in chosen, "npu" in chosen, modules)

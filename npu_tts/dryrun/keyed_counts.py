@@ -1,6 +1,6 @@
-"""Counts by key, kept in files as they change, so that they are whole however a process ends.
+"""Counts for findings, steps and modules. They are in mapped files, so they survive however a process ends.
 
-Each process has a file of keys, a line of JSON each, and a file with a row of counts for each key.
+Each process has two files. One holds its keys, as a line of JSON each. The other holds a row of counts for each key.
 """
 
 import json
@@ -13,10 +13,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from npu_tts.platform.host import DRY_RUN_VARIABLE
+from npu_tts.dryrun.counters import run_folder
 
 Key = tuple[Any, ...]
 
+STEPS_VARIABLE = "NPU_TTS_DRY_RUN_STEPS"  # the names given to --step
+FINDING, MODULE, STEP = "finding", "module", "step"  # the first item of a key
+OWN_TRANSFER = "own transfer"  # a key which says that the program imports transfer_to_npu by itself
 WIDTH = 4  # counts in a row
 _ROWS = 2048  # that are mapped at a time
 _BYTES = 8 * WIDTH * _ROWS
@@ -39,7 +42,7 @@ class _Writer:
 
     def _new_row(self, key: Key) -> memoryview:
         if self._keys is None:
-            handle, name = tempfile.mkstemp(".keys", dir=os.environ[DRY_RUN_VARIABLE])
+            handle, name = tempfile.mkstemp(".keys", dir=run_folder())
             os.close(handle)
             self._keys = Path(name)
         page, row = divmod(len(self.rows), _ROWS)
@@ -57,12 +60,12 @@ os.register_at_fork(after_in_child=_writer.__init__)  # type: ignore[misc]
 
 
 def row(*key: Any) -> memoryview:
-    """This process's counts for a key, to be added to in place."""
+    """This process's counts for a key. Add to them in place."""
     return _writer.rows.get(key) or _writer.add(key)
 
 
 class Reader:
-    """Adds up the ledgers of a run's processes."""
+    """Reads the counts of all the processes of a run."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder

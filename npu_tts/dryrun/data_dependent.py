@@ -1,4 +1,4 @@
-"""Operators whose result's size depends on data. The stand-in computes nothing, so the CPU has to go first."""
+"""Operators whose output size depends on data. The stand-in computes nothing, so the CPU must compute them first."""
 
 import ctypes
 from collections.abc import Callable
@@ -12,8 +12,8 @@ from npu_tts.dryrun.values import leaves, on_host
 
 aten = torch.ops.aten
 
-# torch-npu asks the stand-in for the size of most, such as nonzero, and gets the largest possible. For these it reads
-# back what one of its own kernels wrote, which here is garbage.
+# For most of them, such as nonzero, torch-npu asks the stand-in for the size, and gets the largest possible one. For
+# those in READ_BACK it reads what one of its own kernels wrote, which is garbage here.
 READ_BACK = {aten.bincount, aten.equal, aten.allclose, aten.one_hot, aten.repeat_interleave}
 INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 OPERATORS = READ_BACK | INDEXING
@@ -25,7 +25,7 @@ def masks(op: Any, args: Any) -> list[Tensor]:
 
 
 def is_replaced(op: Any) -> bool:
-    """Of an operator that asked for a size: whether the answer was made up, and its result has to go."""
+    """For an operator that asked for a size: whether the answer was only a guess, so its result must be replaced."""
     return op.overloadpacket not in INDEXING and (not op._schema.is_mutable or op._schema.arguments[-1].name == "out")
 
 
@@ -44,15 +44,15 @@ def prepare(op: Any, args: Any, kwargs: dict[str, Any]) -> Callable[..., None] |
 
 
 def _launch_and_wait(*args: Any, **kwargs: Any) -> None:
-    """The least that such an operator can cost."""
+    """Counts one launch and one sync, which is the least that such an operator can cost."""
     runtime.count_launch()
     stream = torch.get_device_module("npu").current_stream()
     super(type(stream), stream).synchronize()  # the plain method would be a finding of its own
 
 
-def from_cpu(op: Any, args: Any, kwargs: dict[str, Any], form: Callable[..., Any]) -> Any:
+def from_cpu(op: Any, args: Any, kwargs: dict[str, Any], function: Callable[..., Any]) -> Any:
     """Compute an operator, and only then make room on the device for its results."""
-    results = form(*on_host(args), **{name: on_host(value) for name, value in kwargs.items() if name != "out"})
+    results = function(*on_host(args), **{name: on_host(value) for name, value in kwargs.items() if name != "out"})
     if "out" in kwargs:
         placed = [kwargs["out"].resize_(results.shape)]
     elif op._schema.is_mutable:

@@ -1,4 +1,4 @@
-"""Launches by module and by step. Each counts what its own thread issued while it ran."""
+"""Counts launches by module and by step. Each counts what its own thread issued while it ran."""
 
 import functools
 import inspect
@@ -16,8 +16,8 @@ import torch
 from torch.nn import Module
 from torch.utils.weak import WeakIdKeyDictionary
 
-from npu_tts.dryrun import ledger
-from npu_tts.dryrun.report import MODULE, STEP, STEPS_VARIABLE
+from npu_tts.dryrun import keyed_counts
+from npu_tts.dryrun.keyed_counts import MODULE, STEP, STEPS_VARIABLE
 from npu_tts.dryrun.runtime import this_thread
 from npu_tts.tracing import ranges
 
@@ -39,13 +39,13 @@ def _step(name: str) -> Iterator[None]:
     try:
         yield
     finally:
-        counts = ledger.row(STEP, name, this_thread.issued[0] - launches)
+        counts = keyed_counts.row(STEP, name, this_thread.issued[0] - launches)
         counts[1] += this_thread.issued[1] - syncs
         counts[0] += 1
 
 
-def _adopt(parent: Module, name: str, child: Module | None) -> None:
-    """The first parent stays, since a slice of a ModuleList is a new parent of its layers."""
+def _remember_parent(parent: Module, name: str, child: Module | None) -> None:
+    """Keeps the first parent, because a slice of a ModuleList registers its layers again."""
     if child is not None and (child not in _parents or _parents[child]() is None):
         _parents[child] = weakref.ref(parent)
 
@@ -75,13 +75,13 @@ def _count_modules() -> None:
             return real(self, *args, **kwargs)
         finally:
             if launches := issued[0] - launches:
-                counts = ledger.row(MODULE, _name(self), type(self).__name__)
+                counts = keyed_counts.row(MODULE, _name(self), type(self).__name__)
                 for column, added in enumerate((1, launches, launches - _open.in_children, issued[1] - syncs)):
                     counts[column] += added
             _open.in_children = siblings + launches
 
     Module._call_impl = _call_impl  # type: ignore[method-assign]
-    torch.nn.modules.module.register_module_module_registration_hook(_adopt)
+    torch.nn.modules.module.register_module_module_registration_hook(_remember_parent)
 
 
 def _owners(frame: FrameType) -> set[str]:
@@ -92,7 +92,7 @@ def _owners(frame: FrameType) -> set[str]:
 
 
 def _count_functions(names: list[str]) -> None:
-    """A name is `function`, `Class.method`, or `Class` for its `forward`. A call within another is no new step."""
+    """A name is `function`, `Class.method`, or `Class` for its `forward`. A nested call is not a new step."""
     wanted: dict[str, list[tuple[str, str]]] = {}
     for name in names:
         owner, _, function = name.rpartition(".")

@@ -10,7 +10,7 @@ from npu_tts.dryrun import findings, runtime
 
 
 @dataclass(frozen=True)
-class Reported:
+class ReportedFault:
     applies: Callable[..., bool]  # given the result and the positional arguments
     chips: Collection[str]
     what: str
@@ -29,7 +29,7 @@ def _is_short_bnsd(result: Tensor, x: Tensor, cos: Tensor, *args: Any) -> bool:
 
 
 BY_OPERATOR = {
-    "aten::upsample_linear1d": Reported(
+    "aten::upsample_linear1d": ReportedFault(
         _shrinks_far,
         ("910B", "A3"),
         "shrinks by more than 50 times, which has stopped cards with error 507015",
@@ -37,7 +37,7 @@ BY_OPERATOR = {
         "(x[..., n // 2 - 1 :: n] + x[..., n // 2 :: n]) / 2. For an odd one, take the middle sample.",
         "vllm-project/vllm-omni, pull request 5242; QwenAudio/CosyVoice, pull request 1937",
     ),
-    "npu::npu_rotary_mul": Reported(
+    "npu::npu_rotary_mul": ReportedFault(
         _is_short_bnsd,
         ("910B", "A3"),
         "gets BNSD with batch * heads over 8 * sequence, which has stopped cards with error EZ9999",
@@ -48,7 +48,7 @@ BY_OPERATOR = {
 
 
 def check(name: str, args: Any, result: Any) -> None:
-    """The program goes on, with the values that it meant."""
+    """Records a finding. The program goes on, with the right values."""
     fault = BY_OPERATOR[name]
     if runtime.chip_family in fault.chips and fault.applies(result, *args):
         findings.note("reported_fault", f"{name} {fault.what} (source: {fault.source})", fault.fix)

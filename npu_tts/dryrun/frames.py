@@ -1,4 +1,4 @@
-"""Whose line of code is at work: the user's, a general-purpose library's, or neither's."""
+"""Finds the line of the user's code that is running, and the line of a library that it called."""
 
 import enum
 import os
@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 
 class Owner(enum.Enum):
-    HIDDEN = enum.auto()  # Python's own, torch's, torch-npu's and the dry run's
+    HIDDEN = enum.auto()  # the standard library, torch, torch-npu and the dry run
     LIBRARY = enum.auto()
-    USER = enum.auto()  # all the rest, so a model's own package too, wherever it is installed
+    USER = enum.auto()  # all other code. That includes a model's own package, wherever it is installed
 
 
 _HIDDEN_PACKAGES = {"torch", "torch_npu", "torchair"}
@@ -30,14 +30,14 @@ _HIDDEN_FILES = (
     f"{Path(__file__).parent}{os.sep}",
     sysconfig.get_path("scripts") + os.sep,
 )
-_PROCESS_START = f"{_STANDARD}multiprocessing{os.sep}process.py"  # below it lie the parent's frames, or a launcher's
-# What a library does once for each weight, which is no loop of the model's.
+_PROCESS_START = f"{_STANDARD}multiprocessing{os.sep}process.py"  # the frames beyond it are the parent's
+# A library runs these once for each weight. That is not a loop of the model.
 _SETTING_UP = re.compile(r"(^|_)(load|save)(_|$)|^(_apply|from_pretrained)$")
 
 _owners: dict[str, Owner] = {}
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     file: str
     line: int
     via_file: str | None = None  # the innermost line of a library that the user's line called
@@ -76,16 +76,16 @@ def stack() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def place_of(lines: Iterable[tuple[FrameType, int]]) -> Place:
-    """The user's innermost line. A program that is all libraries gets their innermost."""
+def location_of(lines: Iterable[tuple[FrameType, int]]) -> Location:
+    """The user's innermost line. If all the frames are in libraries, it is their innermost line."""
     via = None
     for frame, line in lines:
         here = frame.f_code.co_filename, line
         if (whose := owner(frame)) is Owner.USER:
-            return Place(*here, *via or ())
+            return Location(*here, *via or ())
         if whose is Owner.LIBRARY:
             via = via or here
-    return Place(*via or here)
+    return Location(*via or here)
 
 
 def _sets_up(frame: FrameType) -> bool:

@@ -1,4 +1,4 @@
-"""Brings into the shadow's sight what a dispatch mode would miss."""
+"""Intercepts calls that a dispatch mode would miss: some operators above autograd, and the printing of tensors."""
 
 import functools
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from npu_tts.dryrun.values import leaves, on_device
 aten = torch.ops.aten
 Key = torch._C.DispatchKey
 
-_FIRST = Key.PythonTLSSnapshot  # on while any dispatch mode is, and before autocast and autograd
+_FIRST = Key.PythonTLSSnapshot  # active under any dispatch mode. It comes before autocast and autograd
 _AUTOCAST = Key.AutocastPrivateUse1  # type: ignore[attr-defined]
 # Outside inference mode torch-npu launches these, or takes them apart, at autograd's level, which is above any mode.
 _RECURRENT = (aten.lstm.input, aten.lstm.data, aten.lstm_cell.default, aten.gru.input)
@@ -29,7 +29,7 @@ _ABOVE_AUTOGRAD = (aten.one_hot.default, *_RECURRENT, *_INSPECTED)
 
 
 class _NoGradient(torch.autograd.Function):
-    """Lets a program that never switched autograd off run forwards."""
+    """Lets the forward pass run in a program that did not switch autograd off."""
 
     @staticmethod
     def forward(context: Any, result: Tensor, source: Tensor) -> Tensor:
@@ -44,7 +44,7 @@ def _is_plain_on_device(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, torch.nn.Parameter) and on_device(tensor)
 
 
-def _pass_on_whole(op: Any, usual: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+def _skip_autograd(op: Any, usual: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
     if not _is_plain_on_device(args[0]) or keys.has(_AUTOCAST):  # autocast calls the operator anew
         return usual.call_boxed(keys, *args, **kwargs)
     if op in _INSPECTED:
@@ -57,19 +57,19 @@ def _pass_on_whole(op: Any, usual: Any, keys: Any, *args: Any, **kwargs: Any) ->
     return tree_map_only(Tensor, lambda result: _NoGradient.apply(result, tracked[0]), results) if tracked else results
 
 
-def attach(shadow: Callable[[], AbstractContextManager[Any]]) -> torch.library.Library:
-    """Holds for as long as the result lives."""
+def attach(mode: Callable[[], AbstractContextManager[Any]]) -> torch.library.Library:
+    """The kernels stay registered for as long as the result is alive."""
     real = torch._tensor_str._str_intern
 
     def formatted(tensor: Tensor, **options: Any) -> str:  # torch switches modes off while it formats a tensor
         if not _is_plain_on_device(tensor):
             return real(tensor, **options)
-        with shadow(), findings.as_one("blocking_call", "printing a tensor", "Print it after the loop."):
+        with mode(), findings.as_one("blocking_call", "printing a tensor", "Print it after the loop."):
             return real(tensor, **options)
 
     torch._tensor_str._str_intern = formatted  # type: ignore[assignment]
     library = torch.library.Library("aten", "IMPL")
     for op in _ABOVE_AUTOGRAD:
         usual = torch.library.get_kernel(op, _FIRST.name)
-        library.impl(op, functools.partial(_pass_on_whole, op, usual), _FIRST.name, with_keyset=True)
+        library.impl(op, functools.partial(_skip_autograd, op, usual), _FIRST.name, with_keyset=True)
     return library
