@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from npu_tts.errors import InputError
 from npu_tts.platform.host import FAULTS_VARIABLE
 
-VARIABLE = FAULTS_VARIABLE
 CAPTURE, REPLAY, ATTENTION = "capture", "replay", "attention"
 _OF_KEYS = ("drop", "leak")  # these happen in ATTENTION, which stands for all of CANN's attention kernels
 _ATTENTION_PLACES = (ATTENTION, *(f"{ATTENTION}.{part}" for part in ("mask", "decode", "prefill")))

@@ -86,7 +86,3 @@ class Reader:
         steps = _steps(entries)
         verdicts = [budget.judge(totals["host_launches"], steps) for budget in self._budgets]
         return Report(self._chip, totals, kernels, findings.ranked(entries), steps, _modules(entries), verdicts)
-
-
-def counted_apart(folder: Path) -> dict[str, str]:
-    return {"NPU_TTS_DRY_RUN_UNCOUNTED": str(folder)}

@@ -22,7 +22,7 @@ def _skip_the_search_for_cann(collect_env: Any) -> None:
 
 
 def _attach(torch_npu: Any) -> None:
-    dispatch = importlib.import_module("npu_tts.dryrun.shadow")
+    dispatch = importlib.import_module("npu_tts.dryrun.dispatch")
     dispatch.attach()
     host.triton_launcher = dispatch.launch_triton
     gc.freeze()  # otherwise each full collection, and the one at exit, visits all the objects of torch's modules

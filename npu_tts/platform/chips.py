@@ -117,8 +117,6 @@ FIRST = ChipFamily(
 UNKNOWN = ChipFamily(  # npu-smi shows 15 GiB on a 310B
     "unknown", dtypes=("float16", "bfloat16", "float32"), max_graphs=0, operators="none", smallest_gib=15
 )
-A2, A3, A5, P310 = FAMILIES[:4]
-MANY_GRAPHS = (A2, A3, A5)
 
 
 def names(**columns: object) -> tuple[str, ...]:

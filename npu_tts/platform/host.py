@@ -4,12 +4,8 @@ import ctypes
 import importlib.util
 import os
 import shutil
-import signal
-import subprocess
 import sys
-import tempfile
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable
 from pathlib import Path
 
 # These four names are all that the rest of npu-tts knows of the dry run.
@@ -23,25 +19,6 @@ _DEVICE_FOLDER = Path("/dev")
 
 def in_dry_run() -> bool:
     return DRY_RUN_VARIABLE in os.environ
-
-
-def run_briefly(command: Sequence[str], seconds: float) -> tuple[int | None, str]:
-    """The exit status and output of a command that may hang. The status is None if it had to be killed."""
-    with tempfile.TemporaryFile() as output:  # a pipe would stay open in whatever the command left behind
-        child = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
-        )
-        try:
-            status = child.wait(seconds)
-        except subprocess.TimeoutExpired:
-            status = None
-        finally:
-            if child.returncode is None:
-                os.killpg(child.pid, signal.SIGKILL)
-                with suppress(subprocess.TimeoutExpired):  # a process that is stuck in a driver cannot be ended
-                    child.wait(1)
-        output.seek(0)
-        return status, output.read().decode(errors="replace")
 
 
 def has_card() -> bool:

@@ -13,35 +13,50 @@ FILES = sorted(path for path in (ROOT / "tests").rglob("test_*.py") if re.search
 # The grids of batch sizes, lengths and arrivals are the same code on each chip, so `make test` runs them on one.
 ONE_SEED = "not (solo_run or every_prefill) or [1-voxcpm2] or -65] or -256] or -257] or -513]"
 CORNERS = "not (staggered_batch or every_prefill or solo_run) or alone[qwen3_tts-3] or it[voxcpm-257]"
-OPERATORS = "not (test_equivalence or test_arrivals or test_checks) or replay_equals_eager"  # A3 differs in no more
+OPERATORS = "not (test_equivalence or test_arrivals or test_checks) or replay_equals_eager"  # all that can differ on A3
 
 
-def device_tests(folder, chip, python, chosen=""):
+# What `make test` runs on each pair of a chip and a torch-npu. The slow tests run all the rest.
+USUAL = {("910B3", "2.13"): ONE_SEED, ("310P", "2.13"): CORNERS, ("A3", "2.10"): OPERATORS}
+
+
+def device_tests(folder, chip, release, chosen):
+    """Returns the numbers of tests that passed and that were skipped, and the report."""
+    python = sys.executable if release == "2.13" else serving_python()
     command = python, "-m", "pytest", "-xq", "--durations=12", "-m", "device", "-k", chosen, *FILES
     done, report = dry_run(folder, *command, chip=chip, python=python, cwd=ROOT)
     print(done.stdout)
-    skipped = ", 1 skipped" * (chip == "310P")  # the update of an operator that it lacks
-    assert re.search(rf"^\d\d+ passed{skipped}, \d+ deselected", done.stdout, re.MULTILINE), done.stdout
-    assert report["replays"] > 100
+    outcome = re.search(r"^(\d+) passed(?:, (\d+) skipped)?, \d+ deselected", done.stdout, re.MULTILINE)
+    assert outcome, done.stdout
     assert report["cpu_fallbacks"] == 0
+    return int(outcome[1]), int(outcome[2] or 0), report
+
+
+def assert_the_operators_pass(folder, chip, release, chosen=""):
+    passed, skipped, report = device_tests(folder, chip, release, chosen)
+    assert passed >= 10
+    assert skipped == (chip == "310P"), "it skips the update of an operator that it lacks"
+    assert report["replays"] > 100
 
 
 @pytest.mark.dryrun
 @pytest.mark.parametrize("chip", ["910B3", "310P"])
-def test_on_torch_npu_2_13(checkpoint, tmp_path, chip):
-    device_tests(tmp_path, chip, sys.executable, ONE_SEED if chip == "910B3" else CORNERS)
+def test_on_torch_npu_2_13(tmp_path, chip):
+    assert_the_operators_pass(tmp_path, chip, "2.13", USUAL[chip, "2.13"])
 
 
 @pytest.mark.dryrun
 @pytest.mark.server
-def test_a3_on_torch_npu_2_10(checkpoint, tmp_path):
-    device_tests(tmp_path, "A3", serving_python(), OPERATORS)
+def test_a3_on_torch_npu_2_10(tmp_path):
+    assert_the_operators_pass(tmp_path, "A3", "2.10", USUAL["A3", "2.10"])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("chip", "release"),
-    [(chip, release) for chip in ("910B3", "A3", "310P") for release in ("2.10", "2.13")],
-)
-def test_every_pair_whole(checkpoint, tmp_path, chip, release):
-    device_tests(tmp_path, chip, sys.executable if release == "2.13" else serving_python())
+@pytest.mark.parametrize("release", ["2.10", "2.13"])
+@pytest.mark.parametrize("chip", ["910B3", "A3", "310P"])
+def test_all_the_rest(tmp_path, chip, release):
+    if (chip, release) in USUAL:
+        _, skipped, report = device_tests(tmp_path, chip, release, f"not ({USUAL[chip, release]})")
+        assert report["replays"] and not skipped
+    else:
+        assert_the_operators_pass(tmp_path, chip, release)

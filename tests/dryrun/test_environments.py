@@ -100,11 +100,11 @@ def test_the_other_ways_to_say_cuda(tmp_path, release, options, program, argumen
     ],
     ids=["switched off", "it takes either", "under vLLM"],
 )
-def test_who_is_left_alone(options, program):
+def test_the_transfer_stays_off(options, program):
     run(*NPU_TTS, "dry-run", *options, sys.executable, "-c", f"{program}; assert not torch.cuda.is_available()")
 
 
-def test_our_own_commands_are_left_alone(checkpoint, tmp_path):
+def test_the_transfer_stays_off_for_our_own_commands(checkpoint, tmp_path):
     speak = *NPU_TTS, "speak", checkpoint(), "Hi", "--device", "cuda", "-o", tmp_path / "a.wav"
     done, report = dry_run(tmp_path, *speak, check=False)
     assert (done.returncode, report["findings"]) == (2, [])
@@ -140,9 +140,10 @@ def their_python(tmp_path, monkeypatch):
 
 
 def test_a_python_that_has_torch_npu_but_no_npu_tts_works(their_python, tmp_path):
+    """It lacks the packages that the launcher imports too."""
     packages = next(their_python.parents[1].glob("lib/*/site-packages"))
     for package in Path(sysconfig.get_path("purelib")).iterdir():
-        if "npu_tts" not in package.name:
+        if not any(name in package.name for name in ("npu_tts", "psutil", "click")):
             (packages / package.name).symlink_to(package)
     assert "No module named" in run(their_python, "-c", "import npu_tts", cwd=tmp_path, check=False).stderr
     (tmp_path / "main.py").write_text(
@@ -156,12 +157,6 @@ def test_a_python_with_no_torch_npu_is_refused(their_python):
     done = run(*NPU_TTS, "dry-run", their_python, "-c", "pass", check=False)
     assert done.returncode == 2
     assert f"{their_python} has no torch-npu" in done.stderr
-
-
-def test_the_import_of_torch_npu_does_not_walk_the_working_directory(tmp_path):
-    (tmp_path / "ascend_toolkit_install.info").write_text("version=1.2.3")
-    done, _ = dry_run(tmp_path, sys.executable, "-c", "import torch; print(torch.version.cann)", cwd=tmp_path)
-    assert done.stdout == "not known\n"
 
 
 @pytest.mark.slow

@@ -11,7 +11,9 @@ import pytest
 
 from npu_tts import InputError
 from npu_tts.dryrun import budget
+from npu_tts.dryrun.counters import TOTALS
 from npu_tts.dryrun.kinds import KINDS
+from npu_tts.dryrun.report import Report
 from tests.support import NPU_TTS, ROOT, dry_run, run
 
 pytestmark = pytest.mark.dryrun
@@ -97,13 +99,16 @@ def test_launches_by_module(clean):
     ]
 
 
-def test_a_gate_fails_one_launch_over_and_where_it_tested_nothing(tmp_path):
-    limits = [f"--max-launches={limit}" for limit in ("77", "frame=12", "fraem=99", "text=99", "audio=4")]
-    done, report = gated(tmp_path, *limits, sys.executable, STEPS)
-    assert done.returncode == 1
-    assert [budget["passed"] for budget in report["budgets"]] == [False, False, False, False, True]
-    assert "Over budget: the costliest call of the step 'frame' made 13 host launches, and may make 12." in done.stderr
-    assert "the step 'fraem' never ran" in done.stderr
+def test_a_gate_fails_one_launch_over_and_where_it_tested_nothing(clean):
+    totals, steps = {key: clean[1][key] for key in TOTALS}, clean[1]["steps"]
+    limits = map(budget.parse, ("77", "frame=12", "fraem=99", "text=99", "audio=4"))
+    verdicts = [limit.judge(totals["host_launches"], steps) for limit in limits]
+    assert [verdict["passed"] for verdict in verdicts] == [False, False, False, False, True]
+    report = Report("910B3", totals, {}, [], steps, [], verdicts)
+    assert not report.within_budget, "the next test shows that this gives the exit status 1"
+    shown = report.summary()
+    assert "Over budget: the costliest call of the step 'frame' made 13 host launches, and may make 12." in shown
+    assert "the step 'fraem' never ran" in shown
 
 
 @pytest.mark.parametrize(("command", "status"), [("true", 1), ("exit 7", 7)])
@@ -135,7 +140,7 @@ assert model.generate("Hello there.", max_len=5, inference_timesteps=2, retry_ba
 
 
 def waits_in_loops(report):
-    """The count for each, by the makers' statement and the library's."""
+    """The count of each wait, by the statement of the reference implementation and that of the library."""
 
     def source(place):
         return place and linecache.getline(place["file"], place["line"]).partition("  #")[0].strip()

@@ -32,12 +32,16 @@ def test_the_report_has_the_totals_of_all_processes_and_the_lines_at_fault(tmp_p
             y = torch.i0(x)
         assert y.tolist() == torch.i0(torch.zeros(2)).tolist()
         assert torch.npu.get_device_name() == "Ascend910B4"
+        assert torch.version.cann == "not known", "the import of torch-npu searched the working directory"
         if len(sys.argv) == 1:
             subprocess.run([sys.executable, __file__, "child"], check=True)
             sys.exit(7)
     """
+    (tmp_path / "ascend_toolkit_install.info").write_text("version=1.2.3")
     environment = os.environ | {"NPU_TTS_CACHE": str(tmp_path / "cache")}  # so that this is a first use
-    done, report = dry_run(tmp_path, *script(tmp_path, program), chip="910b4", check=False, env=environment)
+    done, report = dry_run(
+        tmp_path, *script(tmp_path, program), chip="910b4", check=False, env=environment, cwd=tmp_path
+    )
     assert done.returncode == 7, done.stderr
     assert (report["version"], report["chip"], report["cpu_fallbacks"], report["device_kernels"]) == (1, "910B4", 6, 2)
     found = [(f["kind"], f["file"], f["line"], f["count"]) for f in report["findings"]]
@@ -47,25 +51,26 @@ def test_the_report_has_the_totals_of_all_processes_and_the_lines_at_fault(tmp_p
     assert not done.stdout
 
 
-@pytest.mark.parametrize(
-    ("line", "message"),
-    [("x.sum().item()", "blocking call is not allowed"), ("torch.conv1d(x, x)", "aclop")],
-    ids=["a blocking call", "a legacy operator"],
-)
-def test_a_capture_is_refused(tmp_path, line, message):
-    program = f"""
+def test_a_capture_refuses_a_blocking_call_and_a_legacy_operator(tmp_path):
+    program = """
         import torch
         x = torch.ones(4, 4, 4, device="npu")
         torch.npu.config.allow_internal_format = True
+        try:
+            with torch.npu.graph(torch.npu.NPUGraph()):
+                x.sum().item()
+        except RuntimeError as error:
+            print(error)
         with torch.npu.graph(torch.npu.NPUGraph()):
-            {line}
+            torch.conv1d(x, x)
     """
     done, _ = dry_run(tmp_path, *script(tmp_path, program), check=False)
+    assert "blocking call is not allowed" in done.stdout
     assert done.returncode == 1
-    assert message in done.stderr
+    assert "aclop" in done.stderr
 
 
-def test_a_python_without_the_shadow_gets_an_error_and_not_garbage(tmp_path):
+def test_a_python_that_ignores_pythonpath_gets_an_error_and_not_garbage(tmp_path):
     done, _ = dry_run(tmp_path, sys.executable, "-E", "-c", "import torch; print(torch.ones(1).npu() + 1)", check=False)
     assert done.returncode != 0
     assert "did not load npu-tts" in done.stderr
@@ -81,16 +86,7 @@ def test_an_existing_sitecustomize_still_runs_and_torch_is_not_imported(tmp_path
 
 
 def test_a_signal_reaches_the_command_and_the_report_is_still_written(tmp_path):
-    command = [
-        *NPU_TTS,
-        "dry-run",
-        "--report",
-        tmp_path / "r.json",
-        "--",
-        "sh",
-        "-c",
-        "sleep 1; echo up; exec sleep 60",
-    ]
+    command = *NPU_TTS, "dry-run", "--report", tmp_path / "r.json", "--", "sh", "-c", "sleep 1; echo up; exec sleep 60"
     with subprocess.Popen(command, stdout=subprocess.PIPE, stdin=subprocess.DEVNULL) as process:
         assert process.stdout.readline() == b"up\n"
         process.send_signal(signal.SIGTERM)

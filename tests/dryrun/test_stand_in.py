@@ -93,7 +93,7 @@ def test_int8_weights_are_scaled_by_output_and_may_be_transposed(target):
 
 
 def test_a_triton_kernel_is_replayed_but_only_on_its_chips(target):
-    from npu_tts.dryrun.shadow import launch_triton
+    from npu_tts.dryrun.dispatch import launch_triton
 
     x = on([1, 2])
     with pytest.raises(RuntimeError, match="every tensor on it"):

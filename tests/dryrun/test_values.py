@@ -12,7 +12,7 @@ from tests.support import dry_run, serving_python
 pytestmark = pytest.mark.dryrun
 
 PROGRAMS = Path(__file__).with_name("programs")
-CASES = {
+CHECKS = {
     name: re.findall(r"^def (\w+)\(d\):", (PROGRAMS / f"{name}.py").read_text(), re.MULTILINE)
     for name in ("values", "models")
 }
@@ -29,27 +29,27 @@ def failures(folder, program, cases, python=sys.executable, chip="910B3"):
 
 @pytest.fixture(scope="module")
 def failed(tmp_path_factory):
-    return failures(tmp_path_factory.mktemp("values"), "values", CASES["values"])
+    return failures(tmp_path_factory.mktemp("values"), "values", CHECKS["values"])
 
 
-@pytest.mark.parametrize("case", CASES["values"])
+@pytest.mark.parametrize("case", CHECKS["values"])
 def test_on_torch_npu_2_13(failed, case):
     assert case not in failed, failed[case]
 
 
 @pytest.mark.server
 def test_on_torch_npu_2_10_from_a_launcher_that_has_2_13(tmp_path):
-    assert not failures(tmp_path, "values", CASES["values"], serving_python(), "A3")
+    assert not failures(tmp_path, "values", CHECKS["values"], serving_python(), "A3")
 
 
 @pytest.mark.slow
 def test_on_310p(tmp_path):
-    cases = [case for case in CASES["values"] if case not in ("autocast", "complex_magnitude")]  # it refuses these
+    cases = [case for case in CHECKS["values"] if case not in ("autocast", "complex_magnitude")]  # it refuses these
     assert not failures(tmp_path, "values", cases, chip="310P")
 
 
 def test_models_from_transformers(tmp_path):
-    assert not failures(tmp_path, "models", [case for case in CASES["models"] if case != "whisper"])
+    assert not failures(tmp_path, "models", [case for case in CHECKS["models"] if case != "whisper"])
 
 
 @pytest.mark.slow
