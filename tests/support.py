@@ -14,6 +14,7 @@ import pytest
 import soundfile
 
 from npu_tts.platform.host import cache_folder
+from npu_tts.platform.releases import MAIN
 
 _CACHE = cache_folder()  # read before any test changes HOME
 ROOT = Path(__file__).parents[1]
@@ -39,7 +40,7 @@ def serving_python():
 
 def release_home(minor):
     """The folder that holds this release of vLLM-Omni. On PYTHONPATH, it replaces the serving environment's."""
-    if minor == 30:
+    if minor == MAIN:
         return next(serving_python().parents[1].glob("lib/python3.11/site-packages"))
     if not (RELEASES_ENV / f"0.{minor}" / ".installed").exists():
         pytest.fail(f"vLLM-Omni 0.{minor} is not installed. Run `make release-envs`.")
@@ -51,7 +52,7 @@ def python_path(*folders):
     return os.pathsep.join([*map(str, folders), os.environ["PYTHONPATH"]])
 
 
-def warm_caches(minor=30):
+def warm_caches(minor=MAIN):
     """Variables for a server that has a HOME of its own, so that it finds the caches of earlier servers.
 
     Without them it compiles the dry run's runtime again, and vLLM starts one more Python to inspect the model class.
@@ -103,10 +104,10 @@ def differ(a, b):
 
 
 def clear_of_ties(model, request):
-    """`request`, with the first seed from its own on that no last bit can derail, and its speech.
+    """`request`, with the first seed from its own on that rounding cannot change, and its speech.
 
-    VoxCPM rounds its state to a few levels. Two right fp32 runs differ by up to 4e-5 of a level before that, so about
-    one speech in 150 rounds apart and goes another way. `model` is an eager one, which shows those values.
+    VoxCPM rounds its state to a few levels. Two correct fp32 runs differ by up to 4e-5 of a level before that, so about
+    one speech in 150 is rounded differently and then diverges. `model` must be eager, so that those values can be seen.
     """
     from npu_tts.models.voxcpm import model as voxcpm
 

@@ -19,8 +19,19 @@ from pathlib import Path
 import numpy as np
 import psutil
 
+from npu_tts.platform.releases import MAIN
 from tests.budget import FRAMES, KEYS, per_frame
-from tests.support import ROOT, SERVING_ENV, dry_run, free_port, run, serving_python
+from tests.support import (
+    ROOT,
+    SERVING_ENV,
+    dry_run,
+    free_port,
+    python_path,
+    release_home,
+    run,
+    serving_python,
+    warm_caches,
+)
 
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -78,8 +89,13 @@ class Server:
 
     @property
     def stage(self):
-        family = psutil.Process(self.pid).children(recursive=True)
-        return next(each for each in family if "StageEngine" in " ".join(each.cmdline()))
+        children = psutil.Process(self.pid).children(recursive=True)
+        return next(each for each in children if "StageEngine" in " ".join(each.cmdline()))
+
+    def is_healthy(self):
+        with suppress(OSError):
+            return self.open("/health").status == 200
+        return False
 
     def await_health(self, status, seconds=60):
         deadline = time.monotonic() + seconds
@@ -95,16 +111,24 @@ class Server:
         body = b"".join(b"--cut\r\nContent-Disposition: form-data; %b\r\n%b\r\n" % (h.encode(), v) for h, v in parts)
         return self.open("/v1/audio/voices", body + b"--cut--\r\n", content_type="multipart/form-data; boundary=cut")
 
-    def totals(self, patience=30):
-        """The dry run's report, once the server has gone idle."""
-        before = None
-        for _ in range(patience):
-            time.sleep(1.5)
-            now = json.loads((self.folder / "report.json").read_text())
-            if now == before:
+    def report(self):
+        return json.loads((self.folder / "report.json").read_text())
+
+    def totals(self):
+        """The dry run's report, once the server is idle. The dry run rewrites that file four times a second.
+
+        A stage that waits for work sleeps, which shows quickly. A stage that polls does not, so it takes longer.
+        """
+        stage, before, unchanged, asleep = self.stage, None, 0, 0
+        for _ in range(1200):
+            now = self.report()
+            unchanged = unchanged + 1 if now == before else 0
+            asleep = asleep + 1 if stage.status() == psutil.STATUS_SLEEPING else 0
+            if min(unchanged, asleep) >= 8 or unchanged >= 30:
                 return now
             before = now
-        raise AssertionError("the server does not go idle")
+            time.sleep(0.1)
+        raise AssertionError("the server does not become idle")
 
 
 def samples(pcm):
@@ -140,42 +164,50 @@ def clip_host(clip):
 
 
 @contextmanager
-def serve(model, folder, args="", chip="910B3", **variables):
-    serving_python()
-    server = Server(free_port(), folder)
-    private = {"HOME": str(folder), "VLLM_NO_USAGE_STATS": "1", "OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
-    private["NPU_TTS_STEP_TIMEOUT"] = "600"  # the CPU computes each step, beside other tests
-    settings = f"MODEL={model}", f"ARGS=--port {server.port} {args}", f"REPORT={folder / 'report.json'}", f"CHIP={chip}"
-    with (folder / "log").open("w") as log:
+def running(server, command, is_ready=Server.is_healthy, **options):
+    """Starts `command` in a new process group, waits until the server is ready, and ends the whole group afterwards."""
+    with (server.folder / "log").open("w") as log:
         process = subprocess.Popen(
-            ["make", f"--assume-old={SERVING_ENV}/.installed", "serve", f"SERVING_ENV={SERVING_ENV}", *settings],
-            cwd=ROOT,
-            env=os.environ | private | variables,
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            start_new_session=True,
+            command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True, **options
         )
     server.pid = process.pid
     try:
-        deadline = time.monotonic() + 900
-        while True:
+        deadline = time.monotonic() + 1200
+        while not is_ready(server):
             assert process.poll() is None and time.monotonic() < deadline, server.log[-8000:]
-            with suppress(OSError):
-                if server.open("/health").status == 200:
-                    break
-            time.sleep(1)
+            time.sleep(0.25)
         yield server
     finally:
         for number in (signal.SIGTERM, signal.SIGKILL):
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, number)
             with suppress(subprocess.TimeoutExpired):
-                process.wait(20)
+                process.wait(30)
+
+
+def _environment(release=MAIN):
+    quiet = {"VLLM_NO_USAGE_STATS": "1", "OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
+    overlay = {} if release == MAIN else {"PYTHONPATH": python_path(ROOT, release_home(release))}
+    slow_steps = {"NPU_TTS_STEP_TIMEOUT": "600"}  # the CPU computes each step, while other tests run too
+    return os.environ | quiet | overlay | slow_steps | warm_caches(release)
+
+
+def serve(model, folder, args="", chip="910B3", release=MAIN, user_defaults=False, **variables):
+    """Runs `make serve`. With `user_defaults`, no NPU_TTS_ variable is set and npu-tts's cache is empty."""
+    serving_python()
+    server, environment = Server(free_port(), folder), _environment(release) | {"HOME": str(folder)}
+    if user_defaults:
+        environment = {k: v for k, v in environment.items() if not k.startswith(("NPU_TTS_", "XDG_CACHE_HOME"))}
+    settings = f"MODEL={model}", f"ARGS=--port {server.port} {args}", f"REPORT={folder / 'report.json'}", f"CHIP={chip}"
+    command = ["make", f"--assume-old={SERVING_ENV}/.installed", "serve", f"SERVING_ENV={SERVING_ENV}", *settings]
+    return running(server, command, cwd=ROOT, env=environment | variables)
 
 
 def embedded_audio(model, folder, requests, **options):
-    """By name, in the server's environment and dtype. Another build of torch would encode a clip a last bit apart."""
+    """The audio of `npu_tts.load(model)` for each named request.
+
+    It runs in the server's environment and dtype, because another build of torch rounds a clip's encoding differently.
+    """
     (folder / "requests.json").write_text(json.dumps([options, requests], default=str))
     command = serving_python(), "-m", "tests.serving.embedded", model, folder / "requests.json", folder / "a.npz"
     dry_run(folder, *command, python=serving_python(), cwd=ROOT, env=os.environ | {"OMP_NUM_THREADS": "1"})
@@ -203,7 +235,7 @@ def supervised(model, **variables):
     command = [*ours, "dry-run", "--", *ours, "serve", str(model), *where, "--max-num-seqs", "1", "--no-fallback"]
     log = []
     with subprocess.Popen(
-        command, env=os.environ | variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        command, env=_environment() | variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     ) as process:
         for line in process.stdout:
             log.append(line)

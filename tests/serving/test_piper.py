@@ -13,11 +13,11 @@ import npu_tts
 from benchmarks.sentences import SENTENCES
 from benchmarks.speech import distance
 from npu_tts.bench.work import ENGLISH
-from npu_tts.platform.releases import WITH_OUR_PIPELINE
+from npu_tts.platform.releases import MAIN, WITH_OUR_PIPELINE
 from npu_tts.verify.words import Listener
 from tests.bench.commands import measured
 from tests.serving.server import samples, serve, supervised
-from tests.support import ROOT, piper_voice, release_home, whisper
+from tests.support import piper_voice, whisper
 
 pytestmark = pytest.mark.server
 
@@ -81,16 +81,15 @@ def test_bench_leaves_out_the_texts_that_it_cannot_speak(server):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("minor", [minor for minor in WITH_OUR_PIPELINE if minor != 30])
+@pytest.mark.parametrize("minor", [minor for minor in WITH_OUR_PIPELINE if minor != MAIN])
 def test_a_file_on_the_other_releases(tmp_path, minor):
-    with serve(piper_voice(), tmp_path, "--max-num-seqs 1", PYTHONPATH=f"{ROOT}:{release_home(minor)}") as other:
+    with serve(piper_voice(), tmp_path, "--max-num-seqs 1", release=minor) as other:
         assert f"0.{minor}." in other.open("/version").read().decode()
         assert len(other.audio(input="Hello there.", max_new_tokens=3)) == 3 * 2048
 
 
 @pytest.mark.slow
-def test_a_hub_id_under_the_supervisor(tmp_path, monkeypatch):
+def test_a_hub_id_under_the_supervisor(tmp_path):
     piper_voice()
-    for name, value in {"HOME": tmp_path, "HF_HUB_CACHE": constants.HF_HUB_CACHE, "OMP_NUM_THREADS": 1}.items():
-        monkeypatch.setenv(name, str(value))
-    assert "Canary streamed" in supervised("rhasspy/piper-voices:en_US-ljspeech-medium")
+    variables = {"HOME": str(tmp_path), "HF_HUB_CACHE": constants.HF_HUB_CACHE}
+    assert "Canary streamed" in supervised("rhasspy/piper-voices:en_US-ljspeech-medium", **variables)

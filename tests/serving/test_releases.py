@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from npu_tts.platform.releases import MAIN, WITH_OUR_PIPELINE
+from npu_tts.platform.releases import KNOWN, MAIN, WITH_OUR_PIPELINE, spell
 from tests.serving.server import clip_host, embedded_audio, events, inline, samples, serve
-from tests.support import ROOT, assert_same_audio, dry_run, release_home, serving_python
+from tests.support import ROOT, assert_same_audio, dry_run, python_path, release_home, serving_python
 
 pytestmark = [pytest.mark.server, pytest.mark.slow]
 
@@ -25,7 +25,7 @@ def test_it_speaks_as_the_embedded_engine(checkpoint, poisoned, clip, tmp_path, 
     wanted = embedded_audio(model, tmp_path, requests)
     asked |= {"max_new_tokens": 5, "ref_audio": inline(clip)}
     with (
-        serve(model, tmp_path, SIZES, PYTHONPATH=f"{ROOT}:{release_home(minor)}", NPU_TTS_STEP_TIMEOUT="15") as server,
+        serve(model, tmp_path, SIZES, release=minor, NPU_TTS_STEP_TIMEOUT="15") as server,
         ThreadPoolExecutor() as pool,
     ):
         assert f"0.{minor}." in server.open("/version").read().decode() and "on its own pipeline" in server.log
@@ -46,7 +46,7 @@ def test_it_speaks_as_the_embedded_engine(checkpoint, poisoned, clip, tmp_path, 
 
 
 def check_the_guards(server, clip, asked, two):
-    """Each leans on a part of vLLM-Omni that is not public."""
+    """Each guard depends on a part of vLLM-Omni that is not public."""
     with clip_host(clip) as (port, fetched):
         assert "loopback" in server.refusal(input="Two", **asked | {"ref_audio": f"http://127.0.0.1:{port}/a"})
     assert fetched == []
@@ -70,14 +70,14 @@ def check_the_guards(server, clip, asked, two):
 
 
 @pytest.mark.parametrize(
-    ("version", "said"), [("0.40.0", "knows vLLM-Omni 0.16 to 0.32"), ("0.30.0", "does not recognise")]
+    ("version", "said"), [("0.40.0", f"knows vLLM-Omni {spell(KNOWN)}"), (f"0.{MAIN}.0", "does not recognise")]
 )
 def test_an_unknown_release_is_left_alone(tmp_path, version, said):
     home = tmp_path / "site"
-    shutil.copytree(release_home(30) / "vllm_omni", home / "vllm_omni", ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copytree(release_home(MAIN) / "vllm_omni", home / "vllm_omni", ignore=shutil.ignore_patterns("__pycache__"))
     (home / f"vllm_omni-{version}.dist-info").mkdir()
     (home / f"vllm_omni-{version}.dist-info/METADATA").write_text(f"Name: vllm-omni\nVersion: {version}\n")
-    if version == "0.30.0":
+    if version == f"0.{MAIN}.0":
         command = home / "vllm_omni/entrypoints/cli/serve.py"
         command.write_text(command.read_text().replace("def cmd(", "def run("))
     program = """
@@ -87,7 +87,7 @@ load_general_plugins()
 from vllm_omni.config.pipeline_registry import OMNI_PIPELINES
 print("PATCHED", hasattr(OmniEngineBase.__init__, "__wrapped__"), any("npu_tts" in name for name in OMNI_PIPELINES))
 """
-    variables = os.environ | {"PYTHONPATH": f"{ROOT}:{home}"}
+    variables = os.environ | {"PYTHONPATH": python_path(ROOT, home)}
     done, _ = dry_run(tmp_path, serving_python(), "-c", program, python=serving_python(), env=variables)
     assert "PATCHED False False" in done.stdout
     assert said in done.stdout + done.stderr

@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from npu_tts.platform.releases import WITH_OUR_PIPELINE
+from npu_tts.platform.releases import MAIN, WITH_OUR_PIPELINE
 from tests.serving.server import clip_host, embedded_audio, events, inline, samples, serve
-from tests.support import ROOT, assert_same_audio, release_home, run, serving_python
+from tests.support import ROOT, assert_same_audio, python_path, run, serving_python
 
 pytestmark = pytest.mark.server
 
@@ -95,6 +95,7 @@ def test_an_allowed_host_is_fetched_from_but_cannot_redirect_to_another_local_on
 def test_the_address_guard_behind_a_proxy_and_with_a_name_that_changes(clip):
     with clip_host(clip) as (port, asked):
         environment = {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0", "VLLM_NO_USAGE_STATS": "1", "VLLM_PLUGINS": ""}
+        environment["PYTHONPATH"] = python_path()
         run(serving_python(), "-m", "tests.serving.addresses", port, cwd=ROOT, env=environment)
     assert asked == ["http://clips.invalid/proxied"]
 
@@ -139,11 +140,10 @@ def test_a_signal_to_every_process_drains_the_server(server):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "minor"), [("spark-salt", 30), *(("spark-tts", n) for n in WITH_OUR_PIPELINE if n != 30)]
+    ("name", "minor"), [("spark-salt", MAIN), *(("spark-tts", n) for n in WITH_OUR_PIPELINE if n != MAIN)]
 )
 def test_a_fine_tune_and_the_other_releases(checkpoint, tmp_path, name, minor):
     """A fine-tune has its config at the top, and the release in a folder."""
-    overlay = {} if minor == 30 else {"PYTHONPATH": f"{ROOT}:{release_home(minor)}"}
-    with serve(checkpoint(name), tmp_path, ARGS, **overlay) as other:
+    with serve(checkpoint(name), tmp_path, ARGS, release=minor) as other:
         assert f"0.{minor}." in other.open("/version").read().decode()
         assert len(other.audio(input=TEXT, voice="248", max_new_tokens=7)) == 7 * 320

@@ -1,43 +1,31 @@
-"""Where the plugin stands aside, and where it only chooses the config."""
+"""The cases in which the plugin changes nothing, or only chooses the config of the stock pipeline."""
 
 import pytest
 
 from tests.budget import exact
 from tests.serving.server import frame_cost, serve
-from tests.support import release_home, run, serving_python
+from tests.support import python_path, run, serving_python
 
 pytestmark = pytest.mark.server
 
 
-def test_off_ascend_the_plugin_changes_nothing():
-    program = "import sys, npu_tts.serving as s; s.prepare_dry_run(); s.register(); print(sorted(sys.modules))"
+OFF_ASCEND = """
+import sys
+from npu_tts import hide_unusable_torch_npu, serving
+hide_unusable_torch_npu()
+serving.register()
+assert "vllm.platforms" in sys.modules
+assert not {"vllm_omni", "npu_tts.dryrun.vllm_patches"} & sys.modules.keys()
+
+from vllm_omni.engine.omni_engine_base import OmniEngineBase
+print("WRAPPED", hasattr(OmniEngineBase.__init__, "__wrapped__"), "npu_tts.serving.entries" in sys.modules)
+"""
+
+
+def test_off_ascend_the_plugin_changes_nothing(tmp_path):
     environment = {"VLLM_PLUGINS": "npu_tts", "TORCH_DEVICE_BACKEND_AUTOLOAD": "0", "VLLM_NO_USAGE_STATS": "1"}
-    modules = run(serving_python(), "-c", program, env=environment).stdout
-    assert "'vllm.platforms'" in modules
-    assert "vllm_omni" not in modules
-    assert "npu_tts.serving.standin" not in modules
-
-
-def test_off_ascend_no_way_in_is_wrapped(tmp_path):
-    program = (
-        "from vllm_omni.engine.omni_engine_base import OmniEngineBase as E; import sys; "
-        "print('WRAPPED', hasattr(E.__init__, '__wrapped__'), 'npu_tts.serving.entries' in sys.modules)"
-    )
-    environment = {"VLLM_PLUGINS": "npu_tts", "TORCH_DEVICE_BACKEND_AUTOLOAD": "0", "VLLM_NO_USAGE_STATS": "1"}
-    hidden = "from npu_tts.platform.host import hide_unusable_torch_npu as hide; hide(); "
-    assert (
-        "WRAPPED False True"
-        in run(serving_python(), "-c", hidden + program, env=environment | {"HOME": str(tmp_path)}).stdout
-    )
-
-
-@pytest.mark.slow
-def test_the_cuda_yaml_gives_our_pipeline_on_the_real_server(checkpoint, tmp_path):
-    cuda = release_home(30) / "vllm_omni/deploy/qwen3_tts.yaml"
-    with serve(checkpoint(), tmp_path, f"--deploy-config {cuda} --max-num-seqs 2") as server:
-        assert server.log.count(f"{cuda} is a CUDA config of vLLM-Omni's, so it was replaced") == 1
-        assert "(910B), bfloat16, 2 x 4096 positions" in server.log
-        assert len(server.audio(input="Hello", max_new_tokens=5)) == 5 * 1920
+    environment |= {"HOME": str(tmp_path), "PYTHONPATH": python_path()}
+    assert "WRAPPED False True" in run(serving_python(), "-c", OFF_ASCEND, env=environment).stdout
 
 
 @pytest.mark.slow

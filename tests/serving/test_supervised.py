@@ -7,7 +7,7 @@ import subprocess
 import psutil
 import pytest
 
-from tests.support import free_port, serving_python
+from tests.support import free_port, serving_python, warm_caches
 
 pytestmark = [pytest.mark.server, pytest.mark.slow]
 
@@ -30,7 +30,7 @@ def test_it_is_proved_and_falls_back_when_its_stage_hangs(checkpoint, tmp_path, 
         free_port(),
         *sizes,
     ]
-    variables = os.environ | {"HOME": str(tmp_path), "OMP_NUM_THREADS": "1"}
+    variables = os.environ | warm_caches() | {"HOME": str(tmp_path), "OMP_NUM_THREADS": "1"}
     process = subprocess.Popen(
         list(map(str, command)), env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     )

@@ -49,7 +49,7 @@ def embedded(model, name, clip, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(model, embedded, tmp_path_factory):
-    with serve(model, tmp_path_factory.mktemp("server"), "--max-num-seqs 4") as running:
+    with serve(model, tmp_path_factory.mktemp("server"), "--max-num-seqs 4 --max-model-len 512") as running:
         assert "npu-tts serves voxcpm on Ascend910B3" in running.log
         yield running
         assert running.open("/health").status == 200
