@@ -1,3 +1,5 @@
+include constraints/releases.mk
+
 PYTHON ?= python3
 CHIP ?= 910B3
 VENV ?= .venv
@@ -10,11 +12,16 @@ export SERVING_ENV RELEASES_ENV TRITON_ENV NEWEST_ENV
 unexport PYTHONDONTWRITEBYTECODE
 
 BIN := $(VENV)/bin
+SERVING_PINS := constraints/vllm-omni-$(MAIN_RELEASE).txt
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints/torch-npu-2.13.txt
 PYTEST := scripts/loopback-only.sh $(BIN)/python -m pytest
 # Two workers with a thread each. A file stays on one worker, so that its tests share their server.
-# Ordered by their number of tests, the longest file would come last and leave a worker idle.
+# The files keep the order that tests/conftest.py gives them.
 PYTEST_2 := OMP_NUM_THREADS=1 $(PYTEST) -n 2 --dist loadfile --no-loadscope-reorder
+# pip keeps one core busy at most, so the environments are installed side by side.
+SIDE_BY_SIDE := --no-print-directory --jobs=3 --output-sync=target
+# The checkpoints of real size add up to 50 GB, so each test's folder is deleted when it has passed.
+SLOW := -m slow -o tmp_path_retention_policy=failed
 CARD := $(wildcard /dev/davinci*)
 # With no card the dry run computes each value on the CPU, so the default is a model that is small enough for that.
 MODEL ?= $(if $(CARD),Qwen/Qwen3-TTS-12Hz-0.6B-CustomVoice,rhasspy/piper-voices:en_US-ljspeech-medium)
@@ -22,7 +29,7 @@ MODEL ?= $(if $(CARD),Qwen/Qwen3-TTS-12Hz-0.6B-CustomVoice,rhasspy/piper-voices:
 EXTRAS = $(if $(findstring piper,$(MODEL))$(filter %.onnx,$(MODEL))$(wildcard $(MODEL)/*.onnx.json),[piper])
 VOICES := en_US-ljspeech-medium en_US-john-medium en_GB-cori-high
 
-.PHONY: demo serve bench test test-quick test-all test-slow lint serving-env release-envs triton-env newest-env trained-weights
+.PHONY: demo serve bench test test-quick test-all test-slow lint test-envs serving-env release-envs triton-env newest-env trained-weights
 
 ifeq ($(CARD),)
 demo: $(VENV)/.installed
@@ -45,28 +52,29 @@ endif
 bench: $(VENV)/.tools serving-env
 	scripts/loopback-only.sh $(BIN)/python -m benchmarks $(ARGS)
 
-# pip keeps one core busy at most, so the environments are installed side by side.
 test:
-	$(MAKE) --no-print-directory --jobs=3 --output-sync=target serving-env lint release-envs triton-env newest-env trained-weights
-	$(PYTEST_2) -m "not slow"
+	$(MAKE) $(SIDE_BY_SIDE) serving-env lint test-envs
+	$(PYTEST_2) -m "not slow" $(ARGS)
 
 test-quick: lint
-	$(PYTEST_2) -m "not (slow or heavy or server or dryrun or triton)"
+	$(PYTEST_2) -m "not (slow or heavy or server or dryrun or triton)" $(ARGS)
 
 test-all: test test-slow
+
+# The tests of real size run one at a time, because of their memory. They run also if another test has failed.
+test-slow:
+	$(MAKE) $(SIDE_BY_SIDE) .venv-2.14/.installed .venv-faster/.installed $(TRITON_ENV)/.cuda test-envs
+	-$(BIN)/hf download --quiet openai/whisper-tiny --include '*.json' '*.txt' '*.safetensors'
+	$(PYTEST_2) $(SLOW) -k "not test_real_size" $(ARGS); others=$$?; \
+	$(PYTEST) $(SLOW) -k test_real_size $(ARGS) && exit $$others
+
+test-envs: serving-env release-envs triton-env newest-env trained-weights
 
 # Where the hub refuses a model, its tests skip.
 trained-weights: $(VENV)/.tools
 	-$(BIN)/hf download --quiet HuggingFaceTB/SmolLM2-135M-Instruct --include '*.json' merges.txt model.safetensors
 	-$(BIN)/hf download --quiet rhasspy/piper-voices --include $(foreach voice,$(VOICES),'*/$(voice).*')
 	-$(BIN)/hf download --quiet openai/whisper-base --include '*.json' '*.txt' '*.safetensors'
-
-# Real sizes run one at a time, for their memory.
-test-slow: trained-weights release-envs triton-env .venv-faster/.installed .venv-2.14/.installed
-	scripts/triton-env.sh $(TRITON_ENV) $(VENV) cuda
-	-$(BIN)/hf download --quiet openai/whisper-tiny --include '*.json' '*.txt' '*.safetensors'
-	$(PYTEST_2) -m slow -k "not test_real_size"
-	$(PYTEST) -m slow -k test_real_size
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .
@@ -81,7 +89,7 @@ triton-env: $(TRITON_ENV)/.installed
 
 newest-env: $(NEWEST_ENV)/.installed
 
-release-envs: $(foreach name,0.16 0.24 0.28 0.32 sglang,$(RELEASES_ENV)/$(name)/.installed)
+release-envs: $(foreach name,$(OTHER_RELEASES) sglang,$(RELEASES_ENV)/$(name)/.installed)
 
 # torch goes in first and by itself, or pip may settle on a CUDA build, which torch-npu refuses.
 $(VENV)/.installed: pyproject.toml constraints/torch-npu-2.13.txt
@@ -92,15 +100,15 @@ $(VENV)/.installed: pyproject.toml constraints/torch-npu-2.13.txt
 	$(INSTALL) --editable ".[dryrun,piper]"
 	touch $@
 
-# qwen-tts, voxcpm and peft are the oracles of the parity tests. The first two import torchaudio, whose binaries are CUDA builds and go unused.
+# qwen-tts, voxcpm and peft are the reference implementations for the parity tests. The first two import torchaudio, whose binaries are CUDA builds and go unused.
 $(VENV)/.tools: $(VENV)/.installed
 	$(INSTALL) --editable ".[dev]" accelerate einops librosa onnxruntime pydantic sox
 	$(INSTALL) --no-deps qwen-tts voxcpm peft torchaudio
 	rm -f $(VENV)/lib/*/site-packages/torchaudio/lib/*.so
 	touch $@
 
-$(SERVING_ENV)/.installed: pyproject.toml constraints/vllm-omni-0.30.txt scripts/serving-env.sh scripts/serving-env.lock
-	scripts/serving-env.sh $(SERVING_ENV)
+$(SERVING_ENV)/.installed: pyproject.toml $(SERVING_PINS) scripts/serving-env.sh scripts/serving-env.lock
+	scripts/serving-env.sh $(SERVING_ENV) $(SERVING_PINS)
 	touch $@
 
 $(RELEASES_ENV)/0.%/.installed: constraints/vllm-omni-0.%.txt scripts/release-env.sh | serving-env
@@ -125,4 +133,9 @@ $(NEWEST_ENV)/.installed: $(VENV)/.installed scripts/newest-env.sh
 
 $(TRITON_ENV)/.installed: $(VENV)/.tools constraints/triton.txt scripts/triton-env.sh
 	scripts/triton-env.sh $(TRITON_ENV) $(VENV)
+	touch $@
+
+# Upstream Triton has the same import name as triton-ascend, so it gets a folder of its own, for PYTHONPATH.
+$(TRITON_ENV)/.cuda: $(TRITON_ENV)/.installed
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(@D)/cuda --constraint constraints/triton.txt triton
 	touch $@

@@ -6,8 +6,8 @@ root=$(dirname "$(dirname "$(readlink -f "$0")")")
 "$2" -m venv --clear "$1"
 "$1/bin/python" -m pip install --quiet --no-compile torch==2.14.0 torch-npu==2.14.0 pytest scipy --editable "$root[piper]"
 
-# Where pip has only a CUDA build, that plays the CPU build. It differs by the allocator options that it registers, which
-# torch-npu registers again and aborts. So they get other names here. Never do this to an environment with a GPU.
+# Where pip has only a CUDA build, it is edited to act as a CPU build. It registers some allocator options, and torch-npu
+# aborts when it registers them again. So they get other names here. Never do this to an environment with a GPU.
 torch=$("$1/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/torch
 if [ -f "$torch/lib/libc10_cuda.so" ]; then
     LC_ALL=C sed -i -E 's/pinned_|per_process_memo|release_lock_on_|graph_capture_re/\U&/g' "$torch/lib/libc10_cuda.so"

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# triton-env.sh DIR BASE [cuda]: Triton and Huawei's compiler, to check our kernels on a machine with no card.
+# triton-env.sh DIR BASE: Triton and Huawei's compiler, to check our kernels on a machine with no card.
 # torch and pytest come from the environment BASE. Triton cannot go in there: torch and vLLM would try to use it.
 set -euo pipefail
 root=$(dirname "$(dirname "$(readlink -f "$0")")")
@@ -12,6 +12,3 @@ borrowed=$(purelib "$prefix")/base.pth
 rm -f "$borrowed"  # pip must not see the base's numpy
 install triton-ascend ascendnpu-ir numpy pybind11
 printf '%s\n' "$root" "$(purelib "$2")" > "$borrowed"
-
-# Upstream Triton has the same import name as triton-ascend, so it gets a folder of its own, for PYTHONPATH.
-if [ "${3-}" = cuda ] && [ ! -d "$prefix/cuda/triton" ]; then install --target "$prefix/cuda" triton; fi

@@ -62,7 +62,7 @@ def install(package, packages, folder):
     source, site = folder / "source", environment(folder / "env", packages)
     left_out = shutil.ignore_patterns(".*", "*.egg-info", "__pycache__", "build", "dist")
     shutil.copytree(ROOT, source, symlinks=True, ignore=left_out)
-    variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    variables = os.environ | {"PYTHONPATH": str(ROOT / "tests" / "startup")}
     variables |= {"PATH": f"{folder}/env/bin:{os.environ['PATH']}", "NPU_TTS_CACHE": str(folder / "cache")}
 
     def shell(*command, cwd=folder, **options):
@@ -70,7 +70,17 @@ def install(package, packages, folder):
 
     assert "No module named 'npu_tts'" in shell("python", "-c", "import npu_tts", check=False).stderr
     before = set(site.iterdir())
-    shell("python", "-m", "pip", "--isolated", "install", "--no-index", "--no-build-isolation", package(source))
+    shell(
+        "python",
+        "-m",
+        "pip",
+        "--isolated",
+        "install",
+        "--no-compile",
+        "--no-index",
+        "--no-build-isolation",
+        package(source),
+    )
     shutil.rmtree(source)
     ours, record = sorted(set(site.iterdir()) - before)
     assert ours.name == "npu_tts" and any(record.rglob("LICENSE"))
@@ -85,11 +95,13 @@ def with_the_newest(tmp_path_factory):
     return install(wheel, newest(), tmp_path_factory.mktemp("newest"))
 
 
+@pytest.mark.heavy
 def test_it_installs_from_a_git_url(tmp_path):
     shell = install(git_url, Path(sysconfig.get_path("purelib")), tmp_path)
     assert shell("npu-tts", "--version").stdout == f"npu-tts, version {npu_tts.__version__}\n"
 
 
+@pytest.mark.heavy  # `make test-quick` does not install that environment
 def test_the_dryrun_extra_keeps_the_cpu_build_of_torch():
     found = {each.name.replace("_", "-"): each.version for each in metadata.distributions(path=[str(newest())])}
     assert found["torch"] == metadata.version("torch")
@@ -131,7 +143,7 @@ for number, (folder, requests) in enumerate(json.loads(sys.argv[1])):
 
 
 def assert_same_as_here(shell, folder, tasks):
-    """The other tests hold the audio of this environment to the makers' code."""
+    """The other tests compare the audio of this environment with the reference implementations."""
     shell("python", "-c", SPEAK_ALL, json.dumps(tasks, default=str), cwd=folder)
     for number, (model, requests) in enumerate(tasks):
         here = npu_tts.load(model, device="cpu", batch_size=1, max_length=256)
@@ -139,6 +151,7 @@ def assert_same_as_here(shell, folder, tasks):
             assert_same_audio(read_wav(folder / f"{number}-{index}.flac"), here.speak("Hi.", **settings).audio)
 
 
+@pytest.mark.heavy
 def test_every_task_speaks_with_the_newest_dependencies(with_the_newest, checkpoint, clip, tmp_path):
     def request(task):
         return task | {"seed": 1, "max_frames": 3} | ({"ref_audio": clip} if "ref_audio" in task else {})
@@ -147,10 +160,12 @@ def test_every_task_speaks_with_the_newest_dependencies(with_the_newest, checkpo
     assert_same_as_here(with_the_newest, tmp_path, tasks)
 
 
+@pytest.mark.heavy
 def test_piper_speaks_with_the_newest_dependencies(with_the_newest, tmp_path):
     assert_same_as_here(with_the_newest, tmp_path, [(piper_voice(), [{"seed": 1}])])
 
 
+@pytest.mark.heavy
 def test_a_program_of_the_users_can_import_a_model_of_transformers_without_cann():
     hide = "import npu_tts; npu_tts.hide_unusable_torch_npu()"
     run(sys.executable, "-c", f"{hide}; from transformers import LlamaModel")

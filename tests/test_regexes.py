@@ -145,6 +145,7 @@ def patterns_in(path):
                 yield call.lineno, re.compile(text, flags), method_of(call, tree)
 
 
+@pytest.mark.heavy
 def test_every_pattern_in_the_package_is_linear():
     files = [path for path in sorted((ROOT / "npu_tts").rglob("*.py")) if "\nimport re\n" in path.read_text()]
     found = {(pattern, method): f"{path.name}:{line}" for path in files for line, pattern, method in patterns_in(path)}

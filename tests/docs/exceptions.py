@@ -23,11 +23,13 @@ SLOW = {
 }
 # Added to a command that would take many minutes.
 SHORTENED = {
+    r"npu-tts verify\b": "--max-length 512 --frames 2 --speeches 1 --max-frames 8",
+    r"npu-tts bench\b": "--requests 2 --max-frames 4",
     r"python -m benchmarks\.speech --vocoders": "--vocoders tiny",
     r"python -m benchmarks\.speech": "--sentences 1",
     r"python -m benchmarks\b": "--part cpu --model voxcpm-0.5b --rounds 1",
 }
-# Trained models, and the smaller ones in Hugging Face's cache that play them. The Makefile downloads those.
+# Trained models, and the smaller ones in Hugging Face's cache that replace them. The Makefile downloads those.
 TRAINED = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "openai/whisper-small": "openai/whisper-tiny",

@@ -1,5 +1,6 @@
-"""Holds a command that is not run against the program that would take it."""
+"""Checks a command that is not run against the options that its program accepts."""
 
+import functools
 import importlib
 import re
 import shlex
@@ -85,6 +86,7 @@ def _simple(words):
         _PARSERS[words[0]](words[1:])
 
 
+@functools.cache
 def parse(statement):
     assert " [-" not in statement, "a synopsis belongs in a text block"
     lexer = shlex.shlex(statement.replace("\\\n", " ").replace("\n", "\n;"), posix=True, punctuation_chars=True)

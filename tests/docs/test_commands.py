@@ -14,7 +14,7 @@ import pytest
 
 from tests.docs import exceptions, pages, parsing
 from tests.docs.exceptions import first_match
-from tests.docs.workspace import Hub, Workspace
+from tests.docs.workspace import Hub, Servers, Workspace
 
 pytestmark = pytest.mark.dryrun
 
@@ -24,12 +24,20 @@ def hub(tmp_path_factory):
     return Hub(tmp_path_factory.mktemp("hub"))
 
 
+@pytest.fixture(scope="module")
+def servers():
+    with Servers() as started:
+        yield started
+
+
 def is_slow(step):
     return step.slow or bool(step.language == "sh" and first_match(exceptions.SLOW, step.text))
 
 
-def follow(page, folder, hub, slow=False):
-    with Workspace(folder, hub, as_a_user=slow) as workspace:
+def follow(page, folder, hub, servers=None):
+    """With `servers`, it runs the slow steps too."""
+    slow = servers is not None
+    with Workspace(folder, hub, servers) as workspace:
         for step in pages.steps(page, slow):
             print(f"{page}:{step.line}: {step.text.strip().splitlines()[0]}")  # the last is the one that failed
             if step.file:
@@ -54,8 +62,8 @@ def test_quick_commands(page, tmp_path, hub):
 @pytest.mark.slow
 @pytest.mark.server
 @pytest.mark.parametrize("page", _WITH_SLOW, ids=pages.name_of)
-def test_all_commands(page, tmp_path, hub):
-    follow(page, tmp_path, hub, slow=True)
+def test_all_commands(page, tmp_path_factory, hub, servers):
+    follow(page, tmp_path_factory.mktemp("page"), hub, servers)  # a server may need this folder after the test
 
 
 def test_each_exception_is_still_needed():

@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from npu_tts.platform.releases import MAIN
 from tests.support import ROOT, release_home, run
 
 _OURS, _THEIRS = (ROOT / "docs" / "troubleshooting.md").read_text().split("## Messages of other packages")
@@ -46,5 +47,5 @@ def test_those_of_other_packages_stand_in_theirs():
     assert [
         part
         for part, package in quoted
-        if run("grep", "-rqF", *files, part, release_home(30) / package, check=False).returncode
+        if run("grep", "-rqF", *files, part, release_home(MAIN) / package, check=False).returncode
     ] == []

@@ -3,11 +3,10 @@
 import os
 import re
 import shlex
-import signal
 import subprocess
 import sys
-import time
-from contextlib import ExitStack, suppress
+import tempfile
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
@@ -17,10 +16,11 @@ from npu_tts.config.models import every_model
 from npu_tts.models import make_checkpoint
 from tests.docs import exceptions
 from tests.profiler.synthetic import Synthetic, speech
-from tests.serving.server import Server
-from tests.support import ROOT, free_port, read_wav, run, serving_python, write_clip
+from tests.serving.server import Server, running
+from tests.support import ROOT, free_port, read_wav, run, serving_python, warm_caches, write_clip
 
 MODEL = "Qwen/Qwen3-TTS-12Hz-0.6B-CustomVoice"
+DEFAULT_SERVER = f"vllm serve {MODEL} --omni"  # for a page that shows a client and starts no server
 _FRAMES, _SPARK_FRAMES = 24, 90  # after which a checkpoint ends its noise. Spark-TTS's voice and a clip count too
 _TEXTS = {
     "lines.txt": "Good morning.\n\n早上好，今天天气很好。\n",
@@ -74,10 +74,10 @@ class Hub:
 
 
 class Workspace(ExitStack):
-    def __init__(self, folder, hub, as_a_user):
-        """`as_a_user` starts with no cache, and leaves the self-check on."""
+    def __init__(self, folder, hub, servers=None):
+        """With `servers`, the commands run as for a user: the self-check is on, and the first page has no cache."""
         super().__init__()
-        self._folder, self._hub, self._settings = folder, hub, ""
+        self._folder, self._hub, self._servers, self._settings = folder, hub, servers, ""
         self._serving, self._server = self.enter_context(ExitStack()), None
         self._variables = os.environ | {
             "PATH": os.pathsep.join(map(str, (folder / "bin", Path(sys.executable).parent, os.environ["PATH"]))),
@@ -85,8 +85,9 @@ class Workspace(ExitStack):
             "OMP_NUM_THREADS": "1",
             "no_proxy": "*",
         }
-        if as_a_user:
-            self._variables |= {"HOME": str(folder), "NPU_TTS_CACHE": str(folder / "cache"), "NPU_TTS_SELF_CHECK": "1"}
+        if servers:
+            self._variables |= warm_caches() | {"HOME": str(folder), "NPU_TTS_CACHE": str(hub.folder / "npu-tts")}
+            self._variables |= {"NPU_TTS_SELF_CHECK": "1", "VLLM_NO_USAGE_STATS": "1"}
         self._furnish()
 
     def _furnish(self):
@@ -120,13 +121,10 @@ class Workspace(ExitStack):
             self._serve(statement)
         else:
             if exceptions.first_match([exceptions.CLIENTS], statement):
-                server = self._server or self._serve(f"vllm serve {MODEL} --omni")
+                server = self._server or self._serve(DEFAULT_SERVER)
                 statement = statement.replace("localhost:8000", f"127.0.0.1:{server.port}")
             status = re.search(r"#.*exits with (\d)", statement, re.IGNORECASE)
-            self._run(self._bash(statement), statement, int(status[1]) if status else 0)
-
-    def _bash(self, statement):
-        return ["bash", "-euo", "pipefail", "-c", self._settings + statement]
+            self._run(_bash(self._settings + statement), statement, int(status[1]) if status else 0)
 
     def _run(self, command, text, status=0):
         self._hub.provide(text, self._folder)
@@ -136,47 +134,55 @@ class Workspace(ExitStack):
             assert read_wav(path).std() > 0.001, f"{path.name} is silent"
 
     def _serve(self, statement):
-        """Under the dry run, on loopback and a free port. It serves until the page starts another."""
-        self._serving.close()
         self._hub.provide(statement, self._folder)
-        server, tools = Server(free_port(), self._folder), serving_python().parent
-        command = self._bash(_with(statement, f"--host 127.0.0.1 --port {server.port}"))
-        with (self._folder / "log").open("w") as log:
-            process = subprocess.Popen(
-                [tools / "npu-tts", "dry-run", "--", *command],
-                cwd=self._folder,
-                env=self._variables | {"PATH": f"{tools}{os.pathsep}{os.environ['PATH']}"},
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
-        self._serving.callback(_stop, process)
-        deadline = time.monotonic() + 1200
-        while not _is_up(server, supervised="npu-tts serve" in statement):
-            assert process.poll() is None and time.monotonic() < deadline, server.log[-8000:]
-            time.sleep(1)
-        assert "npu-tts serves" in server.log or "NPU_TTS_DISABLE=1" in statement
-        self._server = server
+        self._server = self._servers.start(self._settings, statement, self._folder, self._variables, self._serving)
+        return self._server
+
+
+class Servers(ExitStack):
+    """Starts the servers that the pages name, under the dry run, on loopback and a free port.
+
+    A start takes a minute, and several pages show the same command. So the server that the clients need stays up
+    for all pages. Any other is started once, and runs until its page starts another.
+    """
+
+    def __init__(self):
+        super().__init__()
+        self._default, self._tested = None, set()
+
+    def start(self, settings, statement, folder, variables, page):
+        """The server, or None if this command has been shown to work and its server is gone."""
+        command = settings + _with(statement, "--host 127.0.0.1")
+        if command == _with(DEFAULT_SERVER, "--host 127.0.0.1"):
+            self._default = self._default or self.enter_context(_started(command, folder, variables))
+            return self._default
+        page.close()
+        if command in self._tested:
+            return None
+        server = page.enter_context(_started(command, folder, variables))
+        self._tested.add(command)
         return server
+
+
+@contextmanager
+def _started(command, folder, variables):
+    server, tools = Server(free_port(), Path(tempfile.mkdtemp(dir=folder))), serving_python().parent
+    dry_run = tools / "npu-tts", "dry-run", "--", *_bash(f"{command} --port {server.port}")
+    variables = variables | {"PATH": f"{tools}{os.pathsep}{os.environ['PATH']}"}
+    is_ready = _says_ready if "npu-tts serve" in command else Server.is_healthy
+    with running(server, dry_run, is_ready, cwd=folder, env=variables):
+        assert "npu-tts serves" in server.log or "NPU_TTS_DISABLE=1" in command
+        yield server
+
+
+def _says_ready(server):
+    return bool(re.search("^ready: ", server.log, re.MULTILINE))
+
+
+def _bash(script):
+    return ["bash", "-euo", "pipefail", "-c", script]
 
 
 def _with(statement, arguments):
     words = shlex.split(statement.replace("\\\n", " "), comments=True)
     return f"env {shlex.join(words)} {arguments}"
-
-
-def _is_up(server, supervised):
-    if supervised:
-        return bool(re.search("^ready: ", server.log, re.MULTILINE))
-    with suppress(OSError):
-        return server.open("/health").status == 200
-    return False
-
-
-def _stop(process):
-    for number in (signal.SIGTERM, signal.SIGKILL):
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, number)
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(60)
