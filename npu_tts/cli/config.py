@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from npu_tts.cli.flags import force_flag
 from npu_tts.config import document, hosts, models, omni, sglang
 from npu_tts.config.findings import SEVERITIES, Finding
 from npu_tts.config.resolution import FORMAT_VERSION, PROFILES, Resolution
@@ -24,7 +25,6 @@ _OUTPUT = click.option(
     "-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="The file to write. [default: stdout]"
 )
 _ENCODING = click.option("--encoding", help="The encoding of FILE, such as gbk. [default: UTF-8]")
-_FORCE = click.option("--force", is_flag=True, help=outputs.FORCE_HELP)
 
 
 def _about_the_host(command: Callable[..., None]) -> Callable[..., None]:
@@ -88,7 +88,7 @@ def _deliver(
 @click.option("--profile", type=click.Choice(PROFILES), default="latency", show_default=True, help="What to tune for.")
 @click.option("--devices", default="0", show_default=True, help="The devices to serve on, such as 0-7.")
 @_OUTPUT
-@_FORCE
+@force_flag
 def resolve(
     model: str,
     chip: str | None,
@@ -165,7 +165,7 @@ def lint(
 @_MODEL
 @_about_the_host
 @_OUTPUT
-@_FORCE
+@force_flag
 @_ENCODING
 def migrate(
     file: Path,

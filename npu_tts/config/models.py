@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from npu_tts.config import ports, stock_pipelines
-from npu_tts.config.stock_pipelines import Kind
+from npu_tts.config.stock_pipelines import ModelKind
 from npu_tts.errors import InputError
 from npu_tts.platform import child
 from npu_tts.platform.model_files import MissingFile, adapter_in, member_in, member_patterns, read_json, uses_modelscope
@@ -26,12 +26,12 @@ class Model(ports.Release):
     """A release, with the port that runs it."""
 
     port: ports.Port
-    kind: Kind
+    kind: ModelKind
 
 
 @functools.cache
-def _kind(port: ports.Port, stock_pipeline: str | None) -> Kind:
-    return stock_pipelines.BY_NAME.get(stock_pipeline or "") or Kind(port.pipeline, port.name)
+def _kind(port: ports.Port, stock_pipeline: str | None) -> ModelKind:
+    return stock_pipelines.BY_NAME.get(stock_pipeline or "") or ModelKind(port.pipeline, port.name)
 
 
 def _model(port: ports.Port, release: ports.Release) -> Model:
@@ -42,7 +42,7 @@ def every_model() -> tuple[Model, ...]:
     return tuple(_model(port, release) for port in ports.registered() for release in port.releases)
 
 
-def every_kind() -> tuple[Kind, ...]:
+def every_kind() -> tuple[ModelKind, ...]:
     return tuple(dict.fromkeys(model.kind for model in every_model()))
 
 

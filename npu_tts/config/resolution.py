@@ -15,7 +15,7 @@ _scalar = functools.lru_cache(typed=True)(one_line)  # PyYAML builds a new emitt
 
 
 @dataclass(frozen=True)
-class Why:
+class Choice:
     """A value in a config's tree, and the reason for it."""
 
     value: Any
@@ -50,15 +50,15 @@ class Resolution:
 
 
 def _bare(value: Any) -> Any:
-    if isinstance(value, Why):
+    if isinstance(value, Choice):
         return _bare(value.value)
     if isinstance(value, dict):
         return {key: _bare(item) for key, item in value.items()}
     return [_bare(item) for item in value] if isinstance(value, list) else value
 
 
-def _reasons(value: Any, path: str) -> Iterator[tuple[str, Why]]:
-    if isinstance(value, Why):
+def _reasons(value: Any, path: str) -> Iterator[tuple[str, Choice]]:
+    if isinstance(value, Choice):
         yield path, value
         value = value.value
     if isinstance(value, dict):
@@ -77,7 +77,7 @@ def _comment(text: str) -> list[str]:
 
 def _lines(tree: dict[str, Any]) -> Iterator[str]:
     for key, value in tree.items():
-        if isinstance(value, Why):
+        if isinstance(value, Choice):
             yield from _comment(value.reason)
             value = value.value
         if value and isinstance(value, dict):

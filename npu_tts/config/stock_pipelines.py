@@ -7,7 +7,7 @@ from npu_tts.platform.releases import since
 
 
 @dataclass(frozen=True)
-class Kind:
+class ModelKind:
     """The models that one stock pipeline serves. If a port has no stock pipeline, all its releases are one kind."""
 
     stock: str  # the name of the stock pipeline, or of ours if there is none
@@ -26,13 +26,13 @@ class Kind:
 RUNTIME_CONFIG, STARTUP_LORA = "voxcpm2_runtime_config", "startup_lora_path"
 _VOICES = ("custom_voice_dir",)
 
-QWEN3_TTS = Kind(
+QWEN3_TTS = ModelKind(
     "qwen3_tts",
     "qwen3_tts",
     since(16),
     ("Qwen3TTSTalkerForConditionalGeneration", "Qwen3TTSCode2Wav"),
     (*_VOICES, "subtalker_sampling_params", "task_type"),
 )
-VOXCPM = Kind("voxcpm", "voxcpm", range(20, 22), ("VoxCPMForConditionalGeneration",) * 2, _VOICES)
-VOXCPM2 = Kind("voxcpm2", "voxcpm", since(20), ("VoxCPM2TalkerForConditionalGeneration",), _VOICES, since(30))
+VOXCPM = ModelKind("voxcpm", "voxcpm", range(20, 22), ("VoxCPMForConditionalGeneration",) * 2, _VOICES)
+VOXCPM2 = ModelKind("voxcpm2", "voxcpm", since(20), ("VoxCPM2TalkerForConditionalGeneration",), _VOICES, since(30))
 BY_NAME = {kind.stock: kind for kind in (QWEN3_TTS, VOXCPM, VOXCPM2)}

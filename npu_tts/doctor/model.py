@@ -52,7 +52,7 @@ def checks(name: str, deadline: float | None = None, revision: str | None = None
         except (InputError, OSError) as error:
             faults[path] = error
 
-    awaited = [] if models.local_path(name) else [at for at, e in faults.items() if _awaited(at, e, folder)]
+    awaited = [] if models.local_path(name) else [at for at, e in faults.items() if _will_be_downloaded(at, e, folder)]
     if awaited:
         yield Check("model", "warning", f"{name} is only partly downloaded. Its next start downloads the rest.")
     for at, fault in faults.items():
@@ -73,7 +73,7 @@ def _files(model: models.Model | None, folder: Path) -> list[Path]:
     return [*dict.fromkeys([*files, adapter] if adapter else files)] or sorted(folder.glob("*.safetensors"))
 
 
-def _awaited(path: Path | None, fault: Exception, folder: Path) -> bool:
+def _will_be_downloaded(path: Path | None, fault: Exception, folder: Path) -> bool:
     """Whether the next download brings this file. A hub's client adds missing files, but does not repair any."""
     return isinstance(fault, MissingFile) and (path is None or path.is_relative_to(folder))
 

@@ -1,4 +1,4 @@
-"""The engine in the place of vLLM's model runner. One scheduler step is one engine step, of several frames."""
+"""Replaces vLLM's model runner with our engine. One scheduler step is one engine step, which makes several frames."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -82,10 +82,10 @@ class Runner:
             errors[request_id] = job.error
         if job is None or job.error:
             return [wire.END_TOKEN], None
-        # Audio that is wanted whole is held back, since it may yet be made again. vLLM needs a token each step.
+        # Audio that is not streamed is held back, because the engine may retry it. vLLM still needs a token each step.
         held = job.first_chunk is None and not job.finish
-        owed = 0 if held else job.frames + (job.finish == "stop") - self._counted[request_id]
-        tokens = [wire.FRAME_TOKEN] * (owed - 1) + [wire.END_TOKEN if job.finish else wire.FRAME_TOKEN]
+        pending = 0 if held else job.frames + (job.finish == "stop") - self._counted[request_id]
+        tokens = [wire.FRAME_TOKEN] * (pending - 1) + [wire.END_TOKEN if job.finish else wire.FRAME_TOKEN]
         self._counted[request_id] += len(tokens)
         if held or not job.chunks:
             return tokens, None

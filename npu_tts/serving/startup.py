@@ -1,4 +1,4 @@
-"""From vLLM's config to a running engine."""
+"""Starts the engine from vLLM's config."""
 
 import time
 from typing import Any

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from npu_tts.config import document, omni, ports
-from npu_tts.config.omni import Flags, Overrides, options, schema
+from npu_tts.config.omni import Flags, Overrides, schema
 from npu_tts.config.omni.startup import Startup
 from npu_tts.errors import InputError
 from tests.config.samples import A2, QWEN, VOXCPM2, deploy_text, faults, lint
@@ -48,6 +48,7 @@ REFUSED = [
     ({"hf_overrides": {"chunk_frames": -1}}, "chunk_frames", "from 1 to 32"),
     ({"hf_overrides": {"chunk_frames": True}}, "chunk_frames", "from 1 to 32"),
     ({"hf_overrides": {"flow_steps": "4"}}, "flow_steps", "from 2 to 100"),
+    ({"hf_overrides": {"off": 3}}, "off", "a name or a list of names"),
     ({"hf_overrides": {"graphs": "false"}}, "graphs", "true or false"),
     ({"hf_overrides": {"lora": ["a", "b"]}}, "lora", "a path"),
     ({"hf_overrides": {RUNTIME: {"startup_lora_path": ""}}}, "startup_lora_path", "a path"),
@@ -84,6 +85,7 @@ def test_it_is_refused_however_it_is_given(stage, key, advice):
         (whole({}) + "connectors: {codes: {name: SharedMemoryConnector}}", "connectors is not supported"),
         (whole({"default_sampling_params": {"temperature": 0.0}}), "temperature .*\n.*VoxCPM takes: seed"),
         (whole({"runtime": {"max_num_seqs": 2}}), "max_num_seqs is ignored under runtime"),
+        ("stages: [{stage_id: 0, hf_overrides: {off: swiglu}}]", 'Write "off", in quotes'),
         (whole({"kv_cache_dtype": "int8"}), "kv_cache_dtype is not supported"),
         (whole({"hf_overrides": {RUNTIME: {"cfg_cutoff_ratio": 0.5}}}), "cfg_cutoff_ratio is not read"),
         (whole({"hf_overrides": {RUNTIME: {"startup_lora": "a"}}}), "Did you mean startup_lora_path?"),
@@ -100,7 +102,7 @@ def test_a_files_key_is_refused(text, words):
 def test_every_other_key_of_a_stage_is_refused():
     for key in schema.STAGE_KEYS - schema.READ_BY_OURS - {*VOXCPM2.kind.stage_keys}:
         if not key.startswith(("disable_", "skip_")):
-            case = omni.case.build(document.parse("pipeline: npu_tts_voxcpm", "my.yaml"), VOXCPM2, A2, 30)
+            case = omni.effective.build(document.parse("pipeline: npu_tts_voxcpm", "my.yaml"), VOXCPM2, A2, 30)
             case.stages[0].put(key, "something", case.top.place)
             assert [fault.key for fault in omni.rules.our_pipeline.our_unread.check(case)] == [key]
 
@@ -161,14 +163,8 @@ def test_the_reported_file(tmp_path):
     assert start(text=text).config["stages"][0]["hf_overrides"] == {"chunk_frames": 8, "lora": str(tmp_path)}
 
 
-def test_the_tables_are_the_engines():
-    import inspect
-
-    from npu_tts.engine import Engine
-    from npu_tts.engine.device import TARGET_OPTIONS
+def test_each_port_lists_the_options_of_its_decoder():
     from npu_tts.models.families import family_in
 
-    keywords = {name for name, each in inspect.signature(Engine).parameters.items() if each.default is not each.empty}
-    assert set(options.ENGINE) == keywords | set(TARGET_OPTIONS)
     for port in ports.registered():
         assert set(port.options) == set(family_in(port).decoder_options), port.name

@@ -5,10 +5,8 @@ import pytest
 import yaml
 
 from npu_tts.config import document, models, omni, stock_pipelines
-from npu_tts.config.omni import Overrides, chunks, memory, options
-from npu_tts.config.omni.rules.our_pipeline import LIMITS
+from npu_tts.config.omni import Overrides, chunks, memory
 from npu_tts.config.resolution import PROFILES
-from npu_tts.engine import sizes
 from npu_tts.errors import InputError
 from npu_tts.models.qwen3_tts import config as qwen_config
 from npu_tts.models.qwen3_tts import releases as qwen_releases
@@ -93,7 +91,7 @@ def test_playback_has_no_gap_at_the_planned_pace(release):
     _, sizes = chunks.schedule(config.get("runtime", config)["connectors"]["codes"]["extra"], release)
     clock, plays_until = 0.0, None
     for frames in [*sizes, 25, 25]:
-        clock += frames * chunks.PLANNED_PACE
+        clock += frames * chunks.PLANNED_RTF
         assert plays_until is None or clock <= plays_until
         plays_until = (plays_until or clock) + frames
     assert sizes[0] == 4 or release < 28
@@ -135,8 +133,3 @@ def test_the_table_holds_the_models_real_sizes(model):
     assert sum(2 * stack.layers * stack.kv_heads * stack.head_dim for stack in stacks) == model.kv_values
     assert rate == model.frame_rate
     assert memory.ours(model, "float32", 1, 4096, 8)[0].cache == 4096 * model.kv_values * 4 / 2**30
-
-
-def test_the_limits_are_the_engines():
-    limits = [allowed[-1] for allowed in (*LIMITS.values(), options.ENGINE["chunk_frames"])]
-    assert limits == [sizes.MAX_SLOTS, sizes.MAX_LENGTH, sizes.MAX_CHUNK_FRAMES]

@@ -174,7 +174,7 @@ def test_a_damaged_file_gets_findings_with_lines():
 
 
 def test_another_model_or_release_is_said():
-    with pytest.raises(InputError, match=r"f.yaml:1: Qwen3OmniPipelineConfig cannot be judged"):
+    with pytest.raises(InputError, match=r"f.yaml:1: Qwen3OmniPipelineConfig cannot be linted"):
         lint("config_cls: Qwen3OmniPipelineConfig\nmodel_path: x")
     assert [f.key for f in faults(file("qwen"), "910B", HIGGS)] == ["config_cls"]
     document = parse(file("zonos"), "f.yaml")

@@ -12,7 +12,7 @@ import yaml
 from npu_tts.config import sglang
 from npu_tts.config.document import parse, plain
 from npu_tts.config.sglang import memory, models, schema
-from npu_tts.config.sglang.case import Case
+from npu_tts.config.sglang.effective import SglangConfig
 from npu_tts.config.sglang.pipelines import OTHER_CLASSES, PIPELINES
 from npu_tts.platform.hardware import named
 from tests.config.sglang_cases import CLEAN, HUB_IDS, REFUSED, engine, faults, file, mutations
@@ -48,7 +48,7 @@ def oracle(mutated):
 
 def case_of(text):
     document = parse(text, "f.yaml")
-    return Case(document, PIPELINES[document["config_cls"]], None, named("910B"))
+    return SglangConfig(document, PIPELINES[document["config_cls"]], None, named("910B"))
 
 
 def is_set(values):

@@ -8,8 +8,7 @@ from pathlib import Path
 import pytest
 
 from npu_tts.config import document, models, omni
-from npu_tts.config.omni import case as cases
-from npu_tts.config.omni import chunks, deployment, schema
+from npu_tts.config.omni import chunks, deployment, effective, schema
 from npu_tts.platform import hardware
 from npu_tts.platform.releases import MAIN, TESTED, WITH_OUR_PIPELINE
 from tests.config.samples import A2, QWEN, legacy_text
@@ -170,7 +169,7 @@ def assert_in_effect(got, config, minor):
         for key, value in intended.items():
             found = {inner: real[key].get(inner) for inner in value} if isinstance(value, dict) else real[key]
             assert found == value, key
-    intended = cases.codes_connector(wanted).section("extra")
+    intended = effective.codes_connector(wanted).section("extra")
     assert {key: got["extra"].get(key) for key in intended} == intended
 
 
@@ -247,7 +246,7 @@ def test_a_users_file_keeps_its_choices_and_gets_ours(release, with_plugin, name
         assert (talker["max_num_seqs"], vocoder["gpu_memory_utilization"]) == (3, 0.27)
         assert talker["compilation_config"]["cudagraph_mode"] == "PIECEWISE"
         assert talker["gpu_memory_utilization"] < 0.2
-        assert chunks.pace(chunks.schedule(with_plugin[name]["extra"], release.minor)[1]) >= 0.75
+        assert chunks.max_rtf(chunks.schedule(with_plugin[name]["extra"], release.minor)[1]) >= 0.75
     hinted = any("stays on them" in line for line in with_plugin[name]["log"])
     assert hinted == (release.minor in WITH_OUR_PIPELINE and name == "own")
 

@@ -8,11 +8,11 @@ from npu_tts.config.omni.schema import CHUNK_KEYS
 STEADY = 25  # upstream's chunk size, in frames
 CONTEXT = 72  # the window of the codec's attention, in frames
 # Stock was reported at RTF 0.53 for one stream on a 910B3 (vllm-omni PR 5608), so chunks must allow about that RTF.
-LEAST_PACE = 0.5
-PLANNED_PACE = 0.75
+NEEDED_RTF = 0.5
+PLANNED_RTF = 0.75
 
 
-def pace(sizes: Sequence[int]) -> float:
+def max_rtf(sizes: Sequence[int]) -> float:
     """The highest RTF at which each chunk is ready before those ahead of it have played."""
     return min([1.0, *(sum(sizes[:n]) / sum(sizes[1 : n + 1]) for n in range(1, len(sizes)))])
 
@@ -21,7 +21,7 @@ def ramp(first: int = 4) -> list[int]:
     """The chunk sizes that grow fastest to the steady size, and still leave no gap at the planned RTF."""
     sizes = [first]
     while sizes[-1] < STEADY:
-        sizes.append(max(size for size in range(1, STEADY + 1) if pace([*sizes, size]) >= PLANNED_PACE))
+        sizes.append(max(size for size in range(1, STEADY + 1) if max_rtf([*sizes, size]) >= PLANNED_RTF))
     return sizes
 
 

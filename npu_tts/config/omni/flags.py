@@ -15,8 +15,8 @@ FILE_KEYS = "deploy_config", "stage_configs_path"  # the arguments that name a c
 DRAIN_SECONDS = 30  # the default of --shutdown-timeout: how long running requests may go on after a signal
 # These flags are written into the served file. Upstream would drop them, or replace the file's whole mapping by them.
 WRITTEN = "hf_overrides", "default_sampling_params", "env", "trust_remote_code"
-_JUDGED = (schema.STAGE_KEYS & schema.TYPES.keys()) - {"model_arch"}
-_JUDGED |= {"async_chunk", "quantization_config", "worker_cls"}
+_LINTED = (schema.STAGE_KEYS & schema.TYPES.keys()) - {"model_arch"}
+_LINTED |= {"async_chunk", "quantization_config", "worker_cls"}
 # The flags that are known to be meant for the engine. In the server, the installed release adds its own.
 _ENGINE_FLAGS = schema.STAGE_KEYS - {"model"} | {"enable_lora", "lora_modules", "lora_path", "default_sampling_params"}
 
@@ -38,10 +38,10 @@ class Flags:
         for key, value in settings.items():
             if value is not None and (match := re.fullmatch(r"stage_(\d+)_(.+)", key)):
                 by_stage.setdefault(int(match[1]), {}).setdefault(match[2], value)
-        judged = {key: _plain(value) for key, value in settings.items() if key in _JUDGED and not callable(value)}
-        judged = {key: value for key, value in judged.items() if value is not None and value != {}}
-        others = (_ENGINE_FLAGS | engine_flags) - judged.keys() - {"hf_overrides"}
-        return cls(judged, by_stage, {key: v for key, v in settings.items() if key in others and v is not None})
+        linted = {key: _plain(value) for key, value in settings.items() if key in _LINTED and not callable(value)}
+        linted = {key: value for key, value in linted.items() if value is not None and value != {}}
+        others = (_ENGINE_FLAGS | engine_flags) - linted.keys() - {"hf_overrides"}
+        return cls(linted, by_stage, {key: v for key, v in settings.items() if key in others and v is not None})
 
     def with_overrides(self, more: dict[str, Any]) -> "Flags":
         overrides = self.every_stage.get("hf_overrides", {}) | more

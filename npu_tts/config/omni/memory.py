@@ -17,7 +17,7 @@ _STOCK_VOCODER_WORKSPACE = 6.0
 
 
 @dataclass(frozen=True)
-class Need:
+class MemoryNeed:
     weights: float
     cache: float
     workspace: float
@@ -43,16 +43,16 @@ def _vocoder(model: Model) -> float:
     return model.vocoder_parameters * 4 / GIB
 
 
-def ours(model: Model, dtype: str, slots: int, length: int, chunk: int) -> list[Need]:
+def ours(model: Model, dtype: str, slots: int, length: int, chunk: int) -> list[MemoryNeed]:
     weights, cache = _language_model(model, dtype, slots * length)
-    return [Need(weights + _vocoder(model), cache, _WORKSPACE + slots * chunk * _PER_FRAME_IN_FLIGHT)]
+    return [MemoryNeed(weights + _vocoder(model), cache, _WORKSPACE + slots * chunk * _PER_FRAME_IN_FLIGHT)]
 
 
-def stock(model: Model, dtype: str, slots: int, length: int) -> list[Need]:
+def stock(model: Model, dtype: str, slots: int, length: int) -> list[MemoryNeed]:
     weights, cache = _language_model(model, dtype, slots * length)
     if len(model.kind.architectures) == 1:
-        return [Need(weights + _vocoder(model), cache, _STOCK_VOCODER_WORKSPACE)]
-    return [Need(weights, cache, _STOCK_WORKSPACE), Need(_vocoder(model), 0, _STOCK_VOCODER_WORKSPACE)]
+        return [MemoryNeed(weights + _vocoder(model), cache, _STOCK_VOCODER_WORKSPACE)]
+    return [MemoryNeed(weights, cache, _STOCK_WORKSPACE), MemoryNeed(_vocoder(model), 0, _STOCK_VOCODER_WORKSPACE)]
 
 
 def room(hardware: Hardware, device: int) -> float:

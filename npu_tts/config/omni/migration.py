@@ -6,12 +6,11 @@ from typing import Any
 from npu_tts.config import document, models, stock_pipelines
 from npu_tts.config.document import Place, Section, plain, shown
 from npu_tts.config.findings import Finding
-from npu_tts.config.omni import case as cases
-from npu_tts.config.omni import legacy, ours, schema
-from npu_tts.config.omni.case import Case
+from npu_tts.config.omni import effective, legacy, ours, schema
 from npu_tts.config.omni.deployment import entries
-from npu_tts.config.omni.rules import judge
-from npu_tts.config.resolution import Resolution, Why
+from npu_tts.config.omni.effective import EffectiveConfig
+from npu_tts.config.omni.rules import run_rules
+from npu_tts.config.resolution import Choice, Resolution
 from npu_tts.errors import InputError
 from npu_tts.platform.hardware import Hardware
 from npu_tts.platform.releases import WITH_OUR_PIPELINE, spell
@@ -39,7 +38,7 @@ class Dropped:
 
 @dataclass
 class _Migration:
-    case: Case
+    cfg: EffectiveConfig
     dropped: list[Dropped] = field(default_factory=list)
 
     def drop(self, section: Section, reason: str) -> None:
@@ -52,7 +51,7 @@ class _Migration:
         self.drop(runtime.without("max_batch_size", *schema.PLACEMENT), _GONE)
         self.drop(engine.pick(key for key in engine if key in legacy.TOPOLOGY_KEYS), _IN_CODE)
         engine = engine.without(*legacy.TOPOLOGY_KEYS)
-        if self.case.kind:
+        if self.cfg.kind:
             self.drop(engine.without(*schema.STAGE_KEYS), "a stage no longer takes it")
             engine = engine.pick(key for key in engine if key in schema.STAGE_KEYS)
         stage = entry.pick(["stage_id"]).under(runtime.pick(schema.PLACEMENT)).under(engine)
@@ -71,14 +70,14 @@ class _Migration:
         stage.put(key, values.without(inner), stage.at(key))
         return stage if stage[key] else stage.without(key)
 
-    def on_ours(self, stages: list[Section], connectors: Section, kind: stock_pipelines.Kind) -> dict[str, Any]:
+    def on_ours(self, stages: list[Section], connectors: Section, kind: stock_pipelines.ModelKind) -> dict[str, Any]:
         """Move a model that upstream has dropped to our pipeline."""
         reason = "our pipeline is one stage, with its own settings"
         for section in (stages[0].without("stage_id", *_KEPT_ON_OURS), *(s.without("stage_id") for s in stages[1:])):
             self.drop(section, reason)
         self.drop(connectors, reason)
         stage = plain(stages[0].pick(("stage_id", *_KEPT_ON_OURS))) | ours.FIXED
-        pipeline = Why(kind.ours, "Upstream no longer has this model.")
+        pipeline = Choice(kind.ours, "Upstream no longer has this model.")
         return {"pipeline": pipeline, "async_chunk": False, "stages": [stage]}
 
 
@@ -86,19 +85,19 @@ def migrate(
     file: Section, model: models.Model | None, hardware: Hardware, release: int, name: str
 ) -> tuple[Resolution, list[Dropped], list[Finding]]:
     """Values are kept even if the new release needs others. The findings report those, and call the result `name`."""
-    old = cases.build(file, model, hardware, release)
+    old = effective.build(file, model, hardware, release)
     resolution, dropped = _converted(old)
-    new = cases.build(document.parse(resolution.yaml, name), model, hardware, release, kind=old.kind)
-    return resolution, dropped, judge(new)
+    new = effective.build(document.parse(resolution.yaml, name), model, hardware, release, kind=old.kind)
+    return resolution, dropped, run_rules(new)
 
 
-def _converted(case: Case) -> tuple[Resolution, list[Dropped]]:
-    file, release, kind = case.deployment.merged, case.release, case.kind
-    if not case.deployment.legacy:
+def _converted(cfg: EffectiveConfig) -> tuple[Resolution, list[Dropped]]:
+    file, release, kind = cfg.deployment.merged, cfg.release, cfg.kind
+    if not cfg.deployment.legacy:
         raise InputError(f"{file.place.file} has no stage_args, so there is nothing to migrate.")
     if release not in schema.DEPLOY:
         raise InputError(f"vLLM-Omni 0.{release} reads only stage_args. Name the new release with --omni-version.")
-    work, runtime = _Migration(case), file.section("runtime")
+    work, runtime = _Migration(cfg), file.section("runtime")
     if not 0 < len(entries(file, "stage_args")) == len(file.sections("stage_args")):
         raise InputError(f"{file.at('stage_args')}: stage_args must list each stage once.")
     stages = [work.stage(entry) for entry in file.sections("stage_args")]

@@ -7,8 +7,8 @@ from typing import Any
 
 from npu_tts.config.models import Model
 from npu_tts.config.omni import memory, schema
-from npu_tts.config.omni.memory import Need
-from npu_tts.config.resolution import PROFILES, Why
+from npu_tts.config.omni.memory import MemoryNeed
+from npu_tts.config.resolution import PROFILES, Choice
 from npu_tts.errors import InputError
 from npu_tts.platform.hardware import Hardware, parse_devices
 
@@ -54,10 +54,10 @@ class Plan:
         devices = self.overrides.devices
         return devices if self.release in schema.REPLICAS else devices[:2][-1:] if stage else devices[:1]
 
-    def sizes(self, most: int, why: str, needs: Callable[[int], list[Need]]) -> list[dict[str, Any]]:
+    def sizes(self, most: int, why: str, needs: Callable[[int], list[MemoryNeed]]) -> list[dict[str, Any]]:
         """Return each stage's devices, slots and share of memory. The slots are halved until they fit."""
         slots = self.overrides.slots or most
-        while not self.overrides.slots and (device := self._overfull(needs(slots))) is not None:
+        while not self.overrides.slots and (device := self._too_full(needs(slots))) is not None:
             if slots == 1:
                 total = sum(need.total for need in needs(1))
                 raise InputError(
@@ -67,24 +67,31 @@ class Plan:
                 )
             slots, why = slots // 2, f"The usual {most} slots do not fit in the free memory."
         reason = "You chose this value." if self.overrides.slots else why
-        return [self._stage(number, Why(slots, reason), need) for number, need in enumerate(needs(slots))]
+        return [self._stage(number, Choice(slots, reason), need) for number, need in enumerate(needs(slots))]
 
-    def _overfull(self, needs: list[Need]) -> int | None:
+    def _too_full(self, needs: list[MemoryNeed]) -> int | None:
         for device in self.overrides.devices:
             shares = [need.share(self.hardware) for stage, need in enumerate(needs) if device in self.devices(stage)]
             if shares and sum(shares) > memory.room(self.hardware, device):
                 return device
         return None
 
-    def _stage(self, number: int, slots: Why, need: Need) -> dict[str, Any]:
+    def _stage(self, number: int, slots: Choice, need: MemoryNeed) -> dict[str, Any]:
         devices = self.devices(number)
         free = min(map(self.hardware.free, devices))
         stage: dict[str, Any] = {"stage_id": number, "devices": ",".join(map(str, devices))}
         if len(devices) > 1:
-            stage["num_replicas"] = Why(len(devices), "Each device runs one. vLLM-Omni shares the requests among them.")
+            stage["num_replicas"] = Choice(
+                len(devices), "Each device runs one. vLLM-Omni shares the requests among them."
+            )
         reason = f"The stage needs {need}. A device has {free:.1f} of {self.hardware.total_gib:.0f} GiB free."
-        return stage | {"max_num_seqs": slots, "gpu_memory_utilization": Why(min(need.share(self.hardware), 1), reason)}
+        return stage | {
+            "max_num_seqs": slots,
+            "gpu_memory_utilization": Choice(min(need.share(self.hardware), 1), reason),
+        }
 
-    def length(self) -> Why:
+    def length(self) -> Choice:
         seconds = self.overrides.length / self.model.frame_rate
-        return Why(self.overrides.length, f"The prompt and the speech share these positions: {seconds:.0f} s at most.")
+        return Choice(
+            self.overrides.length, f"The prompt and the speech share these positions: {seconds:.0f} s at most."
+        )

@@ -8,7 +8,7 @@ from npu_tts.config.document import Section, shown
 from npu_tts.config.findings import Finding, did_you_mean, error, note
 from npu_tts.config.resolution import Resolution
 from npu_tts.config.sglang import models, resolver, rules_layout, rules_loading, rules_memory, rules_npu, rules_speech
-from npu_tts.config.sglang.case import RELEASE, RULES, Case
+from npu_tts.config.sglang.effective import RELEASE, RULES, SglangConfig
 from npu_tts.config.sglang.loader import REFUSED
 from npu_tts.config.sglang.pipelines import OTHER_CLASSES, PIPELINES, default_class
 from npu_tts.errors import InputError
@@ -39,9 +39,9 @@ def lint(document: Section, model: str | None, hardware: Hardware, release: str)
     notes = [_found(note(document, "config_cls", text, fix), "other-release") for text in _release_notes(release)]
     name = document.get("config_cls")
     if isinstance(name, str) and name in PIPELINES:
-        return RULES.run(Case(document, PIPELINES[name], model, hardware)) + notes
+        return RULES.run(SglangConfig(document, PIPELINES[name], model, hardware)) + notes
     if isinstance(name, str) and name.startswith(OTHER_CLASSES):
-        raise InputError(f"{document.at('config_cls')}: {name} cannot be judged. We know only: {models.NAMES}.")
+        raise InputError(f"{document.at('config_cls')}: {name} cannot be linted. npu-tts knows only: {models.NAMES}.")
     path = model or document.get("model_path")
     known = models.find(path) if isinstance(path, str) else None
     listed = f"Use one of: {', '.join(PIPELINES)}."

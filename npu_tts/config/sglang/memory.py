@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from npu_tts.config.document import Section
 from npu_tts.config.findings import SHORTEST_CAP_SECONDS
 from npu_tts.config.sglang import models
-from npu_tts.config.sglang.case import Case, Instance, valid
+from npu_tts.config.sglang.effective import Instance, SglangConfig, valid
 from npu_tts.config.sglang.models import GIB, PROMPT_TOKENS, Model
 from npu_tts.config.sglang.schema import COUNT, SHARE
 
@@ -41,41 +41,41 @@ class Share:
     key: str
 
 
-def static_share(case: Case) -> Share:
-    section, fraction = case.setting(STATIC), case.engine_stage[FRACTION]
+def static_share(cfg: SglangConfig) -> Share:
+    section, fraction = cfg.setting(STATIC), cfg.engine_stage[FRACTION]
     static = valid(section, STATIC, SHARE)
-    if fraction and (case.model is models.MOSS or (case.model in SIZED_BY_FRACTION and not static)):
-        return Share(fraction, case.engine_stage, FRACTION)
-    return Share(static or case.model.static_share or _SGLANG_SHARE, section, STATIC)
+    if fraction and (cfg.model is models.MOSS or (cfg.model in SIZED_BY_FRACTION and not static)):
+        return Share(fraction, cfg.engine_stage, FRACTION)
+    return Share(static or cfg.model.static_share or _SGLANG_SHARE, section, STATIC)
 
 
 class Card:
     """One device, with the stages that are placed on it."""
 
-    def __init__(self, case: Case, device: int) -> None:
-        self._case, self.device = case, device
-        self.instances = case.by_device[device]
-        self.free = case.hardware.free(device)
-        self.engines = sum(instance.stage == case.model.engine for instance in self.instances)
-        self._ranks = case.engine_stage["tp_size"]
-        self.weights = case.weights_gib / self._ranks  # the GiB for one engine
-        tail = tail_gib(case.model, case.streams, case.frame_cap, valid(case.factory, "num_steps", COUNT, 4))
+    def __init__(self, cfg: SglangConfig, device: int) -> None:
+        self._cfg, self.device = cfg, device
+        self.instances = cfg.by_device[device]
+        self.free = cfg.hardware.free(device)
+        self.engines = sum(instance.stage == cfg.model.engine for instance in self.instances)
+        self._ranks = cfg.engine_stage["tp_size"]
+        self.weights = cfg.weights_gib / self._ranks  # the GiB for one engine
+        tail = tail_gib(cfg.model, cfg.streams, cfg.frame_cap, valid(cfg.factory, "num_steps", COUNT, 4))
         self.beside = self._side(self.instances) + self.engines * tail  # the GiB outside the static pools
 
     def _side(self, instances: list[Instance]) -> float:
-        return sum(self._case.model.side_gib.get(instance.stage, 0) for instance in instances)
+        return sum(self._cfg.model.side_gib.get(instance.stage, 0) for instance in instances)
 
     @property
     def declared(self) -> list[float]:
-        return [self._case.stages[instance.stage][FRACTION] or 0 for instance in self.instances]
+        return [self._cfg.stages[instance.stage][FRACTION] or 0 for instance in self.instances]
 
     @property
     def shares(self) -> list[float]:
         """The declared shares. If an engine really takes more than it declares, its real share counts."""
-        case = self._case
-        taken = 0 if case.engine.get("kv_cache_bytes") else static_share(case).value
+        cfg = self._cfg
+        taken = 0 if cfg.engine.get("kv_cache_bytes") else static_share(cfg).value
         pairs = zip(self.instances, self.declared, strict=True)
-        shares = [max(share, taken) if instance.stage == case.model.engine else share for instance, share in pairs]
+        shares = [max(share, taken) if instance.stage == cfg.model.engine else share for instance, share in pairs]
         return [share for share in shares if share]
 
     @property
@@ -85,26 +85,26 @@ class Card:
         SGLang takes its share of the memory that is free when the engine starts. MOSS-TTS takes its share of the whole
         card, and adds the shares of the earlier stages in its process. Without NVML it cannot see what those took.
         """
-        case = self._case
-        first = next(index for index, instance in enumerate(self.instances) if instance.stage == case.model.engine)
+        cfg = self._cfg
+        first = next(index for index, instance in enumerate(self.instances) if instance.stage == cfg.model.engine)
         before = self.instances[:first]
-        if case.model is models.MOSS and case.engine_stage[FRACTION]:
+        if cfg.model is models.MOSS and cfg.engine_stage[FRACTION]:
             mates = [i.stage for i in before if i.process == self.instances[first].process]
-            return sum(case.stages[stage][FRACTION] or 0 for stage in mates), case.hardware.total_gib
+            return sum(cfg.stages[stage][FRACTION] or 0 for stage in mates), cfg.hardware.total_gib
         return 0, max(self.free - self._side(before), 0)
 
     @property
     def pool(self) -> float:
         """The GiB of one engine's static pool."""
-        if kv_bytes := valid(self._case.engine, "kv_cache_bytes", COUNT):
+        if kv_bytes := valid(self._cfg.engine, "kv_cache_bytes", COUNT):
             return self.weights + kv_bytes / GIB
         more, base = self.scale
-        return (static_share(self._case).value + more) * base
+        return (static_share(self._cfg).value + more) * base
 
     @property
     def kv_tokens(self) -> int:
-        return int((self.pool - self.weights) * GIB * self._ranks / self._case.model.kv_bytes)
+        return int((self.pool - self.weights) * GIB * self._ranks / self._cfg.model.kv_bytes)
 
 
-def cards(case: Case) -> list[Card]:
-    return [Card(case, device) for device in case.by_device]
+def cards(cfg: SglangConfig) -> list[Card]:
+    return [Card(cfg, device) for device in cfg.by_device]

@@ -6,9 +6,9 @@ from typing import Any
 
 from npu_tts.config.document import Place, Section
 from npu_tts.config.findings import LARGEST_SHARE
-from npu_tts.config.resolution import PROFILES, Resolution, Why
+from npu_tts.config.resolution import PROFILES, Choice, Resolution
 from npu_tts.config.sglang import memory, models
-from npu_tts.config.sglang.case import RELEASE, Case
+from npu_tts.config.sglang.effective import RELEASE, SglangConfig
 from npu_tts.config.sglang.memory import FRACTION, STATIC, Card
 from npu_tts.config.sglang.models import GIB, PROMPT_TOKENS, Model
 from npu_tts.config.sglang.pipelines import PIPELINES, default_class
@@ -54,7 +54,7 @@ class _Resolver:
         section = self.tree
         for group in "stages", stage, *groups:
             section = section.setdefault(group, {})
-        section[key] = Why(value, reason) if reason else value
+        section[key] = Choice(value, reason) if reason else value
 
     def place(self) -> None:
         for stage in self.on_card if self.devices[0] else ():
@@ -62,7 +62,9 @@ class _Resolver:
         if len(self.devices) > 1:
             processes = dict.fromkeys(self.pipeline.stages[stage].defaults["process"] for stage in self.on_card)
             policy = {"num_replicas": len(self.devices), "replica_devices": list(self.devices)}
-            self.tree["processes"] = Why(dict.fromkeys(processes, policy), "Each card gets a replica of every stage.")
+            self.tree["processes"] = Choice(
+                dict.fromkeys(processes, policy), "Each card gets a replica of every stage."
+            )
 
     def size(self) -> None:
         model, total = self.model, self.hardware.total_gib
@@ -96,7 +98,9 @@ class _Resolver:
     def _size_pool(self) -> _PoolSize:
         """Size the pool for the fullest card. The streams are halved until each can hold a long request."""
         model, draft = self.model, Section.of(Resolution("", self.tree, "", "").config, Place("plan"))
-        card = Card(Case(draft, self.pipeline, self.name, self.hardware), min(self.devices, key=self.hardware.free))
+        card = Card(
+            SglangConfig(draft, self.pipeline, self.name, self.hardware), min(self.devices, key=self.hardware.free)
+        )
         more, base = card.scale
         side = sum(model.side_gib.get(stage, 0) for stage in self.on_card)
         others = sum(card.declared) - (self.pipeline.stages[model.engine].defaults[FRACTION] or 0)

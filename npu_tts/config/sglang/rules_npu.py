@@ -6,7 +6,7 @@ from typing import Any
 from npu_tts.config.document import Section, shown
 from npu_tts.config.findings import Findings, error, note, warning
 from npu_tts.config.sglang import models
-from npu_tts.config.sglang.case import RELEASE, RULES, Case, valid
+from npu_tts.config.sglang.effective import RELEASE, RULES, SglangConfig, valid
 from npu_tts.config.sglang.loader import REFUSED
 from npu_tts.config.sglang.memory import STATIC
 from npu_tts.config.sglang.schema import COUNT
@@ -40,61 +40,61 @@ def unproven(model: models.Model | None) -> str:
 
 
 @RULES("https://github.com/sgl-project/sglang-omni/issues/1597")
-def not_proof(case: Case) -> Findings:
-    yield note(case.top, "config_cls", unproven(case.model), TRY_IT)
+def not_proof(cfg: SglangConfig) -> Findings:
+    yield note(cfg.top, "config_cls", unproven(cfg.model), TRY_IT)
 
 
 @RULES("https://github.com/vllm-project/vllm-omni/pull/6685")
-def unknown_chip(case: Case) -> Findings:
-    if case.chip.family is chips.UNKNOWN:
-        message = f"{case.chip.name} is not a chip that we know, so lint cannot check its dtypes and graphs."
-        yield note(case.top, "config_cls", message, "Start from the safe profile.")
+def unknown_chip(cfg: SglangConfig) -> Findings:
+    if cfg.chip.family is chips.UNKNOWN:
+        message = f"{cfg.chip.name} is not a chip that we know, so lint cannot check its dtypes and graphs."
+        yield note(cfg.top, "config_cls", message, "Start from the safe profile.")
 
 
 @RULES(_FP8_SOURCE)
-def no_fp8(case: Case) -> Findings:
-    family = case.chip.family
+def no_fp8(cfg: SglangConfig) -> Findings:
+    family = cfg.chip.family
     report, lacks = (error, "has no fp8") if family is not chips.UNKNOWN else (warning, "may have no fp8")
     if family.fp8:
         report, lacks = warning, "has fp8 that sglang-omni has not tried"
     fails = "fails" if report is error else "may fail"
-    if case.model is models.ZONOS2 and case.factory.get("fp8", True):
-        state = "fp8 is on" if "fp8" in case.factory else "fp8 is on by default for ZONOS2"
+    if cfg.model is models.ZONOS2 and cfg.factory.get("fp8", True):
+        state = "fp8 is on" if "fp8" in cfg.factory else "fp8 is on by default for ZONOS2"
         message = (
-            f"{state}, and {case.chip.name} {lacks}. sglang-omni does not check that on an NPU, so the engine {fails}."
+            f"{state}, and {cfg.chip.name} {lacks}. sglang-omni does not check that on an NPU, so the engine {fails}."
         )
         fix = f"Set fp8: false under tts_engine.factory, and raise {STATIC} there for the bf16 weights."
-        yield report(case.factory, "fp8", message, fix)
+        yield report(cfg.factory, "fp8", message, fix)
     for key in "quantization", "kv_cache_dtype", "dtype":
-        if "fp8" in str(case.engine.get(key)).lower() or "float8" in str(case.engine.get(key)):
-            message = f"{key} is {shown(case.engine[key])}, and {case.chip.name} {lacks}, so the engine {fails}."
-            yield report(case.engine, key, message, "Remove it.")
+        if "fp8" in str(cfg.engine.get(key)).lower() or "float8" in str(cfg.engine.get(key)):
+            message = f"{key} is {shown(cfg.engine[key])}, and {cfg.chip.name} {lacks}, so the engine {fails}."
+            yield report(cfg.engine, key, message, "Remove it.")
 
 
-def _dtypes(case: Case) -> Iterator[tuple[str, Section, str]]:
+def _dtypes(cfg: SglangConfig) -> Iterator[tuple[str, Section, str]]:
     """Every key that gives a stage on a card its dtype. Each is bfloat16 unless it is set."""
-    for name in (name for name in case.stages if case.devices(name)):
-        keys = [key for key in _DTYPE_KEYS if key in case.pipeline.takes(name)]
-        if name == case.model.engine and (case.engine.get("dtype") or not keys):
-            yield name, case.engine, "dtype"
+    for name in (name for name in cfg.stages if cfg.devices(name)):
+        keys = [key for key in _DTYPE_KEYS if key in cfg.pipeline.takes(name)]
+        if name == cfg.model.engine and (cfg.engine.get("dtype") or not keys):
+            yield name, cfg.engine, "dtype"
         else:
-            yield from ((name, case.stages[name]["factory"], key) for key in keys)
+            yield from ((name, cfg.stages[name]["factory"], key) for key in keys)
 
 
 @RULES("https://github.com/vllm-project/vllm-omni/pull/4283")
-def no_bfloat16(case: Case) -> Findings:
-    if "bfloat16" in case.chip.family.dtypes:
+def no_bfloat16(cfg: SglangConfig) -> Findings:
+    if "bfloat16" in cfg.chip.family.dtypes:
         return
-    for name, section, key in _dtypes(case):
+    for name, section, key in _dtypes(cfg):
         if section.get(key) in (None, "bfloat16", "bf16", "auto"):
-            message = f"{key} is bfloat16 on {name}, which {case.chip.name} lacks, so the stage fails."
-            fix = "Set it to float16." if case.model is models.QWEN3 else "Use another chip: float16 is untried."
+            message = f"{key} is bfloat16 on {name}, which {cfg.chip.name} lacks, so the stage fails."
+            fix = "Set it to float16." if cfg.model is models.QWEN3 else "Use another chip: float16 is untried."
             yield error(section, key, message, fix)
 
 
 @RULES("sglang_omni/utils/device.py, resolve_device_spec")
-def wrong_device(case: Case) -> Findings:
-    for section in case.engine, *(stage["factory"] for stage in case.stages.values()):
+def wrong_device(cfg: SglangConfig) -> Findings:
+    for section in cfg.engine, *(stage["factory"] for stage in cfg.stages.values()):
         device = section.get("device")
         if device is not None and str(device).strip().lower() not in ("npu", "cpu"):
             message = f"device is {shown(device)}, and must be npu or cpu, {REFUSED}."
@@ -102,42 +102,42 @@ def wrong_device(case: Case) -> Findings:
 
 
 @RULES("sglang_omni/mps/runtime.py, pipeline/weight_share.py, models/qwen3_tts/stages.py")
-def cuda_only(case: Case) -> Findings:
+def cuda_only(cfg: SglangConfig) -> Findings:
     for key, needs in ("mps", "NVIDIA's MPS"), ("weight_share", "CUDA IPC"):
-        if case.top.get(key) == "on":
-            yield error(case.top, key, f"{key} needs {needs}, so the server fails at start.", "Remove it.")
-    for factory in (stage["factory"] for stage in case.stages.values()):
-        if case.model is models.QWEN3 and str(factory.get("attn_implementation")).startswith("flash_attention"):
+        if cfg.top.get(key) == "on":
+            yield error(cfg.top, key, f"{key} needs {needs}, so the server fails at start.", "Remove it.")
+    for factory in (stage["factory"] for stage in cfg.stages.values()):
+        if cfg.model is models.QWEN3 and str(factory.get("attn_implementation")).startswith("flash_attention"):
             message = f"attn_implementation is FlashAttention, which an NPU lacks, {REFUSED}."
             yield error(factory, "attn_implementation", message, "Use sdpa, or remove it.")
 
 
 @RULES("sglang_omni/models/*/engine_builder.py and stages.py; sglang 0.5.22, hardware_backend/npu/utils.py")
-def dropped_key(case: Case) -> Findings:
-    fixed = [*_FIXED.get(case.model, []), (case.model.engine, "engine", "attention_backend", "ascend")]
+def dropped_key(cfg: SglangConfig) -> Findings:
+    fixed = [*_FIXED.get(cfg.model, []), (cfg.model.engine, "engine", "attention_backend", "ascend")]
     for stage, group, key, value in fixed:
-        section = case.stages[stage].section(group)
+        section = cfg.stages[stage].section(group)
         if section.get(key) not in (None, value):
-            message = f"{key} does nothing for {case.model.name} on an NPU: {shown(value)} is always used."
+            message = f"{key} does nothing for {cfg.model.name} on an NPU: {shown(value)} is always used."
             in_request = key in ("max_new_tokens", "top_k")
             yield warning(section, key, message, "Send it with each request instead." if in_request else "Remove it.")
     for key in STATIC, "max_running_requests", "cuda_graph_max_bs":
-        ours, theirs = case.factory.get(key), case.engine.get(key)
-        if key in case.pipeline.takes(case.model.engine) and ours and theirs and ours != theirs:
-            yield warning(case.factory, key, f"{key} does nothing here: the one under engine wins.", "Keep one.")
-    if case.factory.get("server_args_overrides") and case.passed_is_replaced:
+        ours, theirs = cfg.factory.get(key), cfg.engine.get(key)
+        if key in cfg.pipeline.takes(cfg.model.engine) and ours and theirs and ours != theirs:
+            yield warning(cfg.factory, key, f"{key} does nothing here: the one under engine wins.", "Keep one.")
+    if cfg.factory.get("server_args_overrides") and cfg.passed_is_replaced:
         message = "server_args_overrides does nothing: the engine block replaces all of it."
-        yield warning(case.factory, "server_args_overrides", message, "Move its keys under engine.")
+        yield warning(cfg.factory, "server_args_overrides", message, "Move its keys under engine.")
 
 
 @RULES("sglang_omni/scheduling/generation_batch_policy.py")
-def graphs_miss_batch(case: Case) -> Findings:
-    key, off = "cuda_graph_max_bs", case.engine.get("disable_cuda_graph")
-    largest = case.model.graph_batch or case.streams
-    if case.model is not models.S2_PRO:
-        largest = valid(case.setting(key), key, COUNT, largest)
-    if largest < case.streams and not (case.model is models.DOTS if off is None else off):
-        blamed = "max_running_requests" if case.setting("max_running_requests").get("max_running_requests") else key
-        message = f"max_running_requests is {case.streams} and {key} only {largest}, {REFUSED}."
-        fix = "Use replicas: S2-Pro's graphs stop at 16." if case.model is models.S2_PRO else "Make them equal."
-        yield error(case.setting(blamed), blamed, message, fix)
+def graphs_miss_batch(cfg: SglangConfig) -> Findings:
+    key, off = "cuda_graph_max_bs", cfg.engine.get("disable_cuda_graph")
+    largest = cfg.model.graph_batch or cfg.streams
+    if cfg.model is not models.S2_PRO:
+        largest = valid(cfg.setting(key), key, COUNT, largest)
+    if largest < cfg.streams and not (cfg.model is models.DOTS if off is None else off):
+        blamed = "max_running_requests" if cfg.setting("max_running_requests").get("max_running_requests") else key
+        message = f"max_running_requests is {cfg.streams} and {key} only {largest}, {REFUSED}."
+        fix = "Use replicas: S2-Pro's graphs stop at 16." if cfg.model is models.S2_PRO else "Make them equal."
+        yield error(cfg.setting(blamed), blamed, message, fix)

@@ -1,13 +1,11 @@
 """What the lint rules for vLLM-Omni share."""
 
-from npu_tts.config.findings import Findings, RuleSet, did_you_mean
-from npu_tts.config.omni.case import Case
+from npu_tts.config.findings import RuleSet
+from npu_tts.config.omni.effective import EffectiveConfig
 
-Faults = Findings
-meant = did_you_mean
-rule: RuleSet[Case] = RuleSet()
+rule: RuleSet[EffectiveConfig] = RuleSet()
 LOADER = "vllm_omni/config/stage_config.py"
 
 
-def thread(number: int, project: str = "vllm-omni") -> str:
+def issue_url(number: int, project: str = "vllm-omni") -> str:
     return f"https://github.com/vllm-project/{project}/issues/{number}"

@@ -33,7 +33,7 @@ class Instance:
     device: int
 
 
-class Case:
+class SglangConfig:
     def __init__(self, document: Section, pipeline: Pipeline, model_name: str | None, hardware: Hardware) -> None:
         loader = Loader(document, pipeline)
         self.document, self.pipeline, self.hardware = document, pipeline, hardware
@@ -104,4 +104,4 @@ class Case:
         return found
 
 
-RULES: RuleSet[Case] = RuleSet()
+RULES: RuleSet[SglangConfig] = RuleSet()
