@@ -24,15 +24,3 @@ class EngineSpec:
             if path.startswith(graph_path("")) and path not in known:
                 raise InputError(f"This model has no {path} to switch off. It has: {', '.join(known)}.")
         return engine
-
-    # TEMPORARY
-    engine = build
-
-    def target(self, policy: object) -> Target:
-        from npu_tts.engine.device import open_target
-
-        return open_target(self.options, policy)  # type: ignore[arg-type]
-
-    @property
-    def settings(self) -> dict[str, bool]:
-        return {"graphs": self.options.graphs}

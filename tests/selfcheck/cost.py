@@ -13,7 +13,7 @@ import torch
 
 from npu_tts.engine.device import open_target, with_defaults
 from npu_tts.engine.selfcheck.journal import Journal
-from npu_tts.engine.selfcheck.trials import Examiner
+from npu_tts.engine.selfcheck.trials import TrialPolicy
 from npu_tts.engine.spec import EngineSpec
 from npu_tts.models.families import port_of
 from npu_tts.ops.policy import FastPathPolicy
@@ -28,7 +28,7 @@ if __name__ == "__main__":
         if "--no-check" in sys.argv:
             spec.build(open_target(spec.options))
         else:
-            Examiner(FastPathPolicy(), journal).examine(spec)
+            TrialPolicy(FastPathPolicy(), journal).examine(spec)
     used = resource.getrusage(resource.RUSAGE_SELF)
     print(f"{journal.entry.passed} trials, {used.ru_utime + used.ru_stime:.0f} CPU s")
     print(f"host {used.ru_maxrss / 2**20:.2f} GiB, device {torch.npu.max_memory_reserved() / 2**30:.2f} GiB reserved")

@@ -8,7 +8,7 @@ import traceback
 from pathlib import Path
 
 from npu_tts.engine.selfcheck.journal import Disagreement, Journal
-from npu_tts.engine.selfcheck.trials import Examiner
+from npu_tts.engine.selfcheck.trials import TrialPolicy
 from npu_tts.errors import NpuTtsError
 from npu_tts.platform.child import end_with_parent
 from npu_tts.platform.host import hide_unusable_torch_npu
@@ -19,7 +19,7 @@ def main(spec_file: Path, journal: Journal) -> None:
     gc.freeze()  # each capture collects garbage, and would search all of torch for it
     try:
         spec, known = pickle.loads(spec_file.read_bytes())
-        Examiner(known, journal).examine(spec)
+        TrialPolicy(known, journal).examine(spec)
         journal.write(outcome="passed")
     except Disagreement as error:
         journal.write(outcome="wrong", message=str(error))

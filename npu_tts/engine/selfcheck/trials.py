@@ -114,6 +114,3 @@ class TrialPolicy(FastPathPolicy):
         new = key not in self._tried
         self._tried.add(key)
         return new
-
-
-Examiner = TrialPolicy  # TEMPORARY

@@ -1,1 +1,0 @@
-from npu_tts.engine.spec import EngineSpec as EngineSpec  # TEMPORARY
