@@ -83,8 +83,9 @@ def clip(tmp_path_factory):
 def target():
     """The best device here, in its usual dtype: the stand-in under a dry run, else a card, else the CPU."""
     from npu_tts.engine.device import open_target
+    from npu_tts.options import Options
 
-    return open_target(None, None, fused=True)
+    return open_target(Options.of())
 
 
 @pytest.fixture(scope="session")

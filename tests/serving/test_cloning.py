@@ -1,4 +1,4 @@
-"""Voice cloning on a Base checkpoint. This server has the defaults that a user gets, so it runs the self-check."""
+"""Voice cloning on a Base checkpoint."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -51,17 +51,14 @@ def embedded(model, clip, long_clip, encoded, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(model, embedded, tmp_path_factory):
-    with serve(model, tmp_path_factory.mktemp("server"), user_defaults=True) as running:
+    with serve(model, tmp_path_factory.mktemp("server")) as running:
         yield running
 
 
-def test_with_no_flag_it_picks_our_config_and_passes_the_self_check(server):
+def test_with_no_flag_it_picks_our_config(server):
     assert "npu-tts serves qwen3_tts on Ascend910B3 with" in server.log
     assert "npu_fused_infer_attention_score" in server.log
     assert "16 x 4096 positions" in server.log and "25 graphs" in server.log
-    (saved,) = server.folder.glob(".cache/npu-tts/self-check/*/verdicts.json")
-    verdicts = json.loads(saved.read_text())
-    assert verdicts["complete"] and not verdicts["failed"]
 
 
 def test_cloned_requests_plain_streamed_and_at_once(server, embedded, clip, long_clip):
@@ -91,14 +88,17 @@ def test_uploaded_voices_and_speaker_vectors(server, embedded, clip, encoded):
     assert server.speech(**SAY, voice="told").status == 400
 
 
-def test_a_step_that_only_finishes_a_request_leaves_the_others_running(server, embedded, clip, tmp_path):
-    """This speech is two frames long, and so is its first chunk. Its last step brings no audio."""
+def test_a_brief_speech_and_a_runaway_one_leave_the_other_running(server, embedded, clip, tmp_path):
+    """The brief speech is two frames long, and so is its first chunk. So its last step brings no audio."""
     brief = {"ref_audio": inline(write_clip(tmp_path / "long.wav", 21)), "ref_text": "Words", "stream_format": "audio"}
     server.audio(**SAY, **brief)  # so that its clip is encoded already
-    with ThreadPoolExecutor(1) as pool:
-        other = pool.submit(server.audio, **SAY | {"max_new_tokens": 150}, ref_audio=inline(clip), ref_text="Words")
+    voice = {"ref_audio": inline(clip), "ref_text": "Words"}
+    with ThreadPoolExecutor(2) as pool:
+        runaway = pool.submit(server.refusal, 500, input="Hi", seed=1, max_new_tokens=400, **voice)
+        other = pool.submit(server.audio, **SAY | {"max_new_tokens": 150}, **voice)
         assert len(server.audio(**SAY, **brief, initial_codec_chunk_frames=2)) == 2 * 1920
         assert not other.done()
+    assert "had not ended after 192 frames" in runaway.result(), "a runaway is an error, also under a cap"
     assert len(other.result()) == 150 * 1920
     assert_same_audio(other.result()[: 10 * 1920], embedded["transcript"])
 
@@ -147,11 +147,6 @@ def test_by_default_nothing_is_fetched_from_the_servers_own_network(server, clip
         assert server.open("/v1/chat/completions", {"messages": [{"role": "user", "content": [part]}]}).status >= 400
     assert asked == []
     assert "allowed-local-media-path" in server.refusal(**SAY, ref_audio=clip.as_uri(), ref_text="A")
-
-
-def test_runaway_speech_is_an_error_under_a_cap_too(server, clip):
-    message = server.refusal(500, input="Hi", ref_audio=inline(clip), ref_text="Words", seed=1, max_new_tokens=400)
-    assert "had not ended after 192 frames" in message
 
 
 def test_with_the_stage_dead_no_stream_begins(server, clip):

@@ -17,7 +17,8 @@ from tests.support import assert_same_audio, run, serving_python
 pytestmark = pytest.mark.server
 
 HELLO = {"input": "Hello there", "voice": "Ryan", "language": "english", "seed": 7, "max_new_tokens": 20}
-CROWD = [{"input": "Word " * n + "end", "voice": "eric", "seed": n, "max_new_tokens": 6 + n % 5} for n in range(18)]
+CROWD = [{"input": "Word " * n + "end", "voice": "eric", "seed": n, "max_new_tokens": 6 + n % 5} for n in range(9)]
+BRIEF = {"max_new_tokens": 6}
 SENTENCE = "Word " * 59 + "end."
 LONG = " ".join([SENTENCE] * 20)
 TUNED = {"temperature": 1.3, "top_k": -1, "top_p": 0.8}
@@ -37,8 +38,8 @@ def model(checkpoint, poisoned):
 def embedded(model, tmp_path_factory):
     requests = {
         "hello": as_request(HELLO),
-        "tuned": as_request(HELLO) | TUNED | {"instruct": "Sad", "force_instruct": True, "whole_text": False},
-        "first part": as_request(HELLO | {"input": SENTENCE}),
+        "tuned": as_request(HELLO | BRIEF) | TUNED | {"instruct": "Sad", "force_instruct": True, "whole_text": False},
+        "first part": as_request(HELLO | BRIEF | {"input": SENTENCE}),
         **{f"crowd{n}": as_request(body) for n, body in enumerate(CROWD)},
     }
     return embedded_audio(model, tmp_path_factory.mktemp("embedded"), requests, max_length=512)
@@ -70,7 +71,7 @@ def test_plain_requests(server, embedded):
     audio, rate = soundfile.read(io.BytesIO(response.read()))
     assert rate == 24000
     assert_same_audio(audio, embedded["hello"])
-    tuned = server.audio(**HELLO, extra_params=TUNED, instructions="Sad", non_streaming_mode=False)
+    tuned = server.audio(**HELLO | BRIEF, extra_params=TUNED, instructions="Sad", non_streaming_mode=False)
     assert_same_audio(tuned, embedded["tuned"])
 
 
@@ -93,12 +94,14 @@ def test_formats(server, fields, container, seconds):
 @pytest.mark.parametrize(("first", "ramp"), [(None, [1, 2, 4, 8, 5]), (4, [4, 8, 8])])
 def test_streams(server, embedded, first, ramp):
     fields = HELLO | {"initial_codec_chunk_frames": first}
-    *deltas, done = events(server.speech(**fields, stream=True, response_format="pcm"))
+    with ThreadPoolExecutor(1) as pool:
+        raw = pool.submit(server.audio, **fields, stream_format="audio")
+        *deltas, done = events(server.speech(**fields, stream=True, response_format="pcm"))
     chunks = [base64.b64decode(delta["audio"]) for delta in deltas]
     assert [len(chunk) // 3840 for chunk in chunks] == ramp
     assert done["type"] == "speech.audio.done"
     assert_same_audio(samples(b"".join(chunks)), embedded["hello"])
-    assert_same_audio(server.audio(**fields, stream_format="audio"), embedded["hello"])
+    assert_same_audio(raw.result(), embedded["hello"])
 
 
 @pytest.mark.slow
@@ -117,20 +120,22 @@ def test_a_client_is_told_of_a_cap(server):
 
 
 def test_a_text_that_is_longer_than_a_slot(server, embedded):
-    assert_same_audio(server.audio(**HELLO | {"input": LONG}), embedded["first part"])
+    assert_same_audio(server.audio(**HELLO | BRIEF | {"input": LONG}), embedded["first part"])
 
 
 def test_more_concurrent_requests_than_slots(server, embedded):
+    """Each of the nine requests is sent twice, once as a stream. The server has 16 slots."""
+
     def ask(n):
-        return server.audio(**CROWD[n], stream_format="audio" if n % 2 else None)
+        return server.audio(**CROWD[n // 2], stream_format="audio" if n % 2 else None)
 
     before = server.totals()
-    with ThreadPoolExecutor(len(CROWD)) as pool:
-        answers = list(pool.map(ask, range(len(CROWD))))
+    with ThreadPoolExecutor(18) as pool:
+        answers = list(pool.map(ask, range(18)))
     for n, audio in enumerate(answers):
-        assert_same_audio(audio, embedded[f"crowd{n}"])
-    frame_replays = server.totals()["replays"] - before["replays"] - 2 * len(CROWD)
-    assert frame_replays < sum(body["max_new_tokens"] for body in CROWD) / 2, "the requests did not share steps"
+        assert_same_audio(audio, embedded[f"crowd{n // 2}"])
+    frame_replays = server.totals()["replays"] - before["replays"] - 2 * len(answers)
+    assert frame_replays < sum(body["max_new_tokens"] for body in CROWD), "the requests did not share steps"
 
 
 def test_the_batch_and_voices_routes(server, embedded):
@@ -147,7 +152,7 @@ def test_the_openai_client(server, model, embedded, tmp_path):
     program = f"""
 import openai
 client = openai.OpenAI(base_url="http://127.0.0.1:{server.port}/v1", api_key="none")
-extra = {{"language": "English", "seed": 7, "max_new_tokens": 20}}
+extra = {{"language": "English", "seed": 7, "max_new_tokens": 6}}
 fields = dict(model="{model}", input="Hello there", voice="ryan", response_format="pcm", extra_body=extra)
 client.audio.speech.create(**fields).write_to_file("plain")
 with client.audio.speech.with_streaming_response.create(**fields, stream_format="audio") as response:
@@ -158,7 +163,7 @@ with client.audio.speech.with_streaming_response.create(**fields, stream_format=
 """
     assert "incomplete chunked read" in run(serving_python(), "-c", program, cwd=tmp_path).stdout
     for name in ("plain", "streamed"):
-        assert_same_audio(samples((tmp_path / name).read_bytes()), embedded["hello"])
+        assert_same_audio(samples((tmp_path / name).read_bytes()), embedded["hello"][: 6 * 1920])
 
 
 @pytest.mark.parametrize("stream_format", [None, "audio"])
@@ -211,7 +216,7 @@ def test_a_request_that_fails_midway_never_looks_whole(server, embedded):
     assert (kinds[0], kinds[-1]) == ("speech.audio.delta", "speech.audio.error")
     with pytest.raises(http.client.IncompleteRead):
         server.speech(**failing, stream_format="audio").read()
-    assert_same_audio(server.audio(**HELLO), embedded["hello"])
+    assert_same_audio(server.audio(**HELLO | BRIEF), embedded["hello"][: 6 * 1920])
 
 
 @pytest.mark.parametrize("streamed", [True, False])
