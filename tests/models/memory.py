@@ -48,7 +48,8 @@ def main(folder, frames=8, **options):
     loaded, trace = peak(), [used() for _ in model.stream("Hello there", seed=1, max_frames=frames)]
     weights, kv = checkpoint_bytes(folder, model.engine)
     sizes = {"weights": weights, "kv": kv, "per_frame": sum(model.engine.facts()["weight_bytes"].values())}
-    print(json.dumps(sizes | {"loaded": loaded, "peak": peak(), "trace": trace}))
+    unfused = [choice.operator for choice in model.engine.target.choices if choice.implementation == "reference"]
+    print(json.dumps(sizes | {"unfused": unfused, "loaded": loaded, "peak": peak(), "trace": trace}))
 
 
 if __name__ == "__main__":

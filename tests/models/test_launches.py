@@ -1,75 +1,83 @@
 """Exact launch counts on the real torch-npu: 910B3, bf16, real depth, vocoder included."""
 
+import functools
 import json
 import sys
 
 import pytest
-import soundfile
 
-from tests.budget import FRAMES, KERNELS, WITHOUT_TRITON, assert_within_budget, exact, per_frame
-from tests.support import NPU_TTS, dry_run
+from tests.budget import KERNELS, WITHOUT_TRITON, assert_within_budget, exact
+from tests.support import ROOT, dry_run
 
 pytestmark = pytest.mark.dryrun
 
-QUICK = {("customvoice", 8), ("voxcpm2", 1)}  # the tests of the server count two more
-FIRST_AUDIO = """
-import json, sys, npu_tts
-from npu_tts.dryrun import counting
-model, counts = npu_tts.load(sys.argv[1], batch_size=1, max_length=256), []
-for clip in [None] if len(sys.argv) == 2 else [sys.argv[2]] * 2:
-    with counting() as added:
-        chunks = model.stream("Hello there", ref_audio=clip, ref_text=clip and "Words")
-        next(chunks)
-    chunks.close()
-    counts.append([added[key] for key in ("host_launches", "replays", "syncs", "device_kernels")])
-    assert not added["graphs"]
-print(json.dumps(counts))
-"""
+# Each group is one dry run, and each of its entries is one load: by the model, and whether it uses Triton.
+QUICK = {
+    ("customvoice", True): {"batches": [8], "clips": [False]},  # the tests of the server count a batch of 1
+    ("base", True): {"clips": [True, True]},
+    ("voxcpm2", True): {"batches": [1], "clips": [False, True, True]},
+    ("voxcpm-0.5b", False): {"batches": [1]},
+    ("spark-tts", True): {"batches": [1], "voice": "248", "max_length": 512},
+}
+SLOW = {
+    "with Triton": {(name, True): {"batches": [1, 8]} for name in KERNELS}
+    | {("customvoice", True): {"batches": [1]}, ("voxcpm2", True): {"batches": [8]}},
+    "without": {(name, False): {"batches": [1]} for name in KERNELS if (name, False) not in QUICK},
+}
+GROUPS = {"quick": QUICK, **SLOW}
 
 
-def frame_cost(checkpoint, tmp_path, name, batch, *options):
-    (tmp_path / "lines.txt").write_text("".join(f"This is line {number}.\n" for number in range(batch)))
-    reports, seconds = [], 0.16 if name in ("voxcpm-1.5", "voxcpm2") else 0.08
-    for frames in FRAMES:
-        out = tmp_path / str(frames)
-        source = ("Hello", "-o", out / "1.wav") if batch == 1 else ("--input-file", tmp_path / "lines.txt", "-o", out)
-        flags = "--seed", 1, "--max-frames", frames, "--max-length", 256, *options
-        done, report = dry_run(tmp_path, *NPU_TTS, "speak", checkpoint(name, "deep", frames=180), *source, *flags)
-        assert "(910B), bfloat16" in done.stderr
-        assert [soundfile.info(path).duration for path in out.iterdir()] == pytest.approx([frames * seconds] * batch)
+@pytest.fixture(scope="module")
+def counted(checkpoint, clip, tmp_path_factory):
+    @functools.cache
+    def run(group):
+        jobs = [
+            {"folder": str(checkpoint(name, "deep", 240 if name == "spark-tts" else 180)), "triton": triton, **job}
+            for (name, triton), job in GROUPS[group].items()
+        ]
+        command = sys.executable, "-m", "tests.models.launches", clip, json.dumps(jobs)
+        done, report = dry_run(tmp_path_factory.mktemp("launches"), *command, cwd=ROOT)
         assert {finding["kind"] for finding in report["findings"]} == {"blocking_call"}
-        reports.append(report)
-    return per_frame(*reports)
+        assert report["cpu_fallbacks"] == 0
+        return dict(zip(GROUPS[group], json.loads(done.stdout.splitlines()[-1]), strict=True))
+
+    return run
 
 
 @pytest.mark.parametrize(
-    ("name", "batch"),
-    [pytest.param(name, n, marks=[pytest.mark.slow] * ((name, n) not in QUICK)) for name in KERNELS for n in (1, 8)],
-)
-def test_a_frame_of_speak(checkpoint, tmp_path, name, batch):
-    cost = frame_cost(checkpoint, tmp_path, name, batch)
-    assert_within_budget(cost, name)
-    assert cost == exact(name, batch)
-
-
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name != "voxcpm-0.5b")) for name in KERNELS]
-)
-def test_a_frame_on_the_vendors_operators_alone(checkpoint, tmp_path, name):
-    cost = frame_cost(checkpoint, tmp_path, name, 1, "--no-triton")
-    assert cost == exact(name) | {"device_kernels": WITHOUT_TRITON[name]}
-
-
-@pytest.mark.parametrize(
-    ("name", "cloning", "expected"),
+    ("group", "name", "triton", "batch"),
     [
-        ("customvoice", False, [[12, 4, 1, 1485]]),
-        ("base", True, [[27, 9, 1, 2283], [12, 4, 1, 1485]]),
-        ("voxcpm2", False, [[12, 4, 1, 1942]]),
-        ("voxcpm2", True, [[26, 9, 1, 2495], [14, 5, 1, 2044]]),
+        pytest.param(group, name, triton, batch, marks=[pytest.mark.slow] * (group in SLOW))
+        for group, jobs in GROUPS.items()
+        for (name, triton), job in jobs.items()
+        for batch in job.get("batches", ())
+        if name in KERNELS
     ],
 )
-def test_launches_to_first_audio(checkpoint, clip, tmp_path, name, cloning, expected):
-    """A clip is given twice. It primes the vocoder only once."""
-    command = sys.executable, "-c", FIRST_AUDIO, checkpoint(name, "deep", frames=180), *[clip] * cloning
-    assert json.loads(dry_run(tmp_path, *command)[0].stdout.splitlines()[-1]) == expected
+def test_a_frame(counted, group, name, triton, batch):
+    counts = counted(group)[name, triton]
+    cost = counts["frame"][str(batch)]
+    assert counts["frame seconds"] == pytest.approx(0.16 if name in ("voxcpm-1.5", "voxcpm2") else 0.08)
+    if triton:
+        assert_within_budget(cost, name)
+    assert cost == exact(name, batch) | ({} if triton else {"device_kernels": WITHOUT_TRITON[name]})
+
+
+def test_a_frame_of_spark_tts(counted):
+    """101 steps come before its first audio, and chunks are rounded up. So the 100 frames take 103 steps."""
+    counts = counted("quick")["spark-tts", True]
+    assert counts["frame seconds"] == 0.02
+    assert counts["frame"]["1"] == {"host_launches": 2.66, "syncs": 0.12, "device_kernels": 329.31, "cpu_fallbacks": 0}
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("customvoice", [[12, 4, 1, 1485]]),
+        ("base", [[27, 9, 1, 2283], [12, 4, 1, 1485]]),
+        ("voxcpm2", [[12, 4, 1, 1942], [26, 9, 1, 2495], [14, 5, 1, 2044]]),
+    ],
+)
+def test_launches_to_first_audio(counted, name, expected):
+    """A clip is given twice. The vocoder decodes it as context only the first time."""
+    assert counted("quick")[name, True]["first audio"] == expected

@@ -28,7 +28,7 @@ from tests.support import assert_same_audio, run, shared_data
 SMALL = {"device": "cpu", "batch_size": 1, "max_length": 256}
 REQUEST = Request("Hi 你好", seed=1, max_frames=2)
 
-# From other projects' download manifests, less README.md and pictures. VoxCPM-0.5B's is from the makers' loader.
+# From other projects' download manifests, less README.md and pictures. VoxCPM-0.5B is from its loader.
 _VOX = "config.json audiovae.pth tokenizer.json tokenizer_config.json special_tokens_map.json"
 LISTINGS = {
     "base": "config.json generation_config.json merges.txt model.safetensors preprocessor_config.json vocab.json "

@@ -1,4 +1,4 @@
-"""Adapters that are merged at load, against the makers' code and PEFT with the adapter switched on."""
+"""Adapters that are merged at load, against the reference implementation and PEFT with the adapter switched on."""
 
 import json
 import shutil
@@ -42,7 +42,7 @@ def with_peft(model, folder, **settings):
 
 @pytest.fixture(scope="module")
 def vox_tuned(checkpoint, tmp_path_factory):
-    """The makers' model with an adapter on each group of layers, and that adapter as their trainer saves it."""
+    """The reference model with an adapter on each group of layers, and that adapter as their trainer saves it."""
     from voxcpm import VoxCPM
     from voxcpm.model import voxcpm2
 
@@ -58,7 +58,7 @@ def vox_tuned(checkpoint, tmp_path_factory):
     return theirs, folder
 
 
-def test_voxcpm_speaks_as_the_makers_do_with_their_adapter(checkpoint, on_cpu, vox_tuned, tmp_path):
+def test_voxcpm_speaks_as_the_reference_does_with_its_adapter(checkpoint, on_cpu, vox_tuned, tmp_path):
     theirs, adapter = vox_tuned
     model = npu_tts.load(checkpoint("voxcpm2"), lora=adapter, **SMALL)
     request, speech = clear_of_ties(model, npu_tts.Request("Hello there", seed=1, max_frames=4))

@@ -1,7 +1,6 @@
 """Peak memory against the weights plus the KV cache, as `tests/models/memory.py` measures it."""
 
 import json
-import shutil
 import sys
 
 import numpy as np
@@ -13,12 +12,10 @@ import npu_tts
 from npu_tts.layers.kv_cache import PagedCache
 from npu_tts.models import decoder
 from npu_tts.models.checkpoint import Weights
-from tests.budget import KERNELS
 from tests.models.memory import resident
-from tests.support import NPU_TTS, ROOT, assert_same_audio, dry_run, run
+from tests.support import ROOT, assert_same_audio, dry_run, run
 
 MEASURE = sys.executable, "-m", "tests.models.memory"
-ONE_SLOT = "batch_size=1", "max_length=256", "frames=2"  # the least KV cache, and so the least allowance
 
 
 def measured(done):
@@ -64,25 +61,6 @@ def test_the_host_takes_only_the_kv_cache_over_a_long_speech(checkpoint, name):
     memory = measured(run(*MEASURE, checkpoint(name, frames=0), *options, cwd=ROOT))
     assert len(memory["trace"]) > 2000 // 8
     assert max(memory["trace"]) - memory["trace"][10] < memory["kv"] + (8 << 20)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", KERNELS)
-def test_real_size(tmp_path, name):
-    folder = tmp_path / "model"
-    run(*NPU_TTS, "make-checkpoint", name if "vox" in name else f"qwen-{name}", folder, "--size", "real", "--frames", 0)
-    runs = {
-        "910B3": dry_run(tmp_path, *MEASURE, folder, cwd=ROOT)[0],
-        "910B3, one slot": dry_run(tmp_path, *MEASURE, folder, *ONE_SLOT, cwd=ROOT)[0],
-        "910B3, one slot, int8": dry_run(tmp_path, *MEASURE, folder, *ONE_SLOT, "int8=true", cwd=ROOT)[0],
-        "CPU, one slot": run(*MEASURE, folder, *ONE_SLOT, 'device="cpu"', 'dtype="bfloat16"', cwd=ROOT),
-    }
-    shutil.rmtree(folder)
-    for title, memory in zip(runs, map(measured, runs.values()), strict=True):
-        ratio = memory["peak"] / (memory["weights"] + memory["kv"])
-        mib = {key: memory[key] >> 20 for key in ("weights", "kv", "peak")}
-        print(f"{name}, {title}: {mib} MiB, {ratio:.3f}; {memory['per_frame'] / 1e9:.2f} GB read for a frame")
-        assert (0.8 if "int8" in title else 1) <= ratio <= 1.25
 
 
 def test_attention_reads_the_smallest_kv_bucket_that_holds_the_speech(on_cpu, monkeypatch):

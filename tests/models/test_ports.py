@@ -11,7 +11,7 @@ import pytest
 
 from npu_tts.config import ports
 from tests.serving.server import serve, supervised
-from tests.support import NPU_TTS, ROOT, dry_run, read_wav, run
+from tests.support import NPU_TTS, ROOT, dry_run, python_path, read_wav, run
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +27,7 @@ def outside(tmp_path_factory):
 
 
 def path_with(folder):
-    return {"PYTHONPATH": os.pathsep.join(filter(None, (str(folder), os.environ.get("PYTHONPATH"))))}
+    return {"PYTHONPATH": python_path(folder)}
 
 
 def assert_hums_a_fifth(audio):

@@ -69,16 +69,6 @@ def test_whisper_understands_it_as_well_as_piper_tts():
 def test_verify(tmp_path, chip, release):
     python = sys.executable if release == "2.13" else serving_python()
     sizes = "--batch-size", 2, "--frames", 4, "--speeches", 1, "--max-frames", 12
-    done, report = dry_run(
-        tmp_path,
-        python,
-        *NPU_TTS[1:],
-        "verify",
-        piper_voice(),
-        *sizes,
-        "-o",
-        tmp_path / "out",
-        chip=chip,
-        python=python,
-    )
+    command = python, *NPU_TTS[1:], "verify", piper_voice(), *sizes, "-o", tmp_path / "out"
+    done, report = dry_run(tmp_path, *command, chip=chip, python=python)
     assert "skipped" not in done.stdout and report["cpu_fallbacks"] == 0

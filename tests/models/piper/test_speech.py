@@ -4,27 +4,20 @@ import json
 
 import numpy as np
 import pytest
-from click.testing import CliRunner
 
 import npu_tts
 from npu_tts.bench.work import ENGLISH
-from npu_tts.cli import cli
 from npu_tts.models.piper.phonemes import MAX_IDS
 from npu_tts.verify.checks import Checks
 from npu_tts.verify.paths import Recorded, plain_beside
 from npu_tts.verify.work import Work
+from tests.models.commands import command
 from tests.support import assert_same_audio, differ, piper_voice, read_wav
 
 
 @pytest.fixture(scope="module")
 def model():
     return npu_tts.load(piper_voice(), device="cpu", batch_size=3)
-
-
-def command(*args):
-    done = CliRunner().invoke(cli, [str(arg) for arg in args], catch_exceptions=False)
-    assert done.exit_code == 0, done.output
-    return done.stdout
 
 
 def test_a_seed_gives_one_speech_alone_streamed_and_among_others(model):

@@ -14,7 +14,7 @@ from npu_tts.models import make_checkpoint
 from npu_tts.models.qwen3_tts import tensors
 from npu_tts.models.qwen3_tts.config import parse, read_config
 from npu_tts.models.qwen3_tts.releases import RELEASES, config_files
-from tests.support import NPU_TTS, assert_same_audio, dry_run, read_wav, run, shared_data
+from tests.support import NPU_TTS, assert_same_audio, run, shared_data
 
 CONFIGS = ("config.json", "speech_tokenizer/config.json", "generation_config.json")
 
@@ -45,7 +45,7 @@ def test_every_published_tensor_is_accounted_for():
         assert ours == {name: tuple(shape) for name, (_, shape) in published.items()}
 
 
-def test_the_makers_models_have_exactly_our_tensors(checkpoint):
+def test_the_reference_models_have_exactly_our_tensors(checkpoint):
     from qwen_tts import Qwen3TTSModel
 
     folder = checkpoint("base-1b7")
@@ -138,29 +138,3 @@ def test_a_hub_id_goes_to_the_hub(checkpoint, monkeypatch):
     monkeypatch.setenv("VLLM_USE_MODELSCOPE", "True")
     with pytest.raises(InputError, match="could not be downloaded from ModelScope"):
         files.locate("Qwen/x")
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["voicedesign", "base"])
-def test_real_size(tmp_path, clip, name):
-    """It equals the makers' audio on the CPU, and at these shapes it keeps every contract on both kinds of chip."""
-    from qwen_tts import Qwen3TTSModel
-
-    folder, out = tmp_path / "model", tmp_path / "out.wav"
-    run(*NPU_TTS, "make-checkpoint", f"qwen-{name}", folder, "--size", "real")
-    flags = ("--instruct", "Calm") if name == "voicedesign" else ("--ref-audio", clip, "--ref-text", "Words")
-    speak = *NPU_TTS, "speak", folder, "Hello", *flags, "--greedy", "--max-frames", 5, "--max-length", 256, "-o", out
-    for chip in ("910B3", "310P"):
-        done, report = dry_run(tmp_path, *speak, chip=chip)
-        assert report["cpu_fallbacks"] == 0
-        assert chip == "310P" or "reference" not in done.stderr.partition("Dry run for")[0]
-        assert read_wav(out).std() > 0.02
-    run(*speak, "--device", "cpu")
-    theirs = Qwen3TTSModel.from_pretrained(folder, dtype=torch.float32)
-    settings = {"do_sample": False, "subtalker_dosample": False, "max_new_tokens": 6}
-    if name == "voicedesign":
-        (audio,), _ = theirs.generate_voice_design("Hello", "Calm", **settings)
-    else:
-        (audio,), _ = theirs.generate_voice_clone("Hello", ref_audio=str(clip), ref_text="Words", **settings)
-    shutil.rmtree(folder)
-    assert_same_audio(read_wav(out), audio[len(audio) % 1920 :], 2e-3)

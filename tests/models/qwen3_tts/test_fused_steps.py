@@ -1,4 +1,6 @@
-"""The whole model on its fused forms against its references, in half precision, on teacher-forced steps."""
+"""The whole model on its fused operators against its references, in half precision, on teacher-forced steps."""
+
+import functools
 
 import numpy as np
 import pytest
@@ -26,25 +28,26 @@ def kernels(target, triton):
     )
 
 
-def forced_run(model, monkeypatch):
-    """Every row's logits at every pick, its audio, and the kernels that ran, with the codes dictated."""
-    logits, dictation = [], torch.Generator().manual_seed(0)
+@functools.cache
+def forced_run(folder, **options):
+    """Every row's logits at every pick, its audio, and the kernels that ran, with the codes forced."""
+    model = npu_tts.load(folder, batch_size=4, max_length=256, chunk_frames=FRAMES, graphs=False, **options)
+    logits, generator = [], torch.Generator().manual_seed(0)
 
-    def dictate(self, scores, *rest):
+    def force(self, scores, *rest):
         logits.append(scores[: len(TEXTS), :2048].float().cpu())
-        return torch.randint(2048, (len(scores),), generator=dictation).to(scores.device)
+        return torch.randint(2048, (len(scores),), generator=generator).to(scores.device)
 
-    with monkeypatch.context() as patch, counting() as ran:
-        patch.setattr(Sampler, "__call__", dictate)
+    with pytest.MonkeyPatch.context() as patch, counting() as ran:
+        patch.setattr(Sampler, "__call__", force)
         speeches = model.speak_many(TEXTS, max_frames=FRAMES, greedy=True)
     return torch.cat(logits), np.stack([speech.audio for speech in speeches]), set(ran)
 
 
 @pytest.mark.parametrize("triton", [True, False])
-def test_fused_forms_follow_the_references(checkpoint, target, monkeypatch, triton):
-    options = {"batch_size": 4, "max_length": 256, "graphs": False, "triton": triton}
-    models = [npu_tts.load(checkpoint("customvoice-1b7"), fused=fused, **options) for fused in (True, False)]
-    (logits, audio, ran), (plain_logits, plain_audio, plain_ran) = (forced_run(model, monkeypatch) for model in models)
+def test_fused_operators_follow_the_references(checkpoint, target, triton):
+    logits, audio, ran = forced_run(checkpoint("customvoice-1b7"), triton=triton)
+    plain_logits, plain_audio, plain_ran = forced_run(checkpoint("customvoice-1b7"), fused=False)
     assert kernels(target, triton) <= ran
     assert ("triton" in ran) == (triton and target.hardware != "310P")
     assert not kernels(target, triton) & plain_ran
@@ -54,18 +57,22 @@ def test_fused_forms_follow_the_references(checkpoint, target, monkeypatch, trit
     assert np.linalg.norm(audio - plain_audio) / np.linalg.norm(plain_audio) < 2 * STEP_ERROR[target.dtype]
 
 
-def test_fused_replay_equals_fused_eager(checkpoint):
+@pytest.fixture(scope="module")
+def graphed(checkpoint, target):
+    return npu_tts.load(checkpoint(), batch_size=4, max_length=4096 if target.hardware == "310P" else 512)
+
+
+def test_fused_replay_equals_fused_eager(checkpoint, graphed):
     """The stand-in's sums do not depend on the batch, so here even a half-precision free run repeats exactly."""
-    graphed = npu_tts.load(checkpoint(), batch_size=4, max_length=512)
     eager = npu_tts.load(checkpoint(), batch_size=1, max_length=512, graphs=False)
     texts = [*TEXTS[:2], "abcdefgh" * 30]  # the last crosses from one length bucket into the next
     for text, speech in zip(texts, graphed.speak_many(texts, seed=5, max_frames=10), strict=True):
         np.testing.assert_array_equal(speech.audio, np.concatenate(list(eager.stream(text, seed=5, max_frames=10))))
 
 
-def test_what_stays_plain_or_eager(checkpoint, target):
+def test_what_stays_plain_or_eager(graphed, target):
     """docs/qwen3-tts.md lists these."""
-    engine = npu_tts.load(checkpoint(), batch_size=4, max_length=4096 if target.hardware == "310P" else 256).engine
+    engine = graphed.engine
     plain = {(choice.operator, choice.site) for choice in engine.target.choices if choice.implementation == "reference"}
     eager = {grant.name for grant in engine.pool.grants if not grant.graphs}
     if target.hardware == "310P":

@@ -1,4 +1,4 @@
-"""Our output against qwen-tts 0.1.1, the makers' package, on the same random weights."""
+"""Our output against qwen-tts 0.1.1, the reference implementation, on the same random weights."""
 
 import functools
 
@@ -9,16 +9,18 @@ from qwen_tts import Qwen3TTSModel
 
 import npu_tts
 from npu_tts.layers.sampler import Sampler
-from tests.support import CLOCK, NPU_TTS, assert_same_audio, differ, read_wav, run, write_clip
+from tests.models.commands import command
+from tests.support import CLOCK, assert_same_audio, differ, read_wav, write_clip
 
 TEXT = "Hello there, the user said: 你好世界!"
 LONG_TEXT = "The quick brown fox jumps over the lazy dog. " * 7  # a prompt of two prefill chunks
 GREEDY = {"do_sample": False, "subtalker_dosample": False}
 TOLERANCE = 2e-3
+pytestmark = pytest.mark.heavy
 
 
 @pytest.fixture(scope="module")
-def makers(checkpoint):
+def reference(checkpoint):
     return functools.cache(
         lambda name, dtype=torch.float32: Qwen3TTSModel.from_pretrained(checkpoint(name), dtype=dtype)
     )
@@ -49,12 +51,12 @@ def their_audio(model, text, voice=None, whole_text=None, frames=None, **setting
     ],
     ids=["preset", "dialect", "instruction", "design", "speaker vector", "transcript", "transcript under the clip"],
 )
-def test_each_task_to_its_own_end(makers, on_cpu, clip, name, text, settings):
+def test_each_task_to_its_own_end(reference, on_cpu, clip, name, text, settings):
     settings = {key: clip if value is True else value for key, value in settings.items()}
     speech = on_cpu(name).speak(text, greedy=True, **settings)
     assert speech.finish == "stop"
     assert 72 < speech.frames < CLOCK + 5
-    assert_same_audio(speech.audio, their_audio(makers(name), text, **settings), TOLERANCE)
+    assert_same_audio(speech.audio, their_audio(reference(name), text, **settings), TOLERANCE)
 
 
 @pytest.mark.parametrize(
@@ -70,16 +72,16 @@ def test_each_task_to_its_own_end(makers, on_cpu, clip, name, text, settings):
         ("base", TEXT, {"whole_text": True}),
     ],
 )
-def test_prompt_layouts(makers, on_cpu, clip, name, text, settings):
+def test_prompt_layouts(reference, on_cpu, clip, name, text, settings):
     settings = settings | ({"ref_audio": clip} if name == "base" else {})
     speech = on_cpu(name).speak(text, greedy=True, max_frames=12, **settings)
-    assert_same_audio(speech.audio, their_audio(makers(name), text, frames=12, **settings), TOLERANCE)
+    assert_same_audio(speech.audio, their_audio(reference(name), text, frames=12, **settings), TOLERANCE)
 
 
 @pytest.mark.parametrize(("seconds", "rate", "channels"), [(1.5, 16000, 1), (2.01, 44100, 2), (12, 24000, 1)])
-def test_clips_are_encoded_alike(makers, on_cpu, tmp_path, seconds, rate, channels):
+def test_clips_are_encoded_alike(reference, on_cpu, tmp_path, seconds, rate, channels):
     path = write_clip(tmp_path / "clip.wav", seconds, rate, channels)
-    (theirs,) = makers("base").create_voice_clone_prompt(str(path), "Words")
+    (theirs,) = reference("base").create_voice_clone_prompt(str(path), "Words")
     request = npu_tts.Request("Hi", ref_audio=(read_wav(path), rate), ref_text="Words")
     ours = on_cpu("base").frontend.prepare(request)
     assert len({frame[0] for frame in ours.ref_codes}) > 5
@@ -87,21 +89,9 @@ def test_clips_are_encoded_alike(makers, on_cpu, tmp_path, seconds, rate, channe
     np.testing.assert_allclose(ours.speaker, theirs.ref_spk_embedding, atol=1e-4)
 
 
-def test_the_command_line(makers, checkpoint, tmp_path):
-    run(
-        *NPU_TTS,
-        "speak",
-        checkpoint(),
-        TEXT,
-        "--voice",
-        "sohee",
-        "--greedy",
-        "--device",
-        "cpu",
-        "-o",
-        tmp_path / "a.wav",
-    )
-    assert_same_audio(read_wav(tmp_path / "a.wav"), their_audio(makers("customvoice"), TEXT, "sohee"), TOLERANCE)
+def test_the_command_line(reference, checkpoint, tmp_path):
+    command("speak", checkpoint(), TEXT, "--voice", "sohee", "--greedy", "--device", "cpu", "-o", tmp_path / "a.wav")
+    assert_same_audio(read_wav(tmp_path / "a.wav"), their_audio(reference("customvoice"), TEXT, "sohee"), TOLERANCE)
 
 
 def test_the_weights_answer_to_every_input(on_cpu, clip, tmp_path):
@@ -129,9 +119,9 @@ def their_steps(model, frames):
 
 
 @pytest.mark.parametrize("name", ["customvoice", "customvoice-1b7"])
-def test_bfloat16_on_teacher_forced_steps(makers, on_cpu, monkeypatch, name):
+def test_bfloat16_on_teacher_forced_steps(reference, on_cpu, monkeypatch, name):
     """Both sides round differently, so the bound is a few units of bfloat16's 2^-8, as relative RMS error."""
-    theirs = makers(name, torch.bfloat16)
+    theirs = reference(name, torch.bfloat16)
     codes, wanted = their_steps(theirs, frames=4)
     model, forced, got = on_cpu(name, dtype="bfloat16"), iter(codes.flatten()), []
 

@@ -1,10 +1,10 @@
-"""What the makers' code makes of our random checkpoints. They publish no package, so reference.npz keeps it.
+"""What the reference implementation makes of our random checkpoints. It is not a package, so reference.npz keeps it.
 
 To record it again, install omegaconf and einx, and run this with a clone of SparkAudio/Spark-TTS:
 
     python -m tests.models.spark_tts.reference CLONE
 
-The file is from their commit 2f1ea90. Their code runs unchanged and greedily. Random weights have not learnt in which
+The file is from its commit 2f1ea90. That code runs unchanged and greedily. Random weights have not learnt in which
 order the kinds of token come, so `generate` is told.
 """
 
@@ -21,7 +21,7 @@ from tests.support import write_clip
 FILE = Path(__file__).with_name("reference.npz")
 FRAMES = 60
 TEXT, TRANSCRIPT = "Oli otya? 你好 <b>", "Hmm, so."
-CASES = {  # by name: the size, our settings, and the makers'
+CASES = {  # by name: the size, our settings, and the reference's
     "made up": ("tiny", {"voice": "male", "pitch": "high", "speed": "very_low"}, ("male", "high", "very_low")),
     "default": ("deep", {}, ("female", "moderate", "moderate")),
     "voice cloned": ("tiny", {"ref_audio": (1.3, 16000)}, ()),
@@ -45,15 +45,15 @@ def settings_of(case, folder):
     return settings
 
 
-def _keep_order(makers):
-    generate, names = makers.model.generate, makers.tokenizer.get_added_vocab()
+def _keep_order(reference):
+    generate, names = reference.model.generate, reference.tokenizer.get_added_vocab()
 
     @functools.cache
     def matching(pattern):
         return [number for name, number in names.items() if re.fullmatch(pattern, name[2:-2])]
 
     def ordered(input_ids, **settings):
-        order = _ORDER.get(makers.tokenizer.decode(input_ids[0, -1])[2:-2], [])
+        order = _ORDER.get(reference.tokenizer.decode(input_ids[0, -1])[2:-2], [])
 
         def allowed(_, so_far):
             step = len(so_far) - input_ids.shape[1]
@@ -61,32 +61,34 @@ def _keep_order(makers):
 
         return generate(input_ids=input_ids, prefix_allowed_tokens_fn=allowed, **settings)
 
-    makers.model.generate = ordered
+    reference.model.generate = ordered
 
 
-def _as_sunbird(makers, voice):
-    """The fine-tune's own prompt, on the makers' parts."""
+def _as_sunbird(reference, voice):
+    """The fine-tune's own prompt, on the reference's parts."""
     import torch
 
     prompt = f"<|task_tts|><|start_content|>{voice}: {TEXT}<|end_content|><|start_global_token|>"
-    made = makers.tokenizer.decode(
-        makers.model.generate(**makers.tokenizer([prompt], return_tensors="pt"), max_new_tokens=500)[0]
+    made = reference.tokenizer.decode(
+        reference.model.generate(**reference.tokenizer([prompt], return_tensors="pt"), max_new_tokens=500)[0]
     )
     codes = (re.findall(rf"bicodec_{kind}_(\d+)", made) for kind in ("global", "semantic"))
-    return makers.audio_tokenizer.detokenize(*(torch.tensor([[*map(int, each)]]) for each in codes))
+    return reference.audio_tokenizer.detokenize(*(torch.tensor([[*map(int, each)]]) for each in codes))
 
 
-def _record(makers, case, folder):
+def _record(reference, case, folder):
     settings, heard = settings_of(case, folder), []
-    detokenize = type(makers.audio_tokenizer).detokenize
-    makers.audio_tokenizer.detokenize = lambda *codes: heard.extend(codes) or detokenize(makers.audio_tokenizer, *codes)
+    detokenize = type(reference.audio_tokenizer).detokenize
+    reference.audio_tokenizer.detokenize = lambda *codes: (
+        heard.extend(codes) or detokenize(reference.audio_tokenizer, *codes)
+    )
     if case == "speaker id":
-        audio = _as_sunbird(makers, settings["voice"])
+        audio = _as_sunbird(reference, settings["voice"])
     else:
-        audio = makers.inference(TEXT, settings.get("ref_audio"), settings.get("ref_text"), *CASES[case][2], top_k=1)
+        audio = reference.inference(TEXT, settings.get("ref_audio"), settings.get("ref_text"), *CASES[case][2], top_k=1)
     arrays = {"voice": heard[0].numpy().ravel(), "codes": heard[1].numpy().ravel(), "audio": (audio * 32768).round()}
     if "ref_text" in settings:
-        arrays["clip"] = makers.audio_tokenizer.tokenize(settings["ref_audio"])[1].numpy().ravel()
+        arrays["clip"] = reference.audio_tokenizer.tokenize(settings["ref_audio"])[1].numpy().ravel()
     return {f"{case}/{name}": array.astype(np.int16) for name, array in arrays.items()}
 
 
@@ -103,9 +105,9 @@ def main(clone):
     for size in ("tiny", "deep", "real"):
         with tempfile.TemporaryDirectory() as name:
             make_checkpoint("spark-tts", Path(name), size, frames=FRAMES)
-            _keep_order(makers := SparkTTS(name, "cpu"))
+            _keep_order(reference := SparkTTS(name, "cpu"))
             for case in (case for case in CASES if CASES[case][0] == size):
-                arrays |= _record(makers, case, Path(name))
+                arrays |= _record(reference, case, Path(name))
     np.savez_compressed(FILE, **arrays)
 
 

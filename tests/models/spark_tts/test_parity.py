@@ -1,4 +1,4 @@
-"""Spark-TTS against the makers' code, on the CPU in fp32."""
+"""Spark-TTS against the reference implementation, on the CPU in fp32."""
 
 import numpy as np
 import pytest
@@ -22,7 +22,7 @@ def check(checkpoint, tmp_path, case):
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if case != "real size"])
-def test_codes_and_audio_are_the_makers(checkpoint, tmp_path, case):
+def test_codes_and_audio_equal_the_reference(checkpoint, tmp_path, case):
     check(checkpoint, tmp_path, case)
 
 

@@ -8,7 +8,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-import soundfile
 
 import npu_tts
 from npu_tts import EncodedClip, InputError, Request, SynthesisError
@@ -17,8 +16,7 @@ from npu_tts.engine.synthesizer import prepare
 from npu_tts.models import family_of
 from npu_tts.models.language import checkpoint as language
 from npu_tts.models.spark_tts import BASE, config, releases, tensors
-from tests.budget import FRAMES, per_frame
-from tests.support import CLOCK, NPU_TTS, assert_same_audio, differ, dry_run, run
+from tests.support import CLOCK, assert_same_audio, differ, dry_run, run
 
 TEXT = "Oli otya?"
 
@@ -81,7 +79,7 @@ def test_a_marker_in_the_text_stays_text(model):
 
 @pytest.fixture(scope="module")
 def roomy(checkpoint):
-    """A clock that has run out ends every later step too. So here, in its place, one code in 32 ends a speech."""
+    """Once the checkpoint's timer runs out, every later step ends too. So here one code in 32 ends a speech instead."""
     model = npu_tts.load(checkpoint("spark-tts", frames=0), device="cpu", batch_size=1, max_length=1024)
     speaker = model.engine._decoder._tokens
     speaker._codes.numpy()[:256] = speaker.choices.end
@@ -202,29 +200,25 @@ assert got.std() > 0.02 and np.array_equal(got, audio(graphs=False))
     assert {finding["kind"] for finding in report["findings"]} <= {"blocking_call"}
 
 
-@pytest.mark.dryrun
-def test_a_frame_of_speak(checkpoint, tmp_path):
-    """With the 101 steps before its first sound, 160 frames take 103 more steps than 60 do: chunks are rounded up."""
-    reports = []
-    for frames in FRAMES:
-        out = tmp_path / f"{frames}.wav"
-        flags = "--voice", 248, "--seed", 1, "--max-frames", frames, "--max-length", 512, "-o", out
-        reports.append(dry_run(tmp_path, *NPU_TTS, "speak", checkpoint("spark-tts", "deep", 240), "Hi", *flags)[1])
-        assert soundfile.info(out).frames == 320 * frames
-    assert per_frame(*reports) == {"host_launches": 2.66, "syncs": 0.12, "device_kernels": 329.31, "cpu_fallbacks": 0}
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("graphs", "stages", "start_up"),
-    [(True, [7, 2, 5], [9567, 17, 29574, 50]), (False, [269, 279, 363], [5027, 0, 15050, 0])],
+    ("graphs", "stages", "totals"),
+    [(True, [7, 2, 5], [679, 9567, 17, 29574, 50]), (False, [269, 279, 363], [83309, 5027, 0, 15050, 0])],
 )
-def test_the_tables_of_the_porting_page(checkpoint, tmp_path, graphs, stages, start_up):
-    folder, flags = checkpoint("spark-tts", "deep", 240), ["--eager"] * (not graphs)
-    flags += "--voice", 248, "--max-frames", 155, "--max-length", 512, "-o", tmp_path / "a.wav"
-    steps = {step["name"]: step for step in dry_run(tmp_path, *NPU_TTS, "speak", folder, TEXT, *flags)[1]["steps"]}
-    counted = [(steps[name]["calls"], steps[name]["max_launches"]) for name in ("prefill", "frame", "vocoder")]
-    assert counted == list(zip((1, 256, 32), stages, strict=True))
-    load = f"import npu_tts; npu_tts.load({str(folder)!r}, graphs={graphs}, batch_size=%d, max_length=%d)"
-    reports = [dry_run(tmp_path, sys.executable, "-c", load % size)[1] for size in ((1, 512), (8, 4096))]
-    assert [report[key] for report in reports for key in ("host_launches", "graphs")] == start_up
+def test_the_tables_of_the_porting_page(checkpoint, tmp_path, graphs, stages, totals):
+    program = f"""
+import npu_tts
+from npu_tts.dryrun import counting
+folder = {str(checkpoint("spark-tts", "deep", 240))!r}
+with counting() as small:
+    model = npu_tts.load(folder, graphs={graphs}, batch_size=1, max_length=512)
+with counting() as speech:
+    model.speak({TEXT!r}, voice="248", max_frames=155)
+with counting() as default:
+    npu_tts.load(folder, graphs={graphs})
+print([speech["host_launches"], *(load[key] for load in (small, default) for key in ("host_launches", "graphs"))])
+"""
+    done, report = dry_run(tmp_path, sys.executable, "-c", program)
+    steps = {step["name"]: (step["calls"], step["max_launches"]) for step in report["steps"]}
+    counted = [steps[name] for name in ("prefill", "frame", "vocoder")], json.loads(done.stdout.splitlines()[-1])
+    assert counted == (list(zip((1, 256, 32), stages, strict=True)), totals)

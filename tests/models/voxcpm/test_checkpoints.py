@@ -1,4 +1,4 @@
-"""Random checkpoints against the published configs and the makers' modules, and the loader against other files."""
+"""Random checkpoints against the published configs and the reference modules, and the loader against other files."""
 
 import os
 import shutil
@@ -13,8 +13,8 @@ from npu_tts import InputError
 from npu_tts.models.voxcpm import tensors
 from npu_tts.models.voxcpm.config import parse, read_config
 from npu_tts.models.voxcpm.releases import RELEASES, config_file
-from tests.models.voxcpm.test_parity import makers, their_audio
-from tests.support import NPU_TTS, assert_same_audio, dry_run, read_wav, run, shared_data
+from tests.models.voxcpm.test_parity import reference
+from tests.support import assert_same_audio, shared_data
 
 STACKS = ("base", "residual", "encoder", "dit")
 
@@ -29,11 +29,11 @@ def test_real_size_configs_are_the_published_ones_but_for_the_rope_factors(name)
 
 
 @pytest.mark.parametrize("name", RELEASES.values())
-def test_the_makers_model_has_exactly_our_tensors(checkpoint, name):
+def test_the_reference_model_has_exactly_our_tensors(checkpoint, name):
     """Their loader passes over missing tensors, so loading alone would prove nothing."""
     config = read_config(checkpoint(name))
     vae = {f"audio_vae.{key}": shape for key, shape in tensors.vae_tensors(config.vae).items()}
-    theirs = makers(checkpoint(name)).tts_model.state_dict()
+    theirs = reference(checkpoint(name)).tts_model.state_dict()
     assert tensors.model_tensors(config) | vae == {key: tuple(tensor.shape) for key, tensor in theirs.items()}
 
 
@@ -78,20 +78,3 @@ def test_a_damaged_folder_is_refused_with_the_cause(checkpoint, tmp_path, name, 
     with pytest.raises(InputError, match=message):
         speak(folder)
     assert not (folder / "ran").exists()
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", RELEASES.values())
-def test_real_size(tmp_path, name):
-    """It equals the makers' audio on the CPU, and at these shapes it keeps every contract."""
-    folder, out = tmp_path / "model", tmp_path / "out.wav"
-    run(*NPU_TTS, "make-checkpoint", name, folder, "--size", "real")
-    command = *NPU_TTS, "speak", folder, "Hello", "--seed", 1, "--max-frames", 3, "--max-length", 256, "-o", out
-    done, report = dry_run(tmp_path, *command)
-    assert report["cpu_fallbacks"] == 0
-    assert "reference" not in done.stderr.partition("Dry run for")[0]
-    run(*command, "--device", "cpu")
-    theirs = their_audio(folder, "Hello", 1, max_len=3)
-    makers.cache_clear()
-    shutil.rmtree(folder)
-    assert_same_audio(read_wav(out), theirs, 2e-3)

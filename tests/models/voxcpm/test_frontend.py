@@ -60,7 +60,7 @@ def test_a_marker_that_the_tokenizer_does_not_call_special_stays_text_too(checkp
 
 
 @pytest.mark.parametrize("text", ["你好世界", "the 你好，世界。", " 世界 the你好 é㐀𠀀", "(Sadly)Hello"])
-def test_tokens_are_those_of_the_makers_package(checkpoint, on_cpu, text):
+def test_tokens_are_those_of_the_reference(checkpoint, on_cpu, text):
     """It passes over the code that VoxCPM2's tokenizer_config.json names, and splits Chinese words by itself."""
     from transformers import LlamaTokenizerFast
     from voxcpm.model.utils import mask_multichar_chinese_tokens

@@ -1,4 +1,6 @@
-"""The whole model on its fused forms against its references, in half precision, on teacher-forced steps."""
+"""The whole model on its fused operators against its references, in half precision, on teacher-forced steps."""
+
+import functools
 
 import numpy as np
 import pytest
@@ -13,25 +15,27 @@ from tests.models.qwen3_tts.test_fused_steps import STEP_ERROR, TEXTS, kernels
 pytestmark = [pytest.mark.device, pytest.mark.skipif(not in_dry_run(), reason="needs the dry run's kernel counts")]
 
 
-def forced_run(model, monkeypatch):
+@functools.cache
+def forced_run(folder, **options):
     """What each step works out before its two choices, the patch and the quantised state, and the kernels that ran.
 
-    Both choices are dictated, so that a last bit that tips one does not carry into the next step.
+    Both choices are forced, so that a last bit that tips one does not carry into the next step.
     """
-    seen, dictation, solve = [], torch.Generator().manual_seed(0), Flow.__call__
+    model = npu_tts.load(folder, batch_size=4, max_length=256, chunk_frames=4, graphs=False, **options)
+    seen, generator, solve = [], torch.Generator().manual_seed(0), Flow.__call__
 
-    def dictated(tensor, values):
+    def forced(tensor, values):
         seen.append(tensor[: len(TEXTS)].flatten(1).float().cpu())
         return values.to(tensor.dtype).to(tensor.device)
 
     def patch_for(*args):
         solved = solve(*args)
-        return dictated(solved, torch.randn(solved.shape, generator=dictation))
+        return forced(solved, torch.randn(solved.shape, generator=generator))
 
     def levels_for(x, steps):
-        return dictated(x, torch.randint(-steps, steps + 1, x.shape, generator=dictation))
+        return forced(x, torch.randint(-steps, steps + 1, x.shape, generator=generator))
 
-    with monkeypatch.context() as patch, counting() as ran:
+    with pytest.MonkeyPatch.context() as patch, counting() as ran:
         patch.setattr(Flow, "__call__", patch_for)
         patch.setattr("npu_tts.models.voxcpm.model.quantise", levels_for)
         model.speak_many(TEXTS, max_frames=4, seed=1)
@@ -39,11 +43,9 @@ def forced_run(model, monkeypatch):
 
 
 @pytest.mark.parametrize(("name", "triton"), [("voxcpm-1.5", True), ("voxcpm2", True), ("voxcpm2", False)])
-def test_fused_forms_follow_the_references(checkpoint, target, monkeypatch, name, triton):
-    options = {"batch_size": 4, "max_length": 256, "graphs": False, "triton": triton}
-    folder = checkpoint(name, frames=0)  # where its clock strikes, a checkpoint amplifies rounding on purpose
-    models = [npu_tts.load(folder, fused=fused, **options) for fused in (True, False)]
-    (rows, ran), (plain, plain_ran) = (forced_run(model, monkeypatch) for model in models)
+def test_fused_operators_follow_the_references(checkpoint, target, name, triton):
+    folder = checkpoint(name, frames=0)  # a checkpoint's timer amplifies rounding when it runs out
+    (rows, ran), (plain, plain_ran) = forced_run(folder, triton=triton), forced_run(folder, fused=False)
     assert kernels(target, triton) <= ran
     assert kernels(target, triton) & plain_ran <= {"aclnnAddcmul"}, "version 2's VAE has one of its own"
     errors = [(row - want).norm() / want.norm() for row, want in zip(rows, plain, strict=True)]
@@ -52,7 +54,7 @@ def test_fused_forms_follow_the_references(checkpoint, target, monkeypatch, name
 
 
 def test_fused_replay_equals_fused_eager(checkpoint):
-    graphed = npu_tts.load(checkpoint("voxcpm2"), batch_size=4, max_length=256)
-    eager = npu_tts.load(checkpoint("voxcpm2"), batch_size=1, max_length=256, graphs=False)
+    graphed = npu_tts.load(checkpoint("voxcpm2"), batch_size=4, max_length=256, chunk_frames=4)
+    eager = npu_tts.load(checkpoint("voxcpm2"), batch_size=1, max_length=256, chunk_frames=4, graphs=False)
     for text, speech in zip(TEXTS, graphed.speak_many(TEXTS, seed=5, max_frames=6), strict=True):
         np.testing.assert_array_equal(speech.latents, eager.speak(text, seed=5, max_frames=6).latents)

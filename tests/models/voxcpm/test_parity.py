@@ -1,4 +1,4 @@
-"""Our output against voxcpm 2.0.3, the makers' package, on the same random weights."""
+"""Our output against voxcpm 2.0.3, the reference implementation, on the same random weights."""
 
 import functools
 import json
@@ -15,15 +15,17 @@ from voxcpm.model import voxcpm, voxcpm2
 import npu_tts
 from npu_tts import SynthesisError
 from npu_tts.models.voxcpm.flow import Flow
-from tests.support import NPU_TTS, VOX_CLOCK, assert_same_audio, clear_of_ties, differ, read_wav, run, write_clip
+from tests.models.commands import command
+from tests.support import VOX_CLOCK, assert_same_audio, clear_of_ties, differ, read_wav, write_clip
 
 TEXT = "Hello  the\nworld, 你好世界 é!"
 RELEASES = ["voxcpm-0.5b", "voxcpm-1.5", "voxcpm2"]
 TOLERANCE = 2e-3
+pytestmark = pytest.mark.heavy
 
 
 @functools.cache
-def makers(folder, dtype="float32"):
+def reference(folder, dtype="float32"):
     with pytest.MonkeyPatch.context() as patch:
         for module in (voxcpm, voxcpm2):
             patch.setattr(module, "pick_runtime_dtype", lambda device, configured: dtype)
@@ -44,7 +46,7 @@ def their_audio(folder, text, seed, ref_audio=None, ref_text=None, instruct=None
         settings |= {"prompt_wav_path": str(ref_audio), "prompt_text": ref_text}
     if ref_audio and (with_reference or not ref_text):
         settings["reference_wav_path"] = str(ref_audio)
-    model = makers(folder)
+    model = reference(folder)
     torch.manual_seed(seed)
     return model.generate(f"({instruct}){text}" if instruct else text, **settings)
 
@@ -61,11 +63,11 @@ def with_mup(checkpoint, tmp_path_factory):
     def copy(name):
         folder = shutil.copytree(checkpoint(name, frames=0), tmp_path_factory.mktemp("mup") / "model")
         config = json.loads((folder / "config.json").read_text())
-        del config["lm_config"]["use_mup"]  # the makers' default is on
+        del config["lm_config"]["use_mup"]  # the reference's default is on
         rope = config["lm_config"]["rope_scaling"]
         rope |= {"original_max_position_embeddings": 4096, "long_factor": [2 * f for f in rope["long_factor"]]}
         (folder / "config.json").write_text(json.dumps(config))
-        return folder
+        return folder, npu_tts.load(folder, device="cpu", batch_size=1, max_length=256)
 
     return copy
 
@@ -91,15 +93,15 @@ def test_each_release_and_mode_to_its_own_end(checkpoint, on_cpu, clip, name, se
     assert speech.finish == "stop"
     assert 8 < speech.frames < VOX_CLOCK + 4
     assert_same_audio(speech.audio, their_audio(checkpoint(name), TEXT, speech.seed, **settings), TOLERANCE)
-    assert speech.sample_rate == makers(checkpoint(name)).tts_model.sample_rate
+    assert speech.sample_rate == reference(checkpoint(name)).tts_model.sample_rate
 
 
 @pytest.mark.parametrize(("name", "settings"), MODES, ids=mode_id)
 def test_with_mup(with_mup, clip, name, settings):
     settings = settings | ({"ref_audio": clip} if "ref_audio" in settings else {})
-    model = npu_tts.load(with_mup(name), device="cpu", batch_size=1, max_length=256)
+    folder, model = with_mup(name)
     speech = ours(model, TEXT, 6, max_frames=6, **settings)
-    theirs = their_audio(with_mup(name), TEXT, speech.seed, max_len=6, retry_badcase=False, **settings)
+    theirs = their_audio(folder, TEXT, speech.seed, max_len=6, retry_badcase=False, **settings)
     assert_same_audio(speech.audio, theirs, TOLERANCE)
 
 
@@ -116,7 +118,7 @@ def test_flow_steps_and_guidance(checkpoint, steps, guidance):
 @pytest.mark.parametrize(("seconds", "rate", "channels"), [(0.9, 16000, 1), (0.51, 44100, 2), (0.7, 48000, 1)])
 def test_clips_are_encoded_alike(checkpoint, on_cpu, tmp_path, name, seconds, rate, channels):
     path = write_clip(tmp_path / "clip.wav", seconds, rate, channels)
-    theirs = makers(checkpoint(name)).tts_model.build_prompt_cache("Words", str(path))["audio_feat"]
+    theirs = reference(checkpoint(name)).tts_model.build_prompt_cache("Words", str(path))["audio_feat"]
     assert theirs.std(0).mean() > 0.05, "the latents must answer to the clip"
     np.testing.assert_allclose(on_cpu(name).encode_clip(path).arrays["continuation"], theirs, atol=2e-4)
 
@@ -129,8 +131,8 @@ def test_a_clip_across_prefill_chunks(checkpoint, on_cpu, tmp_path):
     assert_same_audio(speech.audio, their_audio(folder, TEXT, 2, max_len=4, **settings), TOLERANCE)
 
 
-def test_a_suspect_speech_is_made_again_as_the_makers_do(checkpoint, on_cpu):
-    """With four tokens, 24 patches are suspect. This clock always takes that long, so the third attempt is kept."""
+def test_a_suspect_speech_is_made_again_as_in_the_reference(checkpoint, on_cpu):
+    """With four tokens, 24 patches are suspect. This model always takes that many, so the third attempt is kept."""
     model, folder = on_cpu("voxcpm-0.5b"), checkpoint("voxcpm-0.5b")
     retried = ours(model, "Hey", 3)
     seed, once = retried.seed, model.speak("Hey", seed=retried.seed, attempts=1)
@@ -143,8 +145,8 @@ def test_a_suspect_speech_is_made_again_as_the_makers_do(checkpoint, on_cpu):
         model.speak("H", seed=3)
 
 
-def test_an_early_stop_is_ignored_as_the_makers_do(checkpoint, clip):
-    """The clock has run out before the clip has."""
+def test_an_early_stop_is_ignored_as_in_the_reference(checkpoint, clip):
+    """The checkpoint's timer runs out within the clip."""
     folder, settings = checkpoint("voxcpm2", frames=6), {"ref_audio": clip, "ref_text": "Words"}
     speech = npu_tts.load(folder, device="cpu", batch_size=1).speak("Hello", seed=1, **settings)
     assert (speech.frames, speech.finish) == (4, "stop")
@@ -153,7 +155,7 @@ def test_an_early_stop_is_ignored_as_the_makers_do(checkpoint, clip):
 
 def test_the_command_line(checkpoint, clip, tmp_path):
     folder, flags = checkpoint("voxcpm-1.5"), ("--ref-audio", clip, "--ref-text", "Words", "--flow-steps", 4)
-    run(*NPU_TTS, "speak", folder, TEXT, "--seed", 9, "--guidance", 1.5, *flags, "-o", tmp_path / "a.wav")
+    command("speak", folder, TEXT, "--seed", 9, "--guidance", 1.5, *flags, "-o", tmp_path / "a.wav")
     theirs = their_audio(folder, TEXT, 9, clip, "Words", inference_timesteps=4, cfg_value=1.5)
     assert_same_audio(read_wav(tmp_path / "a.wav"), theirs, TOLERANCE)
 
@@ -171,8 +173,8 @@ def test_the_weights_answer_to_every_input(on_cpu, clip, tmp_path, name):
 
 @pytest.mark.parametrize("name", RELEASES)
 def test_bfloat16_on_teacher_forced_steps(checkpoint, on_cpu, monkeypatch, name):
-    """Each solve gets the makers' noise, and their patch is fed back. The bound is relative RMS error."""
-    theirs, noises, wanted, got = makers(checkpoint(name), "bfloat16"), [], [], []
+    """Each solve gets the reference's noise, and their patch is fed back. The bound is relative RMS error."""
+    theirs, noises, wanted, got = reference(checkpoint(name), "bfloat16"), [], [], []
     solve, our_solve = theirs.tts_model.feat_decoder.solve_euler, Flow.__call__
 
     def record(x, **others):
