@@ -8,10 +8,7 @@ import sys
 
 import npu_tts
 from npu_tts.dryrun import counting
-from tests.budget import per_frame
-
-# As the manual's 60 and 160, these are 100 frames apart and end in chunks of 4 and 8. They take half the time.
-FRAMES = (4, 104)
+from tests.budget import KEYS, per_frame
 
 
 def first_audio(model, **settings):
@@ -23,14 +20,24 @@ def first_audio(model, **settings):
     return [added[key] for key in ("host_launches", "replays", "syncs", "device_kernels")]
 
 
-def frame_cost(model, batch, **settings):
-    texts, counts = [f"This is line {number}." for number in range(batch)], []
-    for frames in FRAMES:
+def frame_cost(model, batch, voice):
+    """The manual's figure: the count for 160 frames minus that for 60, over 100.
+
+    That is 12 more chunks of 8 frames, and a last chunk of 8 in place of 4. Three short requests give those parts.
+    Spark-TTS, the only model given a voice here, takes 101 steps to start, so it runs two that are 100 frames apart.
+    """
+
+    def speak(frames):
+        texts = [f"This is line {number}." for number in range(batch)]
         with counting() as added:
-            speeches = model.speak_many(texts, seed=1, max_frames=frames, **settings)
+            speeches = model.speak_many(texts, voice=voice, seed=1, max_frames=frames)
         assert [len(speech.audio) for speech in speeches] == [frames * model.engine.frame_samples] * batch
-        counts.append(added)
-    return per_frame(*counts)
+        return added
+
+    if voice:
+        return per_frame(speak(4), speak(104))
+    four, eight, twelve = map(speak, (4, 8, 12))
+    return {key: (12 * (twelve[key] - four[key]) + eight[key] - four[key]) / 100 for key in KEYS}
 
 
 def count(clip, folder, batches=(), clips=(), voice=None, max_length=256, triton=True):
@@ -39,7 +46,7 @@ def count(clip, folder, batches=(), clips=(), voice=None, max_length=256, triton
     assert "(910B), bfloat16" in model.engine.describe()
     return {
         "first audio": [first_audio(model, **{"ref_audio": clip, "ref_text": "Words"} if one else {}) for one in clips],
-        "frame": {batch: frame_cost(model, batch, voice=voice) for batch in batches},
+        "frame": {batch: frame_cost(model, batch, voice) for batch in batches},
         "frame seconds": model.engine.frame_samples / model.sample_rate,
     }
 

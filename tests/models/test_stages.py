@@ -11,6 +11,7 @@ from npu_tts.engine import Engine, Synthesizer
 from npu_tts.errors import SynthesisError
 from npu_tts.layers.streaming import History, StreamState
 from npu_tts.models import Decoder, Family, Frontend, Prompt
+from npu_tts.options import Options
 from npu_tts.platform.host import in_dry_run
 
 pytestmark = pytest.mark.device
@@ -107,9 +108,8 @@ def expected(text):
 @pytest.fixture(scope="module")
 def model(target):
     family = Family(name="four", title="Four", frontend=Digits, decoder=FourStages, prompt=DigitsPrompt)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("npu_tts.engine.engine.family_of", lambda folder: family)
-        engine = Engine(None, replace(target, dtype=torch.float32, choices=[]), slots=4, max_length=256, chunk_frames=4)
+    options = Options(batch_size=4, max_length=256, chunk_frames=4)
+    engine = Engine(family, None, replace(target, dtype=torch.float32, choices=[]), options)
     return Synthesizer(Digits(), engine)
 
 
