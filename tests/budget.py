@@ -1,4 +1,4 @@
-"""What a frame may cost, and does: the difference between runs of 160 and 60 frames, over 100."""
+"""The budget and the exact cost of a frame: the difference between runs of 160 and 60 frames, divided by 100."""
 
 FRAMES = (60, 160)
 KEYS = ("host_launches", "syncs", "device_kernels", "cpu_fallbacks")
@@ -21,6 +21,11 @@ WITHOUT_TRITON = {
 
 def per_frame(short, long):
     return {key: (long[key] - short[key]) / 100 for key in KEYS}
+
+
+def per_frame_from_chunks(four, eight, twelve):
+    """The same from runs of 4, 8 and 12 frames. 160 frames are 12 more chunks than 60, and end with 8 frames, not 4."""
+    return {key: (12 * (twelve[key] - four[key]) + eight[key] - four[key]) / 100 for key in KEYS}
 
 
 def exact(name, batch=1):

@@ -20,7 +20,7 @@ import numpy as np
 import psutil
 
 from npu_tts.platform.releases import MAIN
-from tests.budget import FRAMES, KEYS, per_frame
+from tests.budget import FRAMES, KEYS, per_frame, per_frame_from_chunks
 from tests.support import (
     ROOT,
     SERVING_ENV,
@@ -220,13 +220,24 @@ def _without_polling(report):
     return report | {"syncs": report["syncs"] - max(polls, default=0)}
 
 
-def frame_cost(server, frame=1920, **body):
+def _costs(server, lengths, frame, body):
+    """What one request of each length adds to the dry run's totals."""
     totals = [server.totals()]
-    for frames in FRAMES:
+    for frames in lengths:
         assert frames - 1 <= len(server.audio(max_new_tokens=frames, **body)) / frame <= frames  # stock gives one fewer
         totals.append(server.totals())
     totals = map(_without_polling, totals)
-    return per_frame(*({key: after[key] - before[key] for key in KEYS} for before, after in pairwise(totals)))
+    return [{key: after[key] - before[key] for key in KEYS} for before, after in pairwise(totals)]
+
+
+def frame_cost(server, frame=1920, **body):
+    """From requests of 60 and 160 frames, as the manual describes."""
+    return per_frame(*_costs(server, FRAMES, frame, body))
+
+
+def quick_frame_cost(server, frame=1920, **body):
+    """The same figure from three short requests. It needs our pipeline and no stream, so that chunks have 8 frames."""
+    return per_frame_from_chunks(*_costs(server, (4, 8, 12), frame, body))
 
 
 def supervised(model, **variables):

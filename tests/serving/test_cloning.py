@@ -50,7 +50,7 @@ def embedded(model, clip, long_clip, encoded, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def server(model, embedded, tmp_path_factory):
+def server(model, tmp_path_factory):
     with serve(model, tmp_path_factory.mktemp("server")) as running:
         yield running
 

@@ -11,7 +11,7 @@ import pytest
 import soundfile
 
 from tests.budget import assert_within_budget, exact
-from tests.serving.server import embedded_audio, events, frame_cost, samples, serve
+from tests.serving.server import embedded_audio, events, frame_cost, quick_frame_cost, samples, serve
 from tests.support import assert_same_audio, run, serving_python
 
 pytestmark = pytest.mark.server
@@ -46,7 +46,7 @@ def embedded(model, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def server(model, embedded, tmp_path_factory):
+def server(model, tmp_path_factory):
     with serve(model, tmp_path_factory.mktemp("server"), "--max-model-len 512") as running:
         graphs = running.totals()["graphs"]
         yield running
@@ -55,13 +55,14 @@ def server(model, embedded, tmp_path_factory):
 
 
 def test_a_served_frame_meets_the_budget(server):
-    cost = frame_cost(server, input="Hello", seed=1)
+    cost = quick_frame_cost(server, input="Hello", seed=1)
     assert_within_budget(cost, "customvoice")
     assert cost == exact("customvoice")
 
 
 @pytest.mark.slow
-def test_a_streamed_frame_meets_the_budget(server):
+def test_long_requests_meet_the_budget_plain_and_streamed(server):
+    assert frame_cost(server, input="Hello", seed=1) == exact("customvoice")
     assert_within_budget(frame_cost(server, input="Hello", seed=1, stream_format="audio"), "customvoice")
 
 

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 from tests.budget import assert_within_budget, exact
-from tests.serving.server import embedded_audio, events, frame_cost, inline, samples, serve
+from tests.serving.server import embedded_audio, events, inline, quick_frame_cost, samples, serve
 from tests.support import ROOT, assert_same_audio
 
 pytestmark = pytest.mark.server
@@ -56,7 +56,7 @@ def server(model, embedded, tmp_path_factory):
 
 
 def test_a_served_patch_meets_the_budget(server, name):
-    cost = frame_cost(server, FRAME[name], input=LONG, seed=1)
+    cost = quick_frame_cost(server, FRAME[name], input=LONG, seed=1)
     assert_within_budget(cost, name)
     assert cost == exact(name)
 
