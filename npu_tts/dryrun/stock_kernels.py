@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_tts.dryrun import runtime, shadow, vendor
+from npu_tts.dryrun import dispatch, runtime, vendor
 from npu_tts.dryrun.vendor.elementwise import normalise, rotate
 from npu_tts.platform.imports import after_import
 
@@ -25,7 +25,7 @@ class _Triton:
         self._formula = formula
 
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
-        return functools.partial(shadow.launch, self._formula, grid=grid)
+        return functools.partial(dispatch.launch, self._formula, grid=grid)
 
 
 def _operator(namespace: str, schema: str, allocate: Callable[..., Any], formula: Callable[[Any], Any]) -> Any:
