@@ -1,10 +1,9 @@
-"""npu-tts beside its peers: `python -m benchmarks`, in the repository's root. docs/benchmarks.md has the method."""
+"""Compares npu-tts with other programs: `python -m benchmarks`, in the repository's root. See docs/benchmarks.md."""
 
 import importlib.machinery
 import logging
 import os
 import signal
-import subprocess
 import sys
 import tempfile
 import time
@@ -19,12 +18,12 @@ import click
 from benchmarks import piper_cpu, tables
 from benchmarks.comparison import Comparison
 from benchmarks.contenders import SERVED
-from benchmarks.plan import MODELS, PARTS, TITLES, Part
-from benchmarks.process import ROOT, ContenderProcess, Setting
+from benchmarks.parts import MODELS, PARTS, TITLES, Part
+from benchmarks.process import ROOT, ContenderProcess, Environment
 from npu_tts.bench.result import check_writable, write
 from npu_tts.bench.traces import Json
 from npu_tts.errors import InputError, NpuTtsError
-from npu_tts.platform import outputs
+from npu_tts.platform import child, outputs
 from npu_tts.platform.host import has_card, hide_unusable_torch_npu
 from npu_tts.tracing import facts
 
@@ -32,10 +31,10 @@ logger = logging.getLogger("benchmarks")
 
 FORMAT_VERSION = 1
 PIPER = "piper"  # it has no token loop, so it has a method of its own
-GPU_MINUTES, OTHER_MINUTES = 9.5, 30.0  # the first leaves time to shut down within ten
+GPU_MINUTES, OTHER_MINUTES = 9.5, 30.0  # 9.5 leaves time to shut down within ten minutes
 
 _FOLDER = click.Path(file_okay=False, path_type=Path)
-Field = dict[str, list[str]]  # by model, its contenders
+Contenders = dict[str, list[str]]  # by model, its contenders
 
 
 def _has_gpu() -> bool:
@@ -45,49 +44,47 @@ def _has_gpu() -> bool:
     return torch.cuda.is_available()
 
 
-def _check(part: Part, field: Field, setting: Setting) -> None:
-    """Refuse now what would otherwise fail after minutes."""
+def _check(part: Part, selection: Contenders, env: Environment) -> None:
+    """Checks now what would otherwise fail after minutes."""
     if part.device == "cuda" and not _has_gpu():
         raise InputError("The GPU part needs a CUDA GPU and a CUDA build of torch, and this process sees none.")
     if part.device == "npu" and has_card():
         raise InputError("The host part is a dry run, which a host with a card refuses. Use --part cpu.")
-    for model, name in ((model, name) for model, names in field.items() for name in names):
+    for model, name in ((model, name) for model, names in selection.items() for name in names):
         package = "faster_qwen3_tts" if name == "faster" else "qwen_tts" if model == "qwen" else "voxcpm"
-        if name in SERVED and not (setting.serving_env / "bin" / "vllm").exists():
-            raise InputError(f"{setting.serving_env} has no vllm. Run `make serving-env`, or --skip {name}.")
-        search = [str(setting.faster_packages), *sys.path] if name == "faster" else sys.path
+        if name in SERVED and not (env.serving_env / "bin" / "vllm").exists():
+            raise InputError(f"{env.serving_env} has no vllm. Run `make serving-env`, or --skip {name}.")
+        search = [str(env.faster_packages), *sys.path] if name == "faster" else sys.path
         if not name.startswith("ours") and not importlib.machinery.PathFinder.find_spec(package, search):
             raise InputError(f"{package} is not installed: see docs/benchmarks.md, or --skip {name}.")
 
 
-def _checkpoints(part: Part, models: Iterable[str], setting: Setting, deadline: float) -> dict[str, Path]:
-    """Random weights whose speech never ends by itself, made side by side."""
+def _checkpoints(part: Part, models: Iterable[str], env: Environment, deadline: float) -> dict[str, Path]:
+    """Makes, in parallel, random checkpoints whose speech never ends by itself."""
 
     def make(model: str) -> Path:
-        folder = setting.scratch / f"{model}-{part.size}"
+        folder = env.scratch / f"{model}-{part.size}"
         flags = "make-checkpoint", MODELS[model].release, str(folder), "--size", part.size, "--frames", "0"
         if not folder.exists():
-            command, left = [sys.executable, "-m", "npu_tts", *flags], deadline - time.monotonic()
-            try:
-                subprocess.run(command, cwd=ROOT, stdout=subprocess.DEVNULL, check=True, timeout=left)
-            except subprocess.SubprocessError as error:
-                raise NpuTtsError(f"The checkpoint of {model} was not made: {error}") from None
+            status, output = child.run([sys.executable, "-m", "npu_tts", *flags], deadline - time.monotonic(), cwd=ROOT)
+            if status != 0:
+                raise NpuTtsError(f"The checkpoint of {model} was not made: {output[-2000:] or 'the time ran out.'}")
         return folder
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         return dict(zip(models, pool.map(make, models), strict=True))
 
 
-def compare(part: Part, field: Field, setting: Setting, rounds: int, deadline: float) -> Iterator[Json]:
+def compare(part: Part, selection: Contenders, env: Environment, rounds: int, deadline: float) -> Iterator[Json]:
     """Yields records by model and contender. For the GPU all models start at once, so that they compile at once."""
-    folders = _checkpoints(part, field, setting, deadline)
-    for models in [list(field)] if part.name == "gpu" else [[model] for model in field]:
-        logger.info("%s: %s", part.name, "; ".join(f"{model} with {', '.join(field[model])}" for model in models))
+    folders = _checkpoints(part, selection, env, deadline)
+    for models in [list(selection)] if part.name == "gpu" else [[model] for model in selection]:
+        logger.info("%s: %s", part.name, "; ".join(f"{model} with {', '.join(selection[model])}" for model in models))
         with ExitStack() as stack:
             processes = [
-                stack.enter_context(closing(ContenderProcess(name, model, part, folders[model], setting)))
+                stack.enter_context(closing(ContenderProcess(name, model, part, folders[model], env)))
                 for model in models
-                for name in field[model]
+                for name in selection[model]
             ]
             comparison = Comparison(part, processes, deadline)
             comparison.run(rounds)
@@ -101,11 +98,11 @@ def compare(part: Part, field: Field, setting: Setting, rounds: int, deadline: f
 @click.option("--model", "models", type=click.Choice([*MODELS, PIPER]), multiple=True, help="[default: all]")
 @click.option("--skip", type=click.Choice([name for name in TITLES if name != "ours"]), multiple=True)
 @click.option("--rounds", type=click.IntRange(1), default=5)
-@click.option("--threads", type=click.IntRange(1), default=1, help="For each contender.")
+@click.option("--threads", type=click.IntRange(1), default=1, help="The threads of each contender.")
 @click.option(
     "--minutes",
     type=click.IntRange(1, 1440),
-    help=f"Stop by then. [default: {GPU_MINUTES} for gpu, else {OTHER_MINUTES:g}]",
+    help=f"The time limit. [default: {GPU_MINUTES} for gpu, else {OTHER_MINUTES:g}]",
 )
 @click.option("--serving-env", type=_FOLDER, envvar="SERVING_ENV", default=ROOT / ".venv-serving", show_default=False)
 @click.option("--faster-packages", type=_FOLDER, default=ROOT / ".venv-faster", show_default=False)
@@ -123,7 +120,7 @@ def main(
     output: Path | None,
     force: bool,
 ) -> None:
-    """Compare npu-tts with the makers' code, stock vLLM-Omni, faster-qwen3-tts and piper-tts, in Markdown tables.
+    """Compare npu-tts with the reference implementations, stock vLLM-Omni, faster-qwen3-tts and piper-tts.
 
     With a CUDA GPU it runs the gpu part. With none it runs host (launch counts and host time) and cpu.
     """
@@ -134,23 +131,23 @@ def main(
         raise InputError("Piper is compared on the CPU alone. Add --part cpu.")
     with_piper = "cpu" in parts and (PIPER in models or not models)
     looping = [model for model in models or MODELS if model != PIPER]
-    fields = {
+    selections = {
         part: {model: [n for n in part.contenders(MODELS[model]) if n not in skip] for model in looping}
         for part in map(PARTS.__getitem__, parts if looping else ())
     }
     now = datetime.now(timezone.utc).isoformat(timespec="seconds")
     result: Json = {"version": FORMAT_VERSION, "started": now, "host": facts.of_host(), "threads": threads, "parts": {}}
     with tempfile.TemporaryDirectory(prefix="npu-tts-") as scratch:
-        setting = Setting(Path(scratch), serving_env.absolute(), faster_packages.absolute(), threads)
-        for part, field in fields.items():
-            _check(part, field, setting)
+        env = Environment(Path(scratch), serving_env.absolute(), faster_packages.absolute(), threads)
+        for part, selection in selections.items():
+            _check(part, selection, env)
         if output:
             check_writable(output)
             result["request"] = outputs.stamp(parts, models, skip, rounds, threads)
             outputs.guard(output, lambda old: outputs.holds(result["request"], old), force)
         try:
-            for part, field in fields.items():
-                for records in compare(part, field, setting, rounds, deadline):
+            for part, selection in selections.items():
+                for records in compare(part, selection, env, rounds, deadline):
                     result["parts"].setdefault(part.name, {}).update(records)
                     if output:
                         write(result, output)
@@ -169,7 +166,7 @@ def main(
 if __name__ == "__main__":
     logging.basicConfig(format="%(message)s")
     logger.setLevel(logging.INFO)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # the contenders have sessions of their own to be ended
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the contenders' processes are closed
     try:
         main(prog_name="python -m benchmarks")
     except NpuTtsError as error:

@@ -1,4 +1,4 @@
-"""Times contenders in turns, so that whatever else the machine is doing falls on all of them alike."""
+"""Times contenders in turns, so that other work on the machine slows them all equally."""
 
 import logging
 import os
@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from benchmarks.plan import Part
+from benchmarks.parts import Part
 from benchmarks.process import ContenderProcess
 from npu_tts.bench.traces import Json
 from npu_tts.errors import NpuTtsError
@@ -19,7 +19,7 @@ _PROFILE_FRAMES, _PROFILE_ROWS = (1, 9), 8  # one chunk apart: reading a longer 
 
 
 class Comparison:
-    """`records` holds each process's `rounds`, or the `error` that took it out. The others go on."""
+    """`records` holds each process's `rounds`, or the `error` that ended it. The others continue."""
 
     def __init__(self, part: Part, processes: Sequence[ContenderProcess], deadline: float) -> None:
         self._part, self._deadline = part, deadline
@@ -56,7 +56,7 @@ class Comparison:
             process.close()
 
     def _warm_up(self, process: ContenderProcess, deadline: float) -> None:
-        """On a GPU at both lengths, since a peer may compile or tune for each."""
+        """On a GPU it runs both lengths, since a peer may compile or tune for each."""
         self.records[process] |= process.reply(deadline)
         for frames in self._part.frames[: 1 + (self._part.device == "cuda")]:
             process.run(frames, deadline)

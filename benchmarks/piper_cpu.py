@@ -1,6 +1,6 @@
-"""Piper on the CPU: npu-tts beside piper-tts on onnxruntime, over whole sentences.
+"""Compares npu-tts with piper-tts on onnxruntime, on the CPU, over whole sentences.
 
-A difference of two lengths, as for the other models, would cancel what we pay at the start of each sentence.
+The other models are timed by the difference of two lengths. Here that would hide our cost at each sentence's start.
 """
 
 import time
@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.sentences import SENTENCES
+from benchmarks.tables import markdown
 from npu_tts.bench.traces import Json
 from npu_tts.platform.host import hide_unusable_torch_npu
 from npu_tts.platform.model_files import read_json
@@ -27,7 +28,7 @@ Speak = Callable[[str], np.ndarray]
 
 
 def piper_tts(file: Path, threads: int, **scales: float) -> Speak:
-    """piper-tts as shipped, but for its threads, and without its scaling of each sentence to its peak."""
+    """piper-tts with its defaults, except for the threads and its scaling of each sentence to full volume."""
     import onnxruntime
     from piper import PiperConfig, PiperVoice, SynthesisConfig
 
@@ -77,17 +78,16 @@ def render(result: Json) -> str:
     def cell(rtfs: list[float]) -> str:
         return f"{median(rtfs):.3f} ({min(rtfs):.3f} to {max(rtfs):.3f})"
 
-    lines = ["| CPU, RTF | piper-tts on onnxruntime | npu-tts | Our time over theirs | Target |", "|" + " --- |" * 5]
+    rows = []
     for voice, record in result["piper"]["voices"].items():
         ratio = median(record["ours"]) / median(record["onnxruntime"])
         verdict = f"{TARGET}: {'met' if ratio <= TARGET else '**missed**'}"
-        lines.append(
-            f"| {voice} | {cell(record['onnxruntime'])} | {cell(record['ours'])} | **{ratio:.2f}** | {verdict} |"
-        )
+        rows.append((voice, cell(record["onnxruntime"]), cell(record["ours"]), f"**{ratio:.2f}**", verdict))
     versions, host = result["piper"]["versions"], result["host"]
     conditions = (
         f"Median and range of {len(record['ours'])} rounds of {len(_TEXTS)} sentences on {host['processor']}, "
         f"{result['threads']} of {host['cores']} cores each, torch {versions['torch']}, "
         f"onnxruntime {versions['onnxruntime']}."
     )
-    return "\n".join([*lines, "", conditions])
+    headings = "CPU, RTF", "piper-tts on onnxruntime", "npu-tts", "Our time over theirs", "Target"
+    return f"{markdown(headings, rows)}\n{conditions}"

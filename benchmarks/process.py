@@ -1,4 +1,4 @@
-"""A contender on one model, in a process of its own."""
+"""Runs one contender on one model, in a process of its own."""
 
 import importlib.util
 import json
@@ -13,16 +13,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.contenders import SERVED
-from benchmarks.plan import MODELS, Part
+from benchmarks.parts import MODELS, Part
 from npu_tts.bench.traces import Json
 from npu_tts.errors import NpuTtsError
+from npu_tts.platform.child import Child
 
 ROOT = Path(__file__).parents[1]
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "TQDM_DISABLE": "1"}
 
 
 @dataclass(frozen=True)
-class Setting:
+class Environment:
     """What all contenders share."""
 
     scratch: Path
@@ -32,38 +33,37 @@ class Setting:
 
 
 class ContenderProcess:
-    def __init__(self, name: str, model: str, part: Part, checkpoint: Path, setting: Setting) -> None:
+    def __init__(self, name: str, model: str, part: Part, checkpoint: Path, env: Environment) -> None:
         self.name, self.model = name, model
-        self._home = setting.scratch / f"{part.name}-{model}-{name}"
+        self._home = env.scratch / f"{part.name}-{model}-{name}"
         self._home.mkdir()
-        python = str(setting.serving_env / "bin" / "python") if name in SERVED else sys.executable
+        python = str(env.serving_env / "bin" / "python") if name in SERVED else sys.executable
         command = [python, "-m", "benchmarks.worker", name, str(checkpoint), part.device, part.dtype]
         if part.device == "npu":
             command = [python, "-m", "npu_tts", "dry-run", "--", *command]
         with (self._home / "log").open("w") as log:
-            self._process = subprocess.Popen(
+            self._process = Child(
                 command,
                 cwd=self._home,
-                env=self._environment(part, setting),
+                env=self._variables(part, env),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
                 bufsize=0,
-                start_new_session=True,
             )
 
-    def _environment(self, part: Part, setting: Setting) -> dict[str, str]:
+    def _variables(self, part: Part, env: Environment) -> dict[str, str]:
         paths = [ROOT]
         if part.device == "npu":
             paths.append(ROOT / "benchmarks" / "values_off")
         if self.name == "faster":
-            paths.append(setting.faster_packages)
+            paths.append(env.faster_packages)
         if self.name == "stock" and (found := importlib.util.find_spec("voxcpm")) and found.origin:
-            # Stock builds VoxCPM2 from the makers' package, which the serving environment lacks.
+            # Stock builds VoxCPM2 from the `voxcpm` package, which the serving environment lacks.
             (self._home / "voxcpm").symlink_to(Path(found.origin).parent)
             paths.append(self._home)
         search = os.pathsep.join(filter(None, [*map(str, paths), os.environ.get("PYTHONPATH")]))
-        threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(setting.threads))
+        threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(env.threads))
         private = {"HOME": str(self._home)} if self.name in SERVED else {}
         # With values off every fast path would fail its check, and on a GPU the check would load each model twice.
         unchecked = {"NPU_TTS_SELF_CHECK": "0"}
@@ -91,15 +91,13 @@ class ContenderProcess:
         """A run that made fewer frames would look fast, so it is refused."""
         timed = self.ask("time", frames, deadline)
         made = timed["samples"] / MODELS[self.model].frame_samples
-        if not frames - (self.name == "stock") <= made <= frames:  # stock may keep its last frame back
+        if not frames - (self.name == "stock") <= made <= frames:  # stock may not send its last frame
             raise NpuTtsError(f"It made {made:g} frames where {frames} were asked for.")
         return timed
 
     def close(self) -> None:
-        if self._process.returncode is not None:  # closed before, and its id may be another's by now
-            return
-        for number in (signal.SIGTERM, signal.SIGKILL):
-            with suppress(ProcessLookupError):
-                os.killpg(self._process.pid, number)
-            with suppress(subprocess.TimeoutExpired):
-                self._process.wait(10)
+        """SIGTERM comes first, so that a server and the dry run can remove their files."""
+        if self._process.poll() is None:
+            os.killpg(self._process.pid, signal.SIGTERM)
+            self._process.wait_for(10)
+        self._process.kill_tree(10)

@@ -1,7 +1,7 @@
-"""Keeps a program on its path with values off, when that path depends on what it reads from the device.
+"""Lets a program take its usual branches in a dry run that computes no values.
 
-The same call runs once on the CPU, and what each line reads from a tensor is noted. On the stand-in each read still
-happens, for its cost, and is then answered from those notes.
+The same call first runs on the CPU, and each value that a line reads from a tensor is recorded. In the dry run each
+read still happens, so that its cost is counted, but it returns the recorded value.
 """
 
 import functools
@@ -49,8 +49,8 @@ class RecordedReads:
         return notes
 
     @contextmanager
-    def prompting(self, frames: int) -> Iterator[None]:
-        """For one call with this many frames. The run on the CPU, if it is still due, comes before the block."""
+    def replaying(self, frames: int) -> Iterator[None]:
+        """Wraps one call with this many frames. If that call has not run on the CPU yet, it does so first."""
         left = defaultdict(deque, {line: deque(values) for line, values in self._notes(frames).items()})
 
         def answer(line: Line, tensor: Tensor, value: Any) -> Any:

@@ -1,10 +1,9 @@
-"""Trained weights as evidence: `python -m benchmarks.speech`. docs/piper.md has the method and the figures.
+"""Checks real speech from trained weights: `python -m benchmarks.speech`. docs/piper.md has the method and figures.
 
-A Piper voice speaks on each device, and Whisper listens. Each Ascend row runs in a child process, under the dry run.
+A Piper voice speaks on each device, and Whisper transcribes it. Each Ascend row comes from a dry run.
 """
 
 import json
-import subprocess
 import sys
 import tempfile
 from collections import Counter
@@ -20,23 +19,26 @@ import numpy as np
 import npu_tts
 from benchmarks.piper_cpu import VOICES, piper_tts
 from benchmarks.sentences import SENTENCES
+from benchmarks.tables import markdown
 from npu_tts.dryrun import counting
+from npu_tts.platform.child import run
 from npu_tts.platform.host import hide_unusable_torch_npu, in_dry_run
 
 CHIPS = {"910B3": "bfloat16", "310P": "float16"}
+_CHIP_TITLES = [f"{chip}, {dtype}" for chip, dtype in CHIPS.items()]
 _OTHERS = ("Qwen3-TTS-12Hz-0.6B-CustomVoice", "Spark-TTS-0.5B", "VoxCPM-0.5B")
 
 
 @dataclass(frozen=True)
-class Takes:
+class Speeches:
     audio: list[np.ndarray]
     counts: dict[str, int]  # of the dry run, without the start-up
 
 
 def speak(
     model: str, texts: Sequence[str], half: str | None = None, latents: str | None = None, **options: Any
-) -> Takes:
-    """One text at a time, as a stream. `half` names a part of Piper that takes the model's dtype against its rule.
+) -> Speeches:
+    """One text at a time, as a stream. `half` names a float32 part of Piper to run in half precision.
 
     With a file of `latents`, only the vocoder runs.
     """
@@ -48,24 +50,22 @@ def speak(
     sizes: dict[str, Any] = {"chunk_frames": 1, "graphs": False} if latents else {}  # a real model's warm-up is slow
     tts = npu_tts.load(model, device=device, batch_size=1, max_length=256, self_check=False, **sizes)
     if latents:
-        return Takes([tts.decode(np.load(latents))], {})
+        return Speeches([tts.decode(np.load(latents))], {})
     with counting() if in_dry_run() else nullcontext(Counter[str]()) as counts:
         audio = [np.concatenate(list(tts.stream(text, seed=seed, **options))) for seed, text in enumerate(texts)]
-    return Takes(audio, {key: counts[key] for key in ("host_launches", "syncs", "device_kernels", "cpu_fallbacks")})
+    return Speeches(audio, {key: counts[key] for key in ("host_launches", "syncs", "device_kernels", "cpu_fallbacks")})
 
 
-def speak_on(chip: str, model: str, texts: Sequence[str], **options: Any) -> Takes:
+def speak_on(chip: str, model: str, texts: Sequence[str], **options: Any) -> Speeches:
     with tempfile.TemporaryDirectory() as folder:
-        job, result = json.dumps({"model": model, "texts": texts, **options}), Path(folder, "takes.npz")
+        job, result = json.dumps({"model": model, "texts": texts, **options}), Path(folder, "speeches.npz")
         child = sys.executable, "-m", "benchmarks.speech", "--child", job, str(result)
-        done = subprocess.run(
-            [sys.executable, "-m", "npu_tts", "dry-run", "--chip", chip, "--", *child], capture_output=True
-        )
-        if done.returncode:
-            raise click.ClickException(f"The dry run for {chip} failed:\n{done.stderr.decode()[-3000:]}")
+        status, output = run([sys.executable, "-m", "npu_tts", "dry-run", "--chip", chip, "--", *child])
+        if status:
+            raise click.ClickException(f"The dry run for {chip} failed:\n{output[-3000:]}")
         with np.load(result) as saved:
             counts, *audio = saved.values()
-        return Takes(audio, json.loads(str(counts)))
+        return Speeches(audio, json.loads(str(counts)))
 
 
 def distance(got: list[np.ndarray], want: list[np.ndarray]) -> str:
@@ -87,52 +87,49 @@ def evidence(voice: str, texts: Sequence[str], whisper: str, chips: Sequence[str
 
     described, listener = read_voice(locate(voice)), Listener(whisper)
 
-    def row(name: str, takes: Takes, apart: str) -> dict[str, Any]:
-        scores = [listener.score(a, described.sample_rate, text) for a, text in zip(takes.audio, texts, strict=True)]
+    def row(name: str, speeches: Speeches, apart: str) -> dict[str, Any]:
+        scores = [listener.score(a, described.sample_rate, text) for a, text in zip(speeches.audio, texts, strict=True)]
         errors, words = sum(score.errors for score in scores), sum(score.length for score in scores)
-        seconds = sum(map(len, takes.audio)) / described.sample_rate
-        rates = {key: count / seconds for key, count in takes.counts.items()}
+        seconds = sum(map(len, speeches.audio)) / described.sample_rate
+        rates = {key: count / seconds for key, count in speeches.counts.items()}
         return {"run": name, "errors": errors, "words": words, "distance": apart, "per_second": rates}
 
     onnxruntime.set_seed(0)
     noisy, still = piper_tts(described.file, 0), piper_tts(described.file, 0, noise_scale=0, noise_w_scale=0)
     apart = distance([*map(still, texts)], speak(voice, texts, greedy=True).audio)
-    yield row("piper-tts, onnxruntime", Takes([*map(noisy, texts)], {}), apart)
+    yield row("piper-tts, onnxruntime", Speeches([*map(noisy, texts)], {}), apart)
     exact = speak(voice, texts)
-    yield row("npu-tts, CPU, float32", Takes(exact.audio, {}), "")
+    yield row("npu-tts, CPU, float32", Speeches(exact.audio, {}), "")
     for chip in chips:
-        takes = speak_on(chip, voice, texts)
-        yield row(f"npu-tts, dry run for {chip}, {CHIPS[chip]}", takes, distance(takes.audio, exact.audio))
-
-
-def _table(*headings: str) -> None:
-    click.echo(f"| {' | '.join(headings)} |\n|{' --- |' * len(headings)}")
+        speeches = speak_on(chip, voice, texts)
+        yield row(f"npu-tts, dry run for {chip}, {CHIPS[chip]}", speeches, distance(speeches.audio, exact.audio))
 
 
 def _show_evidence(voice: str, texts: Sequence[str], whisper: str) -> None:
-    _table(
-        voice.rpartition(":")[2], "Word errors", "Distance from our float32", "Host launches, syncs, kernels a second"
-    )
+    rows = []
     for row in evidence(voice, texts, whisper, list(CHIPS)):
         rates = row["per_second"]
         counts = rates and "{host_launches:.1f}, {syncs:.1f}, {device_kernels:,.0f}".format(**rates)
         counts = f"{counts}, with CPU fallbacks" if rates.get("cpu_fallbacks") else counts or ""
         wer = f"{row['errors'] / row['words']:.1%} ({row['errors']} of {row['words']})"
-        click.echo(f"| {row['run']} | {wer} | {row['distance']} | {counts} |")
+        rows.append((row["run"], wer, row["distance"], counts))
+    headings = "Word errors", "Distance from our float32", "Host launches, syncs, kernels a second"
+    click.echo(markdown((voice.rpartition(":")[2], *headings), rows), nl=False)
 
 
 def _show_parts(voice: str, texts: Sequence[str]) -> None:
     exact = speak(voice, texts).audio
-    _table("In half precision", *(f"{chip}, {dtype}" for chip, dtype in CHIPS.items()))
+    rows = []
     for name, half in (("The vocoder", None), ("The flow too", "flow"), ("The vocoder and the prompt stage", "prompt")):
         cells = (distance(speak_on(chip, voice, texts, half=half).audio, exact) for chip in CHIPS)
-        click.echo(f"| {name} | {' | '.join(cells)} |")
+        rows.append((name, *cells))
+    click.echo(markdown(("In half precision", *_CHIP_TITLES), rows), nl=False)
 
 
 def _show_vocoders(size: str) -> None:
     from npu_tts.models import make_checkpoint
 
-    _table("Vocoder alone, random weights", *(f"{chip}, {dtype}" for chip, dtype in CHIPS.items()))
+    rows = []
     for name in _OTHERS:
         with tempfile.TemporaryDirectory() as scratch:
             make_checkpoint(name, folder := Path(scratch, "model"), size, frames=0)
@@ -141,7 +138,8 @@ def _show_vocoders(size: str) -> None:
             exact = [tts.decode(np.load(file))]
             del tts
             cells = (distance(speak_on(chip, str(folder), [], latents=file).audio, exact) for chip in CHIPS)
-            click.echo(f"| {name} | {' | '.join(cells)} |")
+            rows.append((name, *cells))
+    click.echo(markdown(("Vocoder alone, random weights", *_CHIP_TITLES), rows), nl=False)
 
 
 @click.command(help=__doc__, context_settings={"show_default": True})
@@ -155,8 +153,8 @@ def main(voice: str, whisper: str, sentences: int, parts: bool, vocoders: str | 
     hide_unusable_torch_npu()
     try:
         if child:
-            takes = speak(**json.loads(child[0]))
-            np.savez(child[1], json.dumps(takes.counts), *takes.audio)
+            speeches = speak(**json.loads(child[0]))
+            np.savez(child[1], json.dumps(speeches.counts), *speeches.audio)
         elif vocoders:
             _show_vocoders(vocoders)
         elif parts:

@@ -1,10 +1,10 @@
-"""A comparison as the Markdown of docs/benchmarks.md."""
+"""Shows a comparison as the Markdown tables of docs/benchmarks.md."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from statistics import median
 
 from benchmarks.contenders import SERVED
-from benchmarks.plan import MODELS, PARTS, TITLES
+from benchmarks.parts import MODELS, PARTS, TITLES
 from npu_tts.bench.traces import Json
 
 _HEADINGS = {"host": "Host time, ms a frame", "cpu": "CPU, ms a frame", "gpu": "GPU, ms a frame"}
@@ -17,7 +17,7 @@ def _values(record: Json | None, key: str) -> list[float]:
 
 
 def ratio(records: Json, name: str, key: str = "seconds") -> float | None:
-    """How many times our figure this contender's is, by medians. None where noise or a failure leaves no answer."""
+    """This contender's median divided by ours. It is None after a failure, or if noise made a median negative."""
     theirs, ours = _values(records.get(name), key), _values(records.get("ours"), key)
     return median(theirs) / median(ours) if theirs and ours and min(median(theirs), median(ours)) > 0 else None
 
@@ -26,10 +26,13 @@ def _figure(value: float) -> str:
     return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
 
 
+def markdown(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in (headings, ["---"] * len(headings), *rows))
+
+
 def _table(corner: str, models: Json, rows: dict[str, list[str]]) -> list[str]:
-    lines = [[corner, *(MODELS[model].title for model in models)], ["---"] * (len(models) + 1)]
-    lines += [[title, *cells] for title, cells in rows.items() if any(cells)]
-    return [*(f"| {' | '.join(cells)} |" for cells in lines), ""]
+    headings = corner, *(MODELS[model].title for model in models)
+    return [markdown(headings, ([title, *cells] for title, cells in rows.items() if any(cells)))]
 
 
 def _cells(models: Json, name: str, show: Callable[[Json], str]) -> list[str]:
@@ -48,7 +51,7 @@ def _launches(models: Json) -> list[str]:
         return _cells(models, name, show)
 
     rows = {f"{TITLES[name]}: {text}": row(name, key) for name in ("makers", "stock") for key, text in _COUNTS.items()}
-    return _table("Per frame, and against ours", models, rows)
+    return _table("Per frame, and as a multiple of ours", models, rows)
 
 
 def _times(part: str, models: Json) -> list[str]:
@@ -64,11 +67,11 @@ def _times(part: str, models: Json) -> list[str]:
 
     gains, targets = [], []
     for model, records in models.items():
-        times, target = ratio(records, PARTS[part].rival(MODELS[model])), MODELS[model].targets[part]
+        times, target = ratio(records, PARTS[part].peer(MODELS[model])), MODELS[model].targets[part]
         gains.append(f"**{said(times, _figure)}**" if times else "none")
         verdict = "not measured" if times is None else "met" if times >= target else "**missed**"
         targets.append(f"{said(target, '{:g}'.format)}: {verdict}")
-    against = "the graphed peer" if part == "gpu" else "the makers'"
+    against = "the peer with graphs" if part == "gpu" else "the reference"
     rows = {title: row(name) for name, title in TITLES.items()} | {f"Against {against}": gains, "Target": targets}
     return _table(_HEADINGS[part], models, rows)
 
@@ -89,17 +92,17 @@ def _conditions(models: Json, result: Json, part: str) -> list[str]:
     if part != "gpu" and share < _LEAST_SHARE:
         gains = (ratio(by_name, "makers", "cpu_seconds") for by_name in models.values())
         text += (
-            f" **The machine was busy**: the contenders got {share:.0%} of a core. By their own CPU time, the makers' "
-            f"code takes {', '.join(_figure(times) if times else '?' for times in gains)} times as long."
+            f" **The machine was busy**: the contenders got {share:.0%} of a core. By CPU time, the reference "
+            f"implementation takes {', '.join(_figure(times) if times else '?' for times in gains)} times as long."
         )
     return [text, ""]
 
 
 def _profiles(part: str, models: Json) -> list[str]:
-    """Of each miss."""
+    """Our profile for each target that was missed."""
     lines = []
     for model, records in models.items():
-        times, profile = ratio(records, PARTS[part].rival(MODELS[model])), records["ours"].get("profile")
+        times, profile = ratio(records, PARTS[part].peer(MODELS[model])), records["ours"].get("profile")
         if profile and times and times < MODELS[model].targets[part]:
             costs = (f"`{name[:60]}` {1000 * seconds:.2f} ({calls:,.0f})" for name, seconds, calls in profile)
             lines += [f"Our profile for {MODELS[model].title}, in ms and calls a frame: {', '.join(costs)}.", ""]

@@ -1,6 +1,6 @@
-"""Holds one contender: `python -m benchmarks.worker NAME FOLDER DEVICE DTYPE`.
+"""The process of one contender: `python -m benchmarks.worker NAME FOLDER DEVICE DTYPE`.
 
-It says what it runs on, then answers each line of JSON, `["time" or "profile", frames]`, with one.
+It first prints its versions and device. It then answers each line of JSON, `["time" or "profile", frames]`, with JSON.
 """
 
 import gc
@@ -25,7 +25,7 @@ _PEERS = ("qwen-tts", "qwen-tts-hf", "voxcpm", "faster-qwen3-tts")
 
 
 def _timed(speak: Speak, frames: int) -> Json:
-    """Samples on the host mean that the device has finished."""
+    """No sync is needed: once the samples are on the host, the device has finished."""
     with counting() if in_dry_run() else nullcontext(Counter[str]()) as counts:
         started, used = time.perf_counter(), time.process_time()
         samples = len(speak(frames))
@@ -48,15 +48,15 @@ def _profiled(speak: Speak, frames: int, device: str) -> Json:
 
 def main(name: str, checkpoint: str, device: str, dtype: str) -> None:
     replies = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)  # the peers print
+    os.dup2(2, 1)  # some contenders print to stdout
     hide_unusable_torch_npu()
     folder, load = Path(checkpoint), contenders.LOADERS[name]
     speak, about = load(folder, device, dtype), {"versions": facts.versions(*_PEERS), "gpu": None}
     around: Callable[[int], AbstractContextManager[Any]] = nullcontext
-    if device == "npu" and name == "makers" and contenders.is_qwen(folder):  # the others are content with zeros
+    if device == "npu" and name == "makers" and contenders.is_qwen(folder):  # the others run correctly on zeros
         from benchmarks.recorded_reads import RecordedReads
 
-        around = RecordedReads(load(folder, "cpu", "float32")).prompting
+        around = RecordedReads(load(folder, "cpu", "float32")).replaying
     if device == "cuda":
         about["gpu"] = sys.modules["torch"].cuda.get_device_name()
     gc.freeze()  # a collection that walked all of torch and transformers would outlast a whole run of ours

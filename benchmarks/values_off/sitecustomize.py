@@ -9,14 +9,15 @@ from npu_tts.platform.imports import after_import
 
 
 @after_import("npu_tts.dryrun.shadow")
-def _count_only(shadow: Any) -> None:
+@after_import("npu_tts.dryrun.dispatch")
+def _count_only(dispatch: Any) -> None:
     def attach() -> None:
-        shadow.runtime.library.standin_attach()
-        shadow.runtime.library.standin_enter(True)  # "values follow", so uploads are dropped. They never do
+        dispatch.runtime.library.standin_attach()
+        dispatch.runtime.library.standin_enter(True)  # this tells the runtime to drop uploads
 
-    shadow.attach = attach
-    shadow.capture.issue = lambda step: None
-    shadow.launch = lambda *args, **kwargs: shadow.runtime.count_launch()
+    dispatch.attach = attach
+    dispatch.capture.issue = lambda step: None
+    dispatch.launch = lambda *args, **kwargs: dispatch.runtime.count_launch()
 
 
 @after_import("vllm_omni.model_executor.stage_input_processors.qwen3_tts")

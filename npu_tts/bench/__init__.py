@@ -1,5 +1,5 @@
-"""`npu-tts bench`: how soon audio starts, whether it plays without a gap, and how many streams that holds for.
+"""`npu-tts bench` measures how soon audio starts, whether it plays without gaps, and for how many streams.
 
-A `Source` (`embedded` or `server`) serves a `Load` of requests, and `traces` note when their audio arrived. `sweep`
-chooses the loads, and `result` is what is stored. `text` and `plot` show it. Only `embedded` needs torch.
+A `Backend` (`embedded` or `server`) serves a `Load` of requests, and `traces` records when their audio arrives.
+`sweep` chooses the loads, `result` stores the figures, and `text` and `plot` show them. Only `embedded` needs torch.
 """

@@ -1,11 +1,11 @@
-"""The embedded engine as a source."""
+"""Sends a benchmark's requests to an engine in this process."""
 
 import logging
 from collections.abc import Mapping
 from typing import Any
 
-from npu_tts.bench.traces import Json, Load, Trace
-from npu_tts.bench.work import Work
+from npu_tts.bench.traces import Json, Load, RequestTrace
+from npu_tts.bench.work import Workload
 from npu_tts.dryrun import counting
 from npu_tts.engine import Job, Synthesizer
 from npu_tts.engine.synthesizer import accepts, prepare
@@ -21,9 +21,9 @@ _COUNTS = ("host_launches", "replays", "device_kernels", "syncs", "cpu_fallbacks
 
 
 class Embedded:
-    """One thread steps the engine for all the streams. Threads would add their contest for its lock to the times."""
+    """One thread steps the engine for all the streams. More threads would wait for its lock, and add to the times."""
 
-    def __init__(self, synthesizer: Synthesizer, work: Work) -> None:
+    def __init__(self, synthesizer: Synthesizer, work: Workload) -> None:
         self._frontend, self._engine, self.work = synthesizer.frontend, synthesizer.engine, work
 
     def facts(self) -> Json:
@@ -33,7 +33,7 @@ class Embedded:
         return accepts(self._frontend, Request.of(text, **self.work.settings))
 
     def serve(self, load: Load) -> None:
-        running: dict[Job, Trace] = {}
+        running: dict[Job, RequestTrace] = {}
         try:
             while not load.done:
                 # Clients send at the same moment, so each waits for the others' prompts too.
@@ -50,7 +50,7 @@ class Embedded:
                 self._engine.cancel(job)
 
     def launches(self) -> Json | None:
-        """Only the dry run counts them."""
+        """The counts per frame. Only the dry run has them."""
         if not in_dry_run() or self._engine.target.device.type != "npu":
             return None
         if not self._engine.has_token_loop:  # most of its launches come as a sentence starts, so those must count

@@ -1,4 +1,4 @@
-"""A result as a picture: four figures against the number of streams."""
+"""Draws a result: four figures against the number of streams."""
 
 import importlib.util
 from pathlib import Path
@@ -12,8 +12,8 @@ from npu_tts.tracing import facts
 
 _FORMATS = (".png", ".svg", ".pdf")
 _COLOURS = ("#0072b2", "#d55e00")  # distinct to colour-blind readers too
-_CHINESE_FONTS = ("CJK", "Source Han", "WenQuanYi", "Hei")  # for a label, where the host has one
-_PANELS = {  # by figure: its title, and its unit in the result's
+_CHINESE_FONTS = ("CJK", "Backend Han", "WenQuanYi", "Hei")  # for a label, where the host has one
+_PANELS = {  # for each figure: its title, and the factor from the result's unit to the plot's
     "throughput": ("Audio seconds per second", 1),
     "rtf": ("RTF: wall time over audio time", 1),
     "first_packet_s": ("First packet, ms", 1000),

@@ -7,7 +7,7 @@ from dataclasses import replace
 import httpx
 
 from npu_tts.bench.traces import Json, Load
-from npu_tts.bench.work import Work
+from npu_tts.bench.work import Workload
 from npu_tts.errors import InputError, NpuTtsError, SynthesisError
 from npu_tts.platform.speech_client import SPEECH_PATH, Refused, SpeechClient, TimedOut, api_fields, server_url
 from npu_tts.tracing import facts
@@ -19,7 +19,7 @@ class Server:
     def __init__(
         self,
         url: str,
-        work: Work,
+        work: Workload,
         *,
         timeout: float = 120,
         model: str | None = None,

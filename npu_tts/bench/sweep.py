@@ -1,23 +1,23 @@
-"""Which loads are run, and how many real-time streams they show."""
+"""Chooses the loads to run, and finds the most streams that stay real time."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 from npu_tts.bench.traces import AUDIBLE_GAP, Json, Load
-from npu_tts.bench.work import Source
+from npu_tts.bench.work import Backend
 from npu_tts.errors import SynthesisError
 from npu_tts.tracing import facts
 
 MAX_STREAMS = 256
 
-# Given a title and a number of requests, it yields what to call as each ends.
+# It takes a title and a number of requests, and yields a function to call when each request ends.
 Progress = Callable[[str, int], AbstractContextManager[Callable[[], object]]]
 
 
 @dataclass(frozen=True)
 class SweepSettings:
-    concurrency: tuple[int, ...] = ()  # none: search for the limit
+    concurrency: tuple[int, ...] = ()  # if it is empty, a search finds the limit
     max_streams: int = 32  # where that search stops
     requests: int | None = None  # measured in each load
     warmup: int = 1  # unmeasured requests per stream before each load
@@ -35,7 +35,7 @@ class SweepSettings:
 
 
 def bounds(levels: list[Json]) -> tuple[int, int | None]:
-    """The most streams that held with none fewer missing, and the fewest that missed."""
+    """The most streams that were real time below the first miss, and the streams of that miss."""
     missed = min((level["streams"] for level in levels if level["misses"]), default=None)
     held = (level["streams"] for level in levels if missed is None or level["streams"] < missed)
     return max(held, default=0), missed
@@ -54,30 +54,30 @@ def _quiet(title: str, count: int) -> AbstractContextManager[Callable[[], object
     return nullcontext(lambda: None)
 
 
-def measure(source: Source, plan: SweepSettings, progress: Progress = _quiet) -> Iterator[Json]:
-    """Yields the run as it stands after each load, so that an interrupt loses nothing finished."""
+def measure(backend: Backend, settings: SweepSettings, progress: Progress = _quiet) -> Iterator[Json]:
+    """Yields the results so far after each load, so that an interrupt loses no finished load."""
 
     def serve(title: str, streams: int, count: int) -> Load:
         with progress(title, count) as advance:
-            source.serve(load := Load(streams, count, advance))
+            backend.serve(load := Load(streams, count, advance))
         return load
 
-    run, levels = source.facts(), list[Json]()
-    judged = run["evidence"] != facts.DRY_RUN  # its clock is no card's
+    run, levels = backend.facts(), list[Json]()
+    judged = run["evidence"] != facts.DRY_RUN  # a dry run's times are not a card's
     cold = serve("Cold request", 1, 1)
     if cold.errors:
         raise SynthesisError(f"The first request failed: {cold.errors[0]}")
     run |= {"cold": cold.traces[0].figures(), "levels": [], "streams": None, "per_frame": None}
     yield run
-    for streams in plan.concurrency or _search(levels, plan.max_streams):
-        # A server may compile or capture at its first sight of a batch size.
-        warming = serve(f"Warm-up at {streams}", streams, plan.warmup * streams).errors if plan.warmup else []
-        level = serve(f"Load of {streams}", streams, plan.count(streams)).figures()
+    for streams in settings.concurrency or _search(levels, settings.max_streams):
+        # A server may compile or capture the first time that it sees a batch size.
+        warming = serve(f"Warm-up at {streams}", streams, settings.warmup * streams).errors if settings.warmup else []
+        level = serve(f"Load of {streams}", streams, settings.count(streams)).figures()
         level |= {"failed": level["failed"] + len(warming), "errors": list(dict.fromkeys(warming + level["errors"]))}
-        levels.append(level | {"misses": plan.misses(level)})
+        levels.append(level | {"misses": settings.misses(level)})
         shown = levels if judged else [level | {"misses": None} for level in levels]
         run |= {"levels": sorted(shown, key=lambda level: level["streams"])}
         yield run
     if judged:
         run["streams"] = dict(zip(("held", "missed"), bounds(levels), strict=True))
-    yield run | {"per_frame": source.launches()}
+    yield run | {"per_frame": backend.launches()}

@@ -1,11 +1,11 @@
-"""A result in words and tables."""
+"""Shows a result as text."""
 
 from collections import Counter
 
 from npu_tts.bench.traces import Json
 from npu_tts.tracing import facts
 
-DRY_RUN_WARNING = "DRY RUN: these times are this host's, playing a card. They say nothing about one."
+DRY_RUN_WARNING = "DRY RUN: these are the times of this host's CPU. They say nothing about an Ascend card."
 _MISSES = {"failed": "failures", "rtf": "RTF over 1", "first_packet_s": "late first packets", "gap_s": "gaps"}
 _HEADINGS = (
     ("", "RTF", "RTF", "First ms", "First ms", "Gap ms", "", "Audio", ""),
@@ -26,7 +26,7 @@ def _named(misses: list[str]) -> str:
 
 
 def answer(run: Json) -> str:
-    """How many real-time streams it holds."""
+    """The sentence that says how many streams are real time."""
     if run["streams"] is None:
         reason = "a dry run cannot tell" if run["evidence"] == facts.DRY_RUN else "the run was cut short"
         return f"Real-time streams: {reason}."
@@ -67,8 +67,8 @@ def _setup(run: Json) -> list[str]:
         lines.append(f"Host: {host['processor']}, {cores} of {host['cores']} cores, load {host['load']:.1f}")
     if paths := run["fast_paths"]:
         fast = Counter(choice["form"] != "reference" for choice in paths["operators"])
-        graphs = sum(grant["graphs"] for grant in paths["graphs"])
-        lines.append(f"Fast paths: {graphs} graphs, and {fast[True]} of {fast.total()} operator forms")
+        graphs = sum(each["graphs"] for each in paths["graphs"])
+        lines.append(f"Fast paths: {graphs} graphs, and {fast[True]} of {fast.total()} operators")
     return lines
 
 

@@ -1,4 +1,4 @@
-"""What a listener would have heard of each request, and the figures of a load. All times are in seconds."""
+"""Records when each request's audio arrives, and computes the figures of a load. All times are in seconds."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -9,11 +9,11 @@ import numpy as np
 
 Json = dict[str, Any]
 
-AUDIBLE_GAP = 0.1  # as vLLM-Omni's own benchmark has it, so that "continuity" means the same
+AUDIBLE_GAP = 0.1  # the limit in vLLM-Omni's own benchmark, so that "continuity" means the same
 
 
 @dataclass(eq=False)
-class Trace:
+class RequestTrace:
     index: int  # within its load. It picks the text and the seed
     sent: float
     packets: list[tuple[float, float]] = field(default_factory=list)  # when each arrived, and how long it plays
@@ -21,16 +21,16 @@ class Trace:
     error: str | None = None
 
     def gaps(self) -> list[float]:
-        """The silences of a player that starts with the first packet and pauses whenever it runs dry."""
-        gaps, runs_dry = [], self.packets[0][0]
+        """The silences of a player that starts with the first packet and pauses whenever its buffer is empty."""
+        gaps, buffer_ends = [], self.packets[0][0]
         for arrived, length in self.packets:
-            if arrived > runs_dry:
-                gaps.append(arrived - runs_dry)
-            runs_dry = max(runs_dry, arrived) + length
+            if arrived > buffer_ends:
+                gaps.append(arrived - buffer_ends)
+            buffer_ends = max(buffer_ends, arrived) + length
         return gaps
 
     def figures(self) -> Json:
-        """Of a request that ended well."""
+        """The figures of a request that ended without an error."""
         assert self.ended is not None
         audio, gaps = sum(length for _, length in self.packets), self.gaps()
         return {
@@ -43,7 +43,7 @@ class Trace:
 
 
 def _spread(values: Sequence[float]) -> Json | None:
-    """The p95 is a value that was seen, so of fewer than 20 it is the worst."""
+    """The p95 is one of the values, not an interpolation. With fewer than 20 values it is the worst one."""
     if not values:
         return None
     p95 = np.percentile(values, 95, method="inverted_cdf")
@@ -53,8 +53,8 @@ def _spread(values: Sequence[float]) -> Json | None:
 class Load:
     """`streams` clients, each of which sends its next request as its last one ends.
 
-    The first `count` requests are measured. Clients go on sending until those have ended, or the last of them would
-    have the device to themselves.
+    The first `count` requests are measured. The clients keep sending until those have ended. Otherwise the last ones
+    would have the device to themselves.
     """
 
     def __init__(
@@ -65,7 +65,7 @@ class Load:
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         self.streams, self.count = streams, count
-        self.traces: list[Trace] = []
+        self.traces: list[RequestTrace] = []
         self._advance, self._clock, self._left = advance, clock, count
 
     @property
@@ -76,15 +76,15 @@ class Load:
     def errors(self) -> list[str]:
         return [trace.error for trace in self.traces if trace.error]
 
-    def send(self) -> Trace:
-        self.traces.append(Trace(len(self.traces), self._clock()))
+    def send(self) -> RequestTrace:
+        self.traces.append(RequestTrace(len(self.traces), self._clock()))
         return self.traces[-1]
 
-    def receive(self, trace: Trace, seconds: float) -> None:
+    def receive(self, trace: RequestTrace, seconds: float) -> None:
         if seconds:
             trace.packets.append((self._clock(), seconds))
 
-    def end(self, trace: Trace, error: str | None = None) -> None:
+    def end(self, trace: RequestTrace, error: str | None = None) -> None:
         trace.ended, trace.error = self._clock(), error or (None if trace.packets else "The reply held no audio.")
         if trace.index < self.count:
             self._left -= 1

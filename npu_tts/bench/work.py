@@ -1,4 +1,4 @@
-"""What is asked for, and what a thing that answers it provides."""
+"""The requests of a benchmark, and the interface of the engine or server that answers them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -6,7 +6,7 @@ from typing import Protocol
 
 from npu_tts.bench.traces import Json, Load
 
-# A reply of a voice agent each: three to eight seconds when spoken.
+# Each is a reply of a voice agent, and takes three to eight seconds to speak.
 TEXTS = (
     "Thank you for calling. How can I help you this morning?",
     "您好，您的快递已经到达小区门口，请在今天下午六点之前领取。",
@@ -26,7 +26,7 @@ def texts_for(accepts: Callable[[str], bool]) -> tuple[str, ...]:
 
 
 @dataclass(frozen=True)
-class Work:
+class Workload:
     """The n-th request of every load is the same, so loads and runs can be compared."""
 
     texts: tuple[str, ...] = TEXTS
@@ -38,17 +38,17 @@ class Work:
         return self.texts[index % len(self.texts)], self.settings | seeded
 
 
-class Source(Protocol):
-    work: Work
+class Backend(Protocol):
+    work: Workload
 
     def accepts(self, text: str) -> bool:
-        """False if it is known to refuse this text."""
+        """False if the backend is known to refuse this text."""
 
     def facts(self) -> Json:
         """What is being measured: the keys of `facts.of_engine`, as far as they are known."""
 
     def serve(self, load: Load) -> None:
-        """Return once the load is done, with nothing left running. Raises InputError if the work is refused."""
+        """Return once the load is done, with nothing left running. Raises InputError if a request is refused."""
 
     def launches(self) -> Json | None:
-        """Counts per frame, where they can be had."""
+        """The counts per frame, or None if they are not known."""

@@ -17,7 +17,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from npu_tts.bench import plot, result, sweep, text
 from npu_tts.bench.traces import AUDIBLE_GAP, Json
-from npu_tts.bench.work import TEXTS, Source, Work, texts_for
+from npu_tts.bench.work import TEXTS, Backend, Workload, texts_for
 from npu_tts.cli import flags
 from npu_tts.errors import InputError, SynthesisError
 from npu_tts.options import OPTIONS
@@ -28,11 +28,12 @@ logger = logging.getLogger(__name__)
 
 _OUTPUT = click.Path(dir_okay=False, path_type=Path)
 _STREAMS: click.ParamType = click.IntRange(1, sweep.MAX_STREAMS)
+_MOST = sweep.SweepSettings.max_streams
 _REQUEST = (*flags.VOICE, "max_frames")
 _ENGINE = (*OPTIONS, "baseline")
 _SERVER = ("api_key", "body", "timeout")
 
-Runs = Iterator[tuple[str, Work, Json]]
+Runs = Iterator[tuple[str, Workload, Json]]
 
 
 def _concurrency(ctx: click.Context, param: click.Parameter, value: str | None) -> tuple[int, ...]:
@@ -59,25 +60,25 @@ def _json_object(ctx: click.Context, param: click.Parameter, value: str | None) 
 @click.command(context_settings={"show_default": True})
 @click.argument("model", required=False)
 @click.option("--url", help="Measure this server. MODEL is then the name that it serves, and may be left out.")
-@click.option("-c", "--concurrency", callback=_concurrency, help="Streams, as in 1,4,16. [default: find the limit]")
-@click.option("--max-streams", type=_STREAMS, help=f"The most to try. [default: {sweep.SweepSettings.max_streams}]")
-@click.option("--requests", type=click.IntRange(1), help="Measured per load. [default: 4 a stream, at least 16]")
-@click.option("--warmup", type=click.IntRange(0), default=1, help="Unmeasured requests a stream, before each load.")
-@click.option("--max-first-packet", default=800.0, callback=_positive, help="Real time: p95 of first packet, in ms.")
-@click.option("--max-gap", default=1000 * AUDIBLE_GAP, callback=_positive, help="Real time: p95 of gaps, in ms.")
-@click.option("--input-file", type=flags.FILE, help="One text a line. [default: eight sentences, English and Chinese]")
+@click.option("-c", "--concurrency", callback=_concurrency, help="Stream counts, such as 1,4,16.  [default: search]")
+@click.option("--max-streams", type=_STREAMS, help=f"Where the search stops.  [default: {_MOST}]")
+@click.option("--requests", type=click.IntRange(1), help="Measured per load.  [default: 4 per stream, at least 16]")
+@click.option("--warmup", type=click.IntRange(0), default=1, help="Unmeasured requests per stream, before each load.")
+@click.option("--max-first-packet", default=800.0, callback=_positive, help="The limit for its p95, in ms.")
+@click.option("--max-gap", default=1000 * AUDIBLE_GAP, callback=_positive, help="The limit for its p95, in ms.")
+@click.option("--input-file", type=flags.FILE, help="A file with one text per line.  [default: eight built-in texts]")
 @flags.encoding_flag
 @flags.voice_flags
 @click.option("--max-frames", type=click.IntRange(1), help="Stop each request after this many frames.")
-@click.option("--seed", type=int, help="Of each load's first request. [default: 0; none is sent to a server]")
-@click.option("--baseline", is_flag=True, help="Then do the same work eagerly and unfused.")
+@click.option("--seed", type=int, help="The seed of each load's first request.  [default: 0; none for a server]")
+@click.option("--baseline", is_flag=True, help="Also measure without graphs and fused operators.")
 @flags.start_flags(defaults={"batch_size": "the most streams", "max_length": 1024})
 @flags.api_key_flag
 @click.option("--body", callback=_json_object, help="For --url: further fields of each request, as a JSON object.")
 @click.option("--timeout", default=120.0, callback=_positive, help="For --url: seconds to wait for any packet.")
 @click.option("--label", help="A note to keep with the result.")
 @click.option("-o", "--output", type=_OUTPUT, help="Write the result here as JSON, after each load.")
-@click.option("--json", "as_json", is_flag=True, help="Print that JSON in place of the table.")
+@click.option("--json", "as_json", is_flag=True, help="Print that JSON instead of the table.")
 @click.option("--plot", "picture", type=_OUTPUT, help="Draw the result: a .png, .svg or .pdf file.")
 @flags.force_flag
 def bench(
@@ -89,7 +90,7 @@ def bench(
     force: bool,
     **options: Any,
 ) -> None:
-    """Measure RTF, first packet, playback gaps and throughput, and find how many real-time streams are held.
+    """Measure RTF, first packet, playback gaps and throughput, and find how many streams stay real time.
 
     MODEL is a hub id, a folder or a model file, for the embedded engine.
     """
@@ -101,9 +102,9 @@ def bench(
         outputs.guard(path, partial(outputs.holds, request), force, read)
     hide_unusable_torch_npu()
     work = _work(options, embedded=url is None)
-    plan = _plan(options)
-    found: Json = result.begin(work, plan, options["label"]) | {"request": request}
-    runs = _embedded(str(model), work, plan, options) if url is None else _served(url, model, work, plan, options)
+    loads = _sweep_settings(options)
+    found: Json = result.begin(work, loads, options["label"]) | {"request": request}
+    runs = _embedded(str(model), work, loads, options) if url is None else _served(url, model, work, loads, options)
     try:
         for name, done, run in runs:
             found["work"]["texts"], found["runs"][name] = done.texts, run
@@ -141,26 +142,26 @@ def _check_outputs(output: Path | None, picture: Path | None, inputs: tuple[Path
         plot.check(picture)
 
 
-def _plan(options: Json) -> sweep.SweepSettings:
-    most = max(options["concurrency"], default=options["max_streams"] or sweep.SweepSettings.max_streams)
+def _sweep_settings(options: Json) -> sweep.SweepSettings:
+    most = max(options["concurrency"], default=options["max_streams"] or _MOST)
     limits = options["max_first_packet"] / 1000, options["max_gap"] / 1000
     return sweep.SweepSettings(options["concurrency"], most, options["requests"], options["warmup"], *limits)
 
 
-def _work(options: Json, embedded: bool) -> Work:
-    """A seed costs stock vLLM-Omni its batched sampling, so a server gets one only on request."""
+def _work(options: Json, embedded: bool) -> Workload:
+    """With a seed, stock vLLM-Omni cannot sample a batch at once. So a server gets one only if --seed is given."""
     texts: tuple[str, ...] = TEXTS
     if options["input_file"]:
         from npu_tts.engine.textfile import read_lines
 
         texts = tuple(line for _, line in read_lines(options["input_file"], options["encoding"]))
-    settings = {name: options[name] for name in _REQUEST if options[name] is not None}
-    return Work(texts, settings, 0 if embedded and options["seed"] is None else options["seed"])
+    settings = flags.take(dict(options), _REQUEST)
+    return Workload(texts, settings, 0 if embedded and options["seed"] is None else options["seed"])
 
 
 @contextmanager
 def _progress(title: str, count: int) -> Iterator[Callable[[], object]]:
-    """It is redrawn only as a request ends, since a timer's thread would take the host from the engine."""
+    """The bar is redrawn only when a request ends, because a timer's thread would slow the engine down."""
     console, started = Console(stderr=True), time.perf_counter()
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
     with Progress(
@@ -171,31 +172,31 @@ def _progress(title: str, count: int) -> Iterator[Callable[[], object]]:
     logger.info("%s: %d request%s in %.1f s", title, count, "s" * (count > 1), time.perf_counter() - started)
 
 
-def _measure(name: str, source: Source, plan: sweep.SweepSettings, facts: Json) -> Runs:
-    if source.work.texts is TEXTS:  # a text that the user gave is never left out
-        source.work = replace(source.work, texts=texts_for(source.accepts))
-    for run in sweep.measure(source, plan, _progress):
-        yield name, source.work, run | facts
+def _measure(name: str, backend: Backend, loads: sweep.SweepSettings, facts: Json) -> Runs:
+    if backend.work.texts is TEXTS:  # a text that the user gave is never left out
+        backend.work = replace(backend.work, texts=texts_for(backend.accepts))
+    for run in sweep.measure(backend, loads, _progress):
+        yield name, backend.work, run | facts
 
 
-def _served(url: str, model: str | None, work: Work, plan: sweep.SweepSettings, options: Json) -> Runs:
+def _served(url: str, model: str | None, work: Workload, loads: sweep.SweepSettings, options: Json) -> Runs:
     from npu_tts.bench.server import Server
 
-    source = Server(
+    backend = Server(
         url, work, model=model, extra=options["body"], timeout=options["timeout"], api_key=options["api_key"]
     )
-    yield from _measure("server", source, plan, {"body": options["body"]})
+    yield from _measure("server", backend, loads, {"body": options["body"]})
 
 
-def _embedded(model: str, work: Work, plan: sweep.SweepSettings, options: Json) -> Runs:
+def _embedded(model: str, work: Workload, loads: sweep.SweepSettings, options: Json) -> Runs:
     from npu_tts.bench.embedded import Embedded
     from npu_tts.engine import load
     from npu_tts.models import Request
 
-    setup: Json = {"batch_size": plan.max_streams, "trial": Request.of("Trial", **work.settings)}
+    setup: Json = {"batch_size": loads.max_streams, "trial": Request.of("Trial", **work.settings)}
     setups = {"engine": setup | flags.take(dict(options), OPTIONS)}
     if options["baseline"]:
         setups["baseline"] = setups["engine"] | {"graphs": False, "fused": False, "int8": False, "nz": None}
     for name, chosen in setups.items():
-        yield from _measure(name, Embedded(load(model, **chosen), work), plan, {"model": model})
+        yield from _measure(name, Embedded(load(model, **chosen), work), loads, {"model": model})
         gc.collect()  # an engine and its graphs refer to each other, and the next needs their memory

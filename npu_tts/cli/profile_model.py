@@ -1,4 +1,4 @@
-"""`npu-tts profile record MODEL`. It imports torch, which reading a capture must not."""
+"""`npu-tts profile record MODEL`. It is a module of its own, because only it needs torch."""
 
 import gc
 import logging
@@ -16,7 +16,7 @@ from npu_tts.errors import SynthesisError
 from npu_tts.models import Request
 from npu_tts.profiler.facts import Run
 from npu_tts.profiler.readers.layout import captures_in
-from npu_tts.profiler.recorders import timed, warmed_up
+from npu_tts.profiler.recorders import time_request, time_without_profiler
 from npu_tts.profiler.recorders.process import recording
 from npu_tts.tracing import notes, stage
 
@@ -43,23 +43,23 @@ def _frame_graphs(synthesizer: Synthesizer) -> int:
 
 
 def record_model(
-    model: str, text: str, settings: dict[str, Any], options: dict[str, Any], output: Path, warm_up: int
+    model: str, text: str, settings: dict[str, Any], options: dict[str, Any], output: Path, warmup: int
 ) -> Path:
-    """`settings` are the request's, and `options` are `load`'s."""
+    """`settings` are keywords of the request, and `options` are keywords of `load`."""
     request, split = Request.of(text, **settings), options.pop("stage_graphs", False)
     synthesizer = load(model, trial=request, **options)
     run = Run(cold_start={**synthesizer.engine.cold_start})
     if split and _frame_graphs(synthesizer):
         logger.info("Timing the whole-frame graph, then loading the model again with one graph per stage")
-        run.whole_graph = warmed_up(partial(_speak, synthesizer, request), warm_up)
+        run.whole_graph = time_without_profiler(partial(_speak, synthesizer, request), warmup)
         run.whole_graph_count = _frame_graphs(synthesizer)
         del synthesizer
         gc.collect()  # a graph's function refers to its owner, and the card may not hold both models
         synthesizer = load(model, stage_graphs=True, **options)
     speak = partial(_speak, synthesizer, request)
-    run.unprofiled = warmed_up(speak, warm_up)
+    run.unprofiled = time_without_profiler(speak, warmup)
     with recording(output, synthesizer.engine.target.device):
-        run.recorded = timed(speak)
+        run.recorded = time_request(speak)
     (capture,) = captures_in(output)
     notes.append(capture if capture.is_dir() else output, "run", msgspec.to_builtins(run))
     return capture

@@ -2,40 +2,53 @@
 
 import sys
 from dataclasses import replace
-from pathlib import Path
+from typing import Any
 
 import click
 
+from npu_tts.cli import flags
 from npu_tts.config.omni import Overrides
 from npu_tts.config.resolution import PROFILES
+from npu_tts.options import OPTIONS
 from npu_tts.platform.hardware import parse_devices
 from npu_tts.supervisor import Deadlines, supervise
 
 _SECONDS = click.FloatRange(0, min_open=True)
+# vLLM has --dtype itself, and --devices takes the place of --device.
+_OPTIONS = [name for name in OPTIONS if name not in ("device", "dtype")]
+_BY_PROFILE = dict.fromkeys(("batch_size", "max_length", "chunk_frames"), "set by the profile")
 
 
 @click.command(context_settings={"ignore_unknown_options": True, "help_option_names": ["--help"]})
 @click.argument("model")
 @click.argument("args", metavar="[VLLM ARGS]...", nargs=-1, type=click.UNPROCESSED)
 @click.option("--profile", type=click.Choice(PROFILES), help="[default: NPU_TTS_PROFILE, or latency]")
-@click.option("--devices", help="The devices to spread over, such as 0-7. [default: NPU_TTS_DEVICES, or 0]")
-@click.option("--lora", type=click.Path(exists=True, path_type=Path), help="A LoRA adapter, to merge at load.")
-@click.option("--start-timeout", type=_SECONDS, default=Deadlines.start, show_default=True, help="Seconds to start.")
-@click.option("--canary-timeout", type=_SECONDS, default=Deadlines.canary, show_default=True, help="For each request.")
+@click.option("--devices", help="The devices to use, such as 0-7. [default: NPU_TTS_DEVICES, or 0]")
+@flags.start_flags(_OPTIONS, _BY_PROFILE)
+@click.option(
+    "--start-timeout", type=_SECONDS, default=Deadlines.start, show_default=True, help="Seconds for the start."
+)
+@click.option(
+    "--canary-timeout",
+    type=_SECONDS,
+    default=Deadlines.canary,
+    show_default=True,
+    help="Seconds for each test request.",
+)
 @click.option("--no-preflight", is_flag=True, help="Skip doctor and lint. The plugin still checks the config.")
-@click.option("--no-fallback", is_flag=True, help="Fail, and do not try the safe profile.")
+@click.option("--no-fallback", is_flag=True, help="After a failure, do not try the safe profile.")
 def serve(
     model: str,
     args: tuple[str, ...],
     profile: str | None,
     devices: str | None,
-    lora: Path | None,
     start_timeout: float,
     canary_timeout: float,
     no_preflight: bool,
     no_fallback: bool,
+    **options: Any,
 ) -> None:
-    """Run `vllm serve MODEL --omni` after a preflight, and print "ready" once it has returned real audio.
+    """Check the host, run `vllm serve MODEL --omni`, and print "ready" once it has returned real audio.
 
     It listens on 127.0.0.1 unless --host is given.
     """
@@ -54,6 +67,6 @@ def serve(
         lambda where: click.echo(f"ready: {where}"),
         checks=not no_preflight,
         fallback=not no_fallback,
-        lora=lora,
+        options=flags.take(options, _OPTIONS),
     )
     sys.exit(status)

@@ -9,11 +9,12 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
-
-import psutil
+from typing import TYPE_CHECKING, Any
 
 from npu_tts.errors import InputError, NpuTtsError
+
+if TYPE_CHECKING:  # the dry run imports this module in Pythons that have only the standard library
+    import psutil
 
 Command = Sequence[str | os.PathLike[str]]
 
@@ -23,6 +24,13 @@ _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 def _prctl(option: int, value: int) -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
+
+
+def _descendants(pid: int | None = None) -> "list[psutil.Process]":
+    """A process, by default this one, and its descendants. The youngest comes first."""
+    import psutil
+
+    return [*psutil.Process(pid).children(recursive=True)[::-1], psutil.Process(pid)]
 
 
 def end_with_parent(number: int = signal.SIGKILL) -> None:
@@ -56,7 +64,7 @@ class Child(subprocess.Popen[bytes]):
         self, command: Command, *, foreground: bool = False, adopt_orphans: bool = False, **options: Any
     ) -> None:
         self._has_group = not foreground
-        self._earlier = psutil.Process().children(recursive=True) if adopt_orphans else None
+        self._earlier = _descendants() if adopt_orphans else None
         if adopt_orphans:
             _prctl(_PR_SET_CHILD_SUBREAPER, 1)
         if not foreground:
@@ -92,13 +100,11 @@ class Child(subprocess.Popen[bytes]):
                 return
         self.send_signal(number)
 
-    def tree(self) -> list[psutil.Process]:
+    def tree(self) -> "list[psutil.Process]":
         """The child and its descendants, the youngest first."""
         if self._earlier is not None:
-            return [each for each in psutil.Process().children(recursive=True)[::-1] if each not in self._earlier]
-        if self.poll() is not None:
-            return []
-        return [*psutil.Process(self.pid).children(recursive=True)[::-1], psutil.Process(self.pid)]
+            return [each for each in _descendants() if each not in self._earlier]
+        return _descendants(self.pid) if self.poll() is None else []
 
     def kill_tree(self, seconds: float = 60) -> list[int]:
         """Returns the ids of the processes that are still there after `seconds`. A stuck driver can hold them."""
@@ -109,11 +115,13 @@ class Child(subprocess.Popen[bytes]):
                 os.killpg(self.pid, signal.SIGKILL)
         while members and time.monotonic() < deadline:
             for member in members:
-                with suppress(psutil.Error):
-                    member.kill()
+                with suppress(ProcessLookupError, PermissionError):
+                    os.kill(member.pid, signal.SIGKILL)
             self.wait_for(0.1)
-            if self._earlier is not None:
-                psutil.wait_procs([member for member in members if member.pid != self.pid], 0.1)
+            for orphan in (member.pid for member in members if member.pid != self.pid):
+                with suppress(ChildProcessError):  # only an adopted process is ours to wait for
+                    os.waitpid(orphan, os.WNOHANG)
+            time.sleep(0.01)
             members = self.tree()
         return [member.pid for member in members]
 

@@ -1,1 +1,1 @@
-"""Recording, and reports on what was recorded. Reading a capture needs neither torch nor CANN."""
+"""Records profiles, and reports on them. Reading a capture needs neither torch nor CANN."""

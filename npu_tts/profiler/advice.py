@@ -1,13 +1,13 @@
-"""What to do next, ranked by the recorded time that each step could win back at most."""
+"""Advice on what to change, ranked by the most recorded time that each change could save."""
 
 from collections.abc import Iterator
 from typing import Any
 
 Report = dict[str, Any]
-Advice = tuple[int, str, str]  # the nanoseconds at stake, what was found, and the flag or key to change
+Advice = tuple[int, str, str]  # the most nanoseconds to save, what was found, and the flag or key to change
 
-_WORTH_SAYING = 0.01  # of the wall time
-WELL_FED = 0.75  # with work for this share of the time, a device is not held up by its host
+_LEAST_SHARE = 0.01  # advice that saves less of the wall time is left out
+BUSY_SHARE = 0.75  # a device that has work for this share of the time is not limited by its host
 _STOCK = "On vLLM-Omni, unset NPU_TTS_DISABLE and leave out a stock --deploy-config."
 
 
@@ -21,7 +21,7 @@ def _where(found: Report) -> str:
 
 def _waiting(report: Report) -> Iterator[Advice]:
     engine, verdict = report["engine"], report["verdict"]
-    if not verdict or verdict["occupied_share"] >= WELL_FED:
+    if not verdict or verdict["occupied_share"] >= BUSY_SHARE:
         return
     idle = f"The device waits for the host {1 - verdict['occupied_share']:.0%} of the time"
     eager = report["kernel_count"] - report["replayed_kernels"]
@@ -35,19 +35,16 @@ def _waiting(report: Report) -> Iterator[Advice]:
         else:
             fix = f"Leave out `--eager`, or set {_set('graphs', 'True')}."
         yield verdict["idle_ns"], found, fix
-    elif engine and engine["chunk_frames"] < 32:
+        return
+    fix = "Look at the stages with the most host time, and bind the process to the card's CPUs: CPU_AFFINITY_CONF=1."
+    if engine and engine["chunk_frames"] < 32:
         fix = f"Make more frames between two waits: {_set('chunk_frames', str(min(32, 2 * engine['chunk_frames'])))}."
-        yield verdict["idle_ns"], f"{idle}, although its kernels come from graphs.", fix
-    else:
-        fix = (
-            "Look at the stages with the most host time, and bind the process to the card's CPUs: CPU_AFFINITY_CONF=1."
-        )
-        yield verdict["idle_ns"], f"{idle}, although its kernels come from graphs.", fix
+    yield verdict["idle_ns"], f"{idle}, although its kernels come from graphs.", fix
 
 
 def _communication(report: Report) -> Iterator[Advice]:
     if waiting := (report["verdict"] or {}).get("communication_ns"):
-        found = f"Communication with no computing beside it takes {waiting / report['wall_ns']:.0%} of the time."
+        found = f"Communication that overlaps no computing takes {waiting / report['wall_ns']:.0%} of the time."
         fix = (
             "A collective mostly waits for the slowest card, so report each rank's capture. "
             "If the model fits on one card, run a replica on each, which needs no communication."
@@ -60,27 +57,24 @@ def _syncs(report: Report) -> Iterator[Advice]:
     if frames and report["verdict"] and sum(syncs.values()) > 2 * frames:
         worst = max(syncs, key=syncs.__getitem__)
         found = f"The host blocks {sum(syncs.values()) / frames:.1f} times a frame, most often in {worst}."
-        yield (
-            report["verdict"]["idle_ns"] // 2,
-            found,
-            "`npu-tts dry-run --report FILE -- COMMAND` names each line that blocks.",
-        )
+        fix = "`npu-tts dry-run --report FILE -- COMMAND` names each line that blocks."
+        yield report["verdict"]["idle_ns"] // 2, found, fix
 
 
 def _kernels(report: Report) -> Iterator[Advice]:
     reasons = {path["name"]: path["reason"] for path in report["fast_paths"]}
     for run in report["fusable"]:
         name, reason = run["operator"], reasons.get(run["operator"])
-        found = f"{run['kernel_count']:,} kernels spell out {name} {run['repeats']:,} times{_where(run)}."
+        found = f"{run['kernel_count']:,} kernels compute an unfused {name} {run['repeats']:,} times{_where(run)}."
         if not report["engine"]:
             fix = f"Use the fused operator `npu_tts.ops.{name.upper()}`. {_STOCK}"
         elif reason and "switched off" not in reason:
-            fix = f"Its fused form was refused: {reason}. Another `--dtype` may allow it."
+            fix = f"Its fused implementation was not used: {reason}. Another `--dtype` may allow it."
         else:
             fix = f"Leave out `--no-fused`, or set {_set('fused', 'True')}."
         yield run["total_ns"], found, fix
     if (slow := report["ai_cpu"])["count"]:
-        found = f"{slow['count']:,} kernels ran on the AI CPU{_where(slow)}, led by {slow['types'][0]['type']}."
+        found = f"{slow['count']:,} kernels ran on the AI CPU{_where(slow)}, mainly {slow['types'][0]['type']}."
         yield slow["total_ns"], found, "Give them a dtype that the AI Core has, such as float32 or float16: `--dtype`."
     if (casts := report["casts"])["count"]:
         fix = "Keep one dtype from the weights to the logits: `--dtype bfloat16`, or float16 on 310P."
@@ -100,7 +94,7 @@ def _stages(report: Report) -> Iterator[Advice]:
         yield row["wall_ns"] * (steps - 6) // (steps - 1), f"The flow solve takes {row['share']:.0%}.", fix
     if (row := stages.get("reference encoding")) and row["share"] > 0.05:
         fix = "Encode it once with `encode_clip(...).save(...)`, and give `--ref-audio` the .safetensors file."
-        yield row["wall_ns"], f"Hearing the reference clip takes {row['share']:.0%}.", fix
+        yield row["wall_ns"], f"Encoding the reference clip takes {row['share']:.0%}.", fix
     if (row := stages.get("vocoder")) and row["share"] > 0.2 and engine["chunk_frames"] < 16:
         fix = f"Give it more frames a call: {_set('chunk_frames', '16')}."
         yield row["wall_ns"] // 2, f"The vocoder takes {row['share']:.0%}.", fix
@@ -119,7 +113,7 @@ def _stages(report: Report) -> Iterator[Advice]:
 
 
 def _unranked(report: Report) -> Iterator[Advice]:
-    """What has no recorded time to rank it by."""
+    """Advice whose gain cannot be read from the recording."""
     engine, stages = report["engine"], report["stages"]
     if off := [path["name"] for path in report["fast_paths"] if "triton" in path["reason"].lower()]:
         fix = "Install triton-ascend, and leave out `--no-triton`. The fast paths' table gives each reason."
@@ -148,7 +142,7 @@ def _unranked(report: Report) -> Iterator[Advice]:
 def advise(report: Report) -> list[dict[str, Any]]:
     rules = _waiting, _communication, _syncs, _kernels, _stages, _unranked
     found = [advice for rule in rules for advice in rule(report)]
-    least = _WORTH_SAYING * report["wall_ns"]
+    least = _LEAST_SHARE * report["wall_ns"]
     return [
         {"at_stake_ns": stake or None, "finding": finding, "fix": fix}
         for stake, finding, fix in sorted(found, key=lambda advice: -advice[0])

@@ -1,4 +1,4 @@
-"""Time, kernels and syncs by stage and by range."""
+"""Assigns time, kernels and syncs to stages and to ranges."""
 
 import re
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ def named_ranges(capture: Capture) -> np.ndarray:
 
 
 def outermost(spans: np.ndarray) -> np.ndarray:
-    """The spans that lie in no other of their thread."""
+    """The spans that are not nested in another span of their thread."""
     kept = [spans[:0]]
     for _, indices in groups(spans["thread"]):
         own = spans[indices]
@@ -34,7 +34,7 @@ class Attribution:
     """Stages are numbered from 0 in the order of their first use. NONE is no stage."""
 
     stages: list[str]
-    marked: bool  # False if the capture has no stage ranges, so that its other ranges stand in
+    marked: bool  # False if the capture has no stage ranges, and its other ranges are used as stages
     spans: np.ndarray  # every stage range, named by its number
     flat: np.ndarray  # the same without nesting, by start
     kernels: np.ndarray  # for each of the capture's kernels, its stage
@@ -76,7 +76,7 @@ def _window(capture: Capture, stages: np.ndarray) -> tuple[int, int]:
 
 
 def _wall(capture: Capture, attribution: Attribution) -> np.ndarray:
-    """Each moment goes to one stage: that of the running kernel, or with the device idle, that of the host."""
+    """A moment counts for the stage of the running kernel. If the device is idle, it counts for the host's stage."""
     kernels, flat, size = capture.kernels, attribution.flat, len(attribution.stages)
     busy = disjoint(kernels["start"], kernels["end"])
     starts, ends = disjoint(flat["start"], flat["end"])
@@ -87,7 +87,7 @@ def _wall(capture: Capture, attribution: Attribution) -> np.ndarray:
 
 
 def stage_rows(capture: Capture, attribution: Attribution, frames: int | None) -> list[dict[str, Any]]:
-    """A row for each stage, and a last one for what is in none. A value is None where the capture cannot tell."""
+    """A row for each stage, and a last one for the rest. A value is None where the capture cannot tell."""
     size, flat, whole = len(attribution.stages), attribution.flat, attribution.window[1] - attribution.window[0]
     owners, kernels = attribution.kernels, capture.kernels
     replayed = np.flatnonzero(kernels["replay"] != NONE)
@@ -119,7 +119,7 @@ def with_shares(row: dict[str, Any], whole: int, frames: int | None) -> dict[str
 
 
 def range_totals(capture: Capture) -> dict[str, dict[str, int]]:
-    """By name: the kernels launched in a range on its own thread, those of nested ranges included."""
+    """For each range's name, the kernels that its thread launched in it. Nested ranges are included."""
     ranges, size = named_ranges(capture), len(capture.names.texts)
     kernels = capture.kernels[["start", "end", "thread", "launched"]]
     linked = np.flatnonzero((kernels["launched"] != NONE) & ~capture.is_communication())
@@ -132,7 +132,7 @@ def range_totals(capture: Capture) -> dict[str, dict[str, int]]:
         so_far = np.concatenate([[0], np.cumsum(kernels["end"][own] - kernels["start"][own])])
         spans = ranges[indices]
         spans = spans[np.argsort(spans["start"], kind="stable")]
-        for name, same in groups(spans["name"]):  # a range within its namesake must not count twice
+        for name, same in groups(spans["name"]):  # a range inside one of the same name must not count twice
             starts, ends = disjoint(spans["start"][same], spans["end"][same])
             first, last = np.searchsorted(times, starts), np.searchsorted(times, ends)
             counts[name] += (last - first).sum()

@@ -35,7 +35,7 @@ class Rows:
         self._values.frombytes(np.column_stack(values).astype(np.int64, copy=False).tobytes())
 
     def done(self) -> np.ndarray:
-        """The rows, in the same memory. This object lets go of them."""
+        """The rows, in the same memory. This object is empty afterwards."""
         values, self._values = self._values, array("q")
         self.add = self._values.extend
         return np.frombuffer(values, self._dtype) if values else np.empty(0, self._dtype)
@@ -68,7 +68,7 @@ class Names(dict[str, int]):
         return self.of(["" if number == NONE else str(number) for number in distinct.tolist()])[places]
 
     def where(self, column: np.ndarray, test: Callable[[str], object]) -> np.ndarray:
-        """Which values of `column` name a text that passes `test`."""
+        """A mask of the values in `column` whose text passes `test`."""
         return self.map(column, lambda text: bool(test(text))).astype(bool)
 
     def map(self, column: np.ndarray, convert: Callable[[str], int]) -> np.ndarray:
@@ -94,7 +94,7 @@ def _exactly(microseconds: Any) -> int:
 
 
 def nanoseconds(microseconds: Sequence[Any]) -> np.ndarray:
-    """From text or whole numbers. No float is used: at the epoch's 1.8e15 it moves by 0.25, and a kernel may last 1."""
+    """Converts text or whole numbers. A float would round a timestamp to 0.25 us, and a kernel may last 1 us."""
     with suppress(TypeError):
         text = " ".join(microseconds) + " "
         if _THREE_DECIMALS.fullmatch(text):

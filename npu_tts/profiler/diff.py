@@ -1,4 +1,4 @@
-"""Two reports, stage by stage."""
+"""Compares two reports, stage by stage."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from npu_tts.errors import InputError
+from npu_tts.platform.text import open_text
 from npu_tts.profiler.readers import read_capture
 from npu_tts.profiler.report import VERSION, Report, build
 
@@ -25,7 +26,7 @@ class _Row(msgspec.Struct):
 
 
 class _Saved(msgspec.Struct):
-    """What a comparison reads of a report."""
+    """The parts of a report that a comparison reads."""
 
     version: int
     capture: dict[str, Any]
@@ -39,10 +40,10 @@ class _Saved(msgspec.Struct):
 
 
 def report_of(path: Path) -> Report:
-    """Of a capture, or as `report --json` saved it."""
+    """`path` is a capture, or a file that `report --json` wrote."""
     if path.is_file() and path.stat().st_size < _MAX_REPORT_BYTES:
-        data = path.read_bytes()
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
+        with open_text(path.open("rb"), "replace") as file:
+            text = file.read()
         if text.lstrip().startswith("{") and '"unattributed_ns"' in text and '"traceEvents"' not in text:
             try:
                 saved = msgspec.json.decode(text, type=_Saved)
@@ -73,7 +74,7 @@ def _change(a: float | None, b: float | None) -> dict[str, float | None]:
 
 
 def compare(a: Report, b: Report) -> Report:
-    """Per frame where both know their frames, so that runs of any lengths compare. A missing stage counts as 0."""
+    """Compares per frame if both reports know their number of frames. A missing stage counts as 0."""
     per_frame = bool(a["frames"] and b["frames"])
     sides = [(_rows(report), report["frames"] if per_frame else 1) for report in (a, b)]
 
@@ -87,10 +88,10 @@ def compare(a: Report, b: Report) -> Report:
     warnings = [f"{side}: {warning}" for side, report in (("A", a), ("B", b)) for warning in report["warnings"]]
     if not per_frame:
         warnings.append(
-            "A capture does not know its frames, so whole recordings are compared. Their lengths may differ."
+            "A capture lacks its number of frames, so whole recordings are compared. Their lengths may differ."
         )
     if ("frame" in a["stages"] and "frame" in b["stages"]) and a["stages"].keys() != b["stages"].keys():
-        warnings.append("The runs have different stages. A whole-frame graph counts all of its own under `frame`.")
+        warnings.append("The runs have different stages. A whole-frame graph counts all its time under `frame`.")
     engines = [report["engine"] or {} for report in (a, b)]
     return {
         "version": VERSION,

@@ -1,4 +1,4 @@
-"""A capture's notes, checked and gathered. Keys that this release does not know are passed over."""
+"""Checks and collects the notes in a capture. Keys that this release does not know are ignored."""
 
 from typing import Annotated, Any
 
@@ -12,13 +12,13 @@ from npu_tts.tracing import notes
 Positive = Annotated[float, Meta(gt=0)]
 
 
-class Form(Struct):
+class OperatorChoice(Struct):
     operator: str
-    form: str
+    implementation: str = field(name="form")
     reason: str = ""
 
 
-class Grant(Struct):
+class GraphCount(Struct):
     name: str
     graphs: int
     reason: str = ""
@@ -38,8 +38,8 @@ class Engine(Struct):
     options: dict[str, Any] = field(default_factory=dict)
     weight_bytes: dict[str, int] = field(default_factory=dict)
     cold_start: dict[str, float | None] = field(default_factory=dict)
-    operators: list[Form] = field(default_factory=list)
-    graphs: list[Grant] = field(default_factory=list)
+    operators: list[OperatorChoice] = field(default_factory=list)
+    graphs: list[GraphCount] = field(default_factory=list)
 
 
 class Step(Struct):
@@ -63,7 +63,9 @@ class Timed(Struct):
 class Run(Struct):
     recorded: Timed | None = None
     unprofiled: Timed | None = None
-    whole_graph: Timed | None = None  # also unprofiled, where the others had one graph per stage
+    whole_graph: Timed | None = (
+        None  # without the profiler and with a whole-frame graph, if the others had stage graphs
+    )
     whole_graph_count: int = 0
     cold_start: dict[str, float | None] | None = None
     server_stage: int | None = None

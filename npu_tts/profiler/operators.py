@@ -1,18 +1,19 @@
-"""What the kernels are: the costliest, those on the AI CPU, casts, and runs that one fused operator would replace."""
+"""Sorts kernels by kind: the costliest, those on the AI CPU, casts, and sequences that could be fused."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from npu_tts.profiler.attribution import Attribution, outermost
 from npu_tts.profiler.capture import NONE, Capture
-from npu_tts.profiler.facts import Facts
+from npu_tts.profiler.facts import Facts, GraphCount, OperatorChoice
 from npu_tts.profiler.intervals import totals
 
 TOP = 15
 _MIN_REPEATS = 3
-# A letter for each kind of kernel, by CANN's operator types, so that a run of kernels is a string to search.
+# Each kind of kernel gets a letter, by its CANN operator type. A sequence of kernels is then a string to search.
 _LETTERS = {
     "c": r"Cast",
     "t": r"TransData|Transpose\w*|AsStrided|ViewCopy|TensorMove|BroadcastTo|Slice|StridedSliceD?|Split\w*",
@@ -34,8 +35,8 @@ _LETTERS = {
     "u": r"Cumsum",
     "s": r"Sin",
 }
-# The plain spellings of each of our operators. Casts and layout changes may lie between any two steps.
-_RUNS = {
+# The unfused kernel sequence of each of our operators. Casts and layout changes may lie between any two steps.
+_SEQUENCES = {
     "attention": r"B [*+f]? [*+f]? [*+f]? S B",
     "rms_norm": r"[p*] m [+] r v? [*] [*]?",
     "rope": r"[*] n j [*] [+]|n j [*] [*] [+]",
@@ -44,7 +45,7 @@ _RUNS = {
     "swiglu": r"w M? [*]",
     "add_rms_norm": r"[+] N",
 }
-_KEPT = "M"  # such a kernel within a run is not replaced
+_KEPT = "M"  # a matmul inside a sequence stays when the sequence is fused
 _FUSED_TYPES = {
     "rms_norm": r"RmsNorm",
     "add_rms_norm": r"(Inplace)?AddRmsNorm\w*",
@@ -55,16 +56,12 @@ _FUSED_TYPES = {
     "sampling": r"(Apply)?TopKTopP\w*",
     "int8_linear": r"WeightQuantBatchMatmul\w*",
 }
-_PLAIN = {"reference", "in parts"}  # forms that are not one kernel
+_PLAIN = {"reference", "in parts"}  # implementations that are not a single kernel
 
 
 def _type_in(name: str) -> str:
-    """Without the table's types: aclnnMul_CastAiCore_Cast is a Cast, and so are trans_Cast_7 and Cast12."""
-    return (
-        re.sub(r"_?(?<!\d)\d+$", "", name).rpartition("_")[2]
-        if not re.search(r"V\d$", name)
-        else name.rpartition("_")[2]
-    )
+    """The operator type in a kernel's name: aclnnMul_CastAiCore_Cast, trans_Cast_7 and Cast12 are each a Cast."""
+    return (name if re.search(r"V\d$", name) else re.sub(r"_?(?<!\d)\d+$", "", name)).rpartition("_")[2]
 
 
 def _ranked(capture: Capture, keys: np.ndarray, durations: np.ndarray) -> list[dict[str, Any]]:
@@ -78,7 +75,7 @@ def _ranked(capture: Capture, keys: np.ndarray, durations: np.ndarray) -> list[d
 
 
 class Operators:
-    """Of the compute kernels."""
+    """Statistics of the compute kernels. Communication is left out."""
 
     def __init__(self, capture: Capture, attribution: Attribution) -> None:
         self._capture, self._stages, names, kernels = capture, attribution.stages, capture.names, capture.kernels
@@ -93,7 +90,7 @@ class Operators:
         self._ai_cpu = by_name | names.where(cores, lambda core: core.replace("_", "").endswith("AICPU"))
 
     def top(self) -> list[dict[str, Any]]:
-        """With no kernels, as on a CPU, torch's own operators."""
+        """The costliest types. With no kernels, as on a CPU, these are torch's operators."""
         if len(self._keys):
             return _ranked(self._capture, self._keys, self._durations)
         operators = outermost(self._capture.operators)
@@ -128,10 +125,10 @@ class Operators:
         return self._capture.names.map(self._types, letter).astype(np.uint8)
 
     def fusable(self) -> list[dict[str, Any]]:
-        """Matched by type and order alone, since a capture does not say which tensor goes where."""
+        """Sequences are matched only by type and order, since a capture does not show the flow of tensors."""
         letters, found = self._letters(), []
-        for operator, run in _RUNS.items():
-            pattern = run.replace(" ", "[ct]{0,6}").encode()
+        for operator, sequence in _SEQUENCES.items():
+            pattern = sequence.replace(" ", "[ct]{0,6}").encode()
             spans = np.array([match.span() for match in re.finditer(pattern, letters.tobytes())], np.int64)
             if len(spans) < _MIN_REPEATS:
                 continue
@@ -147,51 +144,41 @@ class Operators:
         return sorted(found, key=lambda run: -run["total_ns"])
 
     def fast_paths(self, facts: Facts) -> list[dict[str, Any]]:
-        """What the engine chose, beside what the kernels show. `active` is None where only the choice is known."""
+        """What the engine chose, and what the kernels show. `active` is None if the kernels cannot confirm a choice."""
         capture, engine = self._capture, facts.engine
         on_ascend = len(self._types) > 0 and "CUDA" not in capture.names
         replayed = (capture.kernels["graph"] != NONE) | (capture.kernels["replay"] != NONE)
-        grants = engine.graphs if engine else []
-        paths = [
-            _path(
-                "graphs",
-                f"{sum(grant.graphs for grant in grants)} captured" if engine else None,
-                any(grant.graphs for grant in grants),
-                "; ".join(dict.fromkeys(grant.reason for grant in grants if grant.reason)),
-                int(replayed.sum()) if len(capture.kernels) else None,
-            )
-        ]
-        forms = engine.operators if engine else []
-        for operator in dict.fromkeys([form.operator for form in forms] or (_FUSED_TYPES if on_ascend else ())):
-            own = [form for form in forms if form.operator == operator]
+        counts, choices = (engine.graphs, engine.operators) if engine else ([], [])
+        graphs, kernels = sum(count.graphs for count in counts), int(replayed.sum()) if len(capture.kernels) else None
+        paths = [_path("graphs", f"{graphs} captured" if engine else None, graphs > 0, counts, kernels)]
+        for operator in dict.fromkeys([each.operator for each in choices] or (_FUSED_TYPES if on_ascend else ())):
+            own = [choice for choice in choices if choice.operator == operator]
+            chosen = dict.fromkeys(choice.implementation for choice in own)
+            fast = chosen.keys() - _PLAIN
             paths.append(
-                _path(
-                    operator,
-                    ", ".join(dict.fromkeys(form.form for form in own)) or None,
-                    any(form.form not in _PLAIN for form in own),
-                    "; ".join(dict.fromkeys(form.reason for form in own if form.reason)),
-                    self._seen(operator, {form.form for form in own} - _PLAIN, on_ascend),
-                )
+                _path(operator, ", ".join(chosen) or None, bool(fast), own, self._seen(operator, fast, on_ascend))
             )
         return paths if engine or len(capture.kernels) else []
 
-    def _seen(self, operator: str, forms: set[str], on_ascend: bool) -> int | None:
-        """How many kernels are a fast form of `operator`. None if a chosen form has no kernel of its own."""
+    def _seen(self, operator: str, fast: set[str], on_ascend: bool) -> int | None:
+        """Counts the kernels of `operator`'s fast implementations. Returns None if one has no kernel of its own."""
         names, vendor = self._capture.names, _FUSED_TYPES.get(operator) if on_ascend else None
-        if not len(self._keys) or not all(form == "triton" or (vendor and form.startswith("npu_")) for form in forms):
+        if not len(self._keys) or not all(name == "triton" or (vendor and name.startswith("npu_")) for name in fast):
             return None
         # A Triton kernel's type is its function's name, which for ours is the operator's.
         seen = names.where(self._keys, re.compile(rf"{re.escape(operator)}(_\w+)?").fullmatch)
         return int((seen | names.where(self._types, re.compile(vendor).fullmatch) if vendor else seen).sum())
 
 
-def _path(name: str, chosen: str | None, fast: bool, reason: str, kernels: int | None) -> dict[str, Any]:
+def _path(
+    name: str, chosen: str | None, fast: bool, decisions: Sequence[GraphCount | OperatorChoice], kernels: int | None
+) -> dict[str, Any]:
     active = kernels > 0 if kernels is not None else None if fast else False
     return {
         "name": name,
         "chosen": chosen,
         "expected": fast,
-        "reason": reason,
+        "reason": "; ".join(dict.fromkeys(each.reason for each in decisions if each.reason)),
         "kernel_count": kernels,
         "active": active,
     }

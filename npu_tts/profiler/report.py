@@ -1,11 +1,11 @@
-"""A capture as one JSON object. docs/profiling.md explains each key."""
+"""Turns a capture into a report, which is one JSON object. docs/profiling.md explains each key."""
 
 from typing import Any
 
 import numpy as np
 
 from npu_tts.platform.chips import CHIPS
-from npu_tts.profiler.advice import WELL_FED, advise
+from npu_tts.profiler.advice import BUSY_SHARE, advise
 from npu_tts.profiler.attribution import Attribution, range_totals, stage_rows
 from npu_tts.profiler.capture import NONE, Capture
 from npu_tts.profiler.facts import Facts, facts_of
@@ -14,7 +14,7 @@ from npu_tts.profiler.operators import Operators
 
 VERSION = 1
 COLD_START = ("load", "self_check", "capture", "warm_up")
-DRY_RUN = "This is a dry run: its times are of the CPU that stood in for the card, and say nothing about Ascend."
+DRY_RUN = "This is a dry run: its times are those of this CPU, and say nothing about an Ascend card."
 
 Report = dict[str, Any]
 
@@ -44,9 +44,9 @@ def _kernel_totals(capture: Capture) -> Report:
 
 
 def _verdict(capture: Capture, wall: int) -> Report | None:
-    """What holds the busiest device up most: communication with no computing beside it, the host, or its own work.
+    """What limits the busiest device: communication that overlaps no computing, the host, or its own work.
 
-    The gaps within a replay are the device's own, so they count as computing: a faster host would not close them.
+    The gaps within a replay count as computing, because a faster host would not close them.
     """
     kernels = capture.kernels
     if not len(kernels) or not wall:
@@ -60,12 +60,12 @@ def _verdict(capture: Capture, wall: int) -> Report | None:
     occupied, waiting = union(starts[own], ends[own]), 0
     if len(compute := own[~capture.is_communication()[own]]) < len(own):
         waiting = union(starts[own], kernels["end"][own]) - union(starts[compute], kernels["end"][compute])
-    if occupied >= WELL_FED * wall:
-        bound, rival = "device-bound", occupied - waiting
+    if occupied >= BUSY_SHARE * wall:
+        bound, other_cause = "device-bound", occupied - waiting
     else:
-        bound, rival = "host-bound", wall - occupied
+        bound, other_cause = "host-bound", wall - occupied
     return {
-        "bound": "communication-bound" if waiting > rival else bound,
+        "bound": "communication-bound" if waiting > other_cause else bound,
         "occupied_share": occupied / wall,
         "idle_ns": wall - occupied,
         "communication_ns": waiting,
@@ -94,33 +94,33 @@ def _floor(facts: Facts, stages: dict[str, Report], frames: int | None) -> Repor
 
 
 def _first_packet(attribution: Attribution, facts: Facts) -> float | None:
-    """From the trace alone, if it begins with a request: until the first step that made audio."""
+    """The time until the first step that made audio. It is known only if the trace begins with a request."""
     stages = attribution.stages
     if "prefill" not in stages or {"frame", "chunk"}.isdisjoint(stages[stages.index("prefill") :]):
         return None
     return next(((time - attribution.window[0]) / 1e9 for time, step in facts.steps if step.audio_seconds), None)
 
 
-def _pace(attribution: Attribution, facts: Facts, audio: float | None, frames: int | None) -> Report:
+def _speed(attribution: Attribution, facts: Facts, audio: float | None, frames: int | None) -> Report:
     run, wall = facts.run, (attribution.window[1] - attribution.window[0]) / 1e9
     first = run.recorded.first_packet if run.recorded else _first_packet(attribution, facts)
-    pace: Report = {
+    speed: Report = {
         "rtf": run.recorded.rtf if run.recorded else wall / audio if audio else None,
         "first_packet_ms": first and first * 1e3,
         "unprofiled": run.unprofiled
         and {"rtf": run.unprofiled.rtf, "first_packet_ms": run.unprofiled.first_packet * 1e3},
     }
     cold_start = run.cold_start or (facts.engine and facts.engine.cold_start)
-    pace["cold_start_seconds"] = {phase: cold_start.get(phase) for phase in COLD_START} if cold_start else None
+    speed["cold_start_seconds"] = {phase: cold_start.get(phase) for phase in COLD_START} if cold_start else None
     if facts.dry_run:
-        pace = dict.fromkeys(pace)
-    return pace | {"split_cost": _split_cost(facts, frames)}
+        speed = dict.fromkeys(speed)
+    return speed | {"split_cost": _split_cost(facts, frames)}
 
 
 def _split_cost(facts: Facts, frames: int | None) -> Report | None:
     """What one graph per stage adds to a frame. Its time is known only where both ways were run."""
     engine, run = facts.engine, facts.run
-    graphs = next((grant.graphs for grant in engine.graphs if grant.name == "frame"), 0) if engine else 0
+    graphs = next((count.graphs for count in engine.graphs if count.name == "frame"), 0) if engine else 0
     if not engine or not engine.stage_graphs or not graphs:
         return None
     cost: Report = dict.fromkeys(("extra_replays_per_frame", "whole_rtf", "split_rtf", "extra_ms_per_frame"))
@@ -143,13 +143,13 @@ def _warnings(capture: Capture, facts: Facts, report: Report) -> list[str]:
     if facts.dry_run:
         found.append(DRY_RUN)
     elif not computed and (not len(capture.operators) or (facts.engine and facts.engine.device != "cpu")):
-        found.append("No kernel was recorded, so this is the host's side alone. The device's data may be missing.")
+        found.append("No kernel was recorded, so this shows only the host. The device's data may be missing.")
     elif computed and not report["linked_kernels"]:
-        found.append("Nothing read here says where a kernel was launched, so none has a stage. That takes the trace.")
+        found.append("No kernel has a stage, because only a trace says where a kernel was launched, and none was read.")
     elif lost := int(((capture.kernels["graph"] != NONE) & (capture.kernels["launched"] == NONE)).sum()):
-        found.append(f"{lost:,} kernels of graphs could not be tied to a replay's call, and stay unattributed.")
+        found.append(f"{lost:,} kernels of graphs could not be linked to a replay's call, and stay unattributed.")
     if computed and report["replays"] and not report["replayed_kernels"]:
-        found.append("Graphs were replayed, but none of their kernels was recorded. Device time is too low.")
+        found.append("Graphs were replayed, but none of their kernels was recorded. The device time shown is too low.")
     if computed and report["operators_keyed_by"] != "op type" and "CUDA" not in capture.names:
         found.append("There are no operator types, as at Level0 or in a trace alone, so kernels are grouped by name.")
     return list(dict.fromkeys([*capture.warnings, *found]))
@@ -158,7 +158,7 @@ def _warnings(capture: Capture, facts: Facts, report: Report) -> list[str]:
 def build(
     capture: Capture, frames: int | None = None, audio_seconds: float | None = None
 ) -> tuple[Report, Attribution]:
-    """`frames` and `audio_seconds` are for a capture that does not know its own."""
+    """`frames` and `audio_seconds` are for a capture that does not record them."""
     facts, attribution = facts_of(capture), Attribution.of(capture)
     steps, recorded = [step for _, step in facts.steps], facts.run.recorded
     frames = frames or sum(step.frames for step in steps) or None
@@ -175,7 +175,7 @@ def build(
         "batch": max((step.rows for step in steps), default=None),
         "audio_seconds": audio,
         "wall_ns": wall,
-        **_pace(attribution, facts, audio, frames),
+        **_speed(attribution, facts, audio, frames),
         **_kernel_totals(capture),
         "ai_cpu_count": ai_cpu["count"],
         "verdict": _verdict(capture, wall),

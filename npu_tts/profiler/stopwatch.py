@@ -1,4 +1,4 @@
-"""The stage table of one request, with no profiler: the host's clock, and on a card an event at each boundary."""
+"""Times the stages of one request without a profiler, by the host's clock and, on a card, by device events."""
 
 import time
 from collections import Counter
@@ -7,22 +7,21 @@ from contextlib import contextmanager
 from typing import Any
 
 from npu_tts.platform.host import in_dry_run
-from npu_tts.profiler import terminal
 from npu_tts.profiler.attribution import Attribution, stage_rows, with_shares
 from npu_tts.profiler.capture import SPAN, Capture, Rows
 from npu_tts.profiler.facts import facts_of
 from npu_tts.profiler.report import DRY_RUN
-from npu_tts.profiler.tables import Table, stage_table
+from npu_tts.profiler.tables import Table, print_tables, stage_table
 from npu_tts.tracing import ranges
 
 
 class _StreamClock:
-    """The time between two boundaries on the device's stream, where it may also have waited for the host."""
+    """Measures the time between stage boundaries on the device's stream. That includes any wait for the host."""
 
     def __init__(self, api: Any) -> None:
         self._api = api
         self._pending: list[tuple[Any, str | None]] = []  # each event, and the stage that follows it
-        self._spare: list[Any] = []  # a device has few events, and a long speech has many boundaries
+        self._spare: list[Any] = []  # events are reused, because a device has only a few
         self.spent: Counter[str | None] = Counter()
 
     def mark(self, following: str | None) -> None:
@@ -40,7 +39,7 @@ class _StreamClock:
 
 
 class Stopwatch:
-    """A watcher of ranges. `api` is a torch device module whose events to use, such as `torch.npu`."""
+    """A listener for `ranges.watching`. `api` is the torch module whose events are used, such as `torch.npu`."""
 
     def __init__(self, api: Any = None) -> None:
         self._capture, self._spans = Capture(), Rows(SPAN)
@@ -86,4 +85,4 @@ def print_timings(device: Any) -> Iterator[None]:
     api: Any = None if device.type == "cpu" else torch.get_device_module(device)
     with ranges.watching(stopwatch := Stopwatch(api)), ranges.request():
         yield
-    terminal.show([stopwatch.table()], stderr=True)
+    print_tables([stopwatch.table()], stderr=True)

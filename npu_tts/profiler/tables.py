@@ -1,29 +1,57 @@
-"""A report or a comparison as tables of text, which the terminal and the page both show."""
+"""A report or a diff as tables of text. The terminal and the HTML page show the same tables."""
 
-from collections.abc import Callable, Iterator, Sequence
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import rich.box
+import rich.table
+from rich.console import Console
+from rich.text import Text
 
 from npu_tts.profiler.diff import TOTAL, UNATTRIBUTED
 from npu_tts.profiler.report import Report
 
 _MOST_ROWS = 40
 _UNKNOWN = "-"
+_PIPE_WIDTH = 120
 
 
 @dataclass(frozen=True)
 class Table:
     title: str
-    headers: Sequence[str]  # one that starts with > is of numbers; all are empty in a list of facts
+    headers: Sequence[str]  # a column of numbers has > before its header. In a list of facts, the headers are empty
     rows: Sequence[Sequence[str]]
     note: str = ""
 
 
-def _shown(spec: str, scale: float = 1) -> Callable[[Any], str]:
+def printable(text: str) -> str:
+    """A name from a capture may hold any character, even a terminal's escape sequences."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def print_tables(tables: Iterable[Table], stderr: bool = False) -> None:
+    console = Console(stderr=stderr, width=shutil.get_terminal_size((_PIPE_WIDTH, 0)).columns, highlight=False)
+    for table in tables:
+        box = rich.box.SIMPLE_HEAD if any(table.headers) else None
+        grid = rich.table.Table(box=box, show_header=bool(box), show_edge=False, pad_edge=False)
+        for header in table.headers:
+            numeric = header.startswith(">")
+            grid.add_column(
+                header.lstrip(">"), justify="right" if numeric else "left", overflow="fold", no_wrap=numeric
+            )
+        for row in table.rows:
+            grid.add_row(*(Text(printable(cell)) for cell in row))
+        console.print(Text(table.title, "bold"), grid, *([Text(table.note, "dim")] if table.note else []))
+        console.print()
+
+
+def _formatter(spec: str, scale: float = 1) -> Callable[[Any], str]:
     return lambda value: _UNKNOWN if value is None else format(value * scale, spec)
 
 
-_count, _ms, _decimal, _percent = _shown(",.0f"), _shown(",.3f", 1e-6), _shown(",.3f"), _shown(".1%")
+_count, _ms, _decimal, _percent = _formatter(",.0f"), _formatter(",.3f", 1e-6), _formatter(",.3f"), _formatter(".1%")
 _STAGE_COLUMNS = {
     "host_ns": ("Host ms", _ms),
     "device_ns": ("Device ms", _ms),
@@ -36,14 +64,14 @@ _STAGE_COLUMNS = {
 
 
 def stage_table(stages: dict[str, Report], unattributed: Report, note: str = "") -> Table:
-    """Columns that the capture knows nothing of are left out."""
+    """A column is left out if the capture has no data for it."""
     columns = {key: column for key, column in _STAGE_COLUMNS.items() if unattributed[key] is not None}
     if "kernel_count" in columns:
         columns.pop("operator_count", None)
     kept = set(sorted(stages, key=lambda name: -stages[name]["share"])[:_MOST_ROWS])
     rows = [*((name, row) for name, row in stages.items() if name in kept), (UNATTRIBUTED, unattributed)]
     if len(kept) < len(stages):
-        note += f" {len(stages) - len(kept):,} smaller ones are only in --json."
+        note += f" {len(stages) - len(kept):,} smaller stages are listed only by --json."
     return Table(
         "Stages",
         ["Stage", *(f">{title}" for title, _ in columns.values())],
@@ -52,11 +80,11 @@ def stage_table(stages: dict[str, Report], unattributed: Report, note: str = "")
     )
 
 
-def _pace(report: Report) -> Iterator[tuple[str, str]]:
-    calm = report["unprofiled"] or {}
+def _speed_rows(report: Report) -> Iterator[tuple[str, str]]:
+    unprofiled = report["unprofiled"] or {}
     for title, key, show in (("RTF", "rtf", "{:.3f}"), ("First packet", "first_packet_ms", "{:,.1f} ms")):
         if report[key] is not None:
-            without = f" ({show.format(calm[key])} without the profiler)" if calm else ""
+            without = f" ({show.format(unprofiled[key])} without the profiler)" if unprofiled else ""
             yield title, show.format(report[key]) + without
     if cold := report["cold_start_seconds"]:
         phases = (f"{name.replace('_', '-')} {'not run' if s is None else f'{s:.2f} s'}" for name, s in cold.items())
@@ -66,10 +94,13 @@ def _pace(report: Report) -> Iterator[tuple[str, str]]:
         if cost["split_rtf"]:
             times = cost["extra_ms_per_frame"], cost["whole_rtf"], cost["split_rtf"]
             parts.append("{:+.3f} ms a frame (RTF {:.3f} whole, {:.3f} split)".format(*times))
-        yield "Cost of the split", ", ".join(parts) or "not measured: record without it too, and use `profile diff`"
+        yield (
+            "Cost of stage graphs",
+            ", ".join(parts) or "not measured: record without them too, and use `profile diff`",
+        )
 
 
-def _device(report: Report) -> Iterator[tuple[str, str]]:
+def _device_rows(report: Report) -> Iterator[tuple[str, str]]:
     if verdict := report["verdict"]:
         kinds = ("replayed_kernels", "replayed"), ("communication_count", "communication"), ("ai_cpu_count", "AI_CPU")
         yield "Kernels", ", ".join([f"{report['kernel_count']:,}", *(f"{report[k]:,} {kind}" for k, kind in kinds)])
@@ -89,47 +120,45 @@ def _device(report: Report) -> Iterator[tuple[str, str]]:
 
 def _summary(report: Report) -> Table:
     about, engine = report["capture"], report["engine"]
-    origin = [
-        about.get("level"),
-        *(
-            f"{name} {about[key]}"
-            for key, name in (
-                ("cann_version", "CANN"),
-                ("torch_npu_version", "torch-npu"),
-                ("server_stage", "server stage"),
-            )
-            if about.get(key) is not None
-        ),
-    ]
-    rows = [("Capture", about["path"]), ("Read", ", ".join([*about["files"], *map(str, filter(None, origin))]))]
+    labels = {"level": "", "cann_version": "CANN ", "torch_npu_version": "torch-npu ", "server_stage": "server stage "}
+    origin = [f"{label}{about[key]}" for key, label in labels.items() if about.get(key) is not None]
+    rows = [("Capture", about["path"]), ("Read", ", ".join([*about["files"], *origin]))]
     if engine:
         rows.append(("Model", f"{engine['model']} on {engine['chip'] or engine['device']}, {engine['dtype']}"))
     recorded = [f"{_ms(report['wall_ns'])} ms"]
     recorded += [f"{report['frames']:,} frames"] if report["frames"] else []
     recorded += [f"{report['audio_seconds']:.2f} s of audio"] if report["audio_seconds"] else []
-    rows += [("Recorded", ", ".join(recorded)), *_pace(report), *_device(report)]
+    rows += [("Recorded", ", ".join(recorded)), *_speed_rows(report), *_device_rows(report)]
     if report["consistent"] is not None:
         files = ", ".join(check["file"] for check in report["checks"] if check["agrees"] == report["consistent"])
         rows.append(("Checks", f"{'consistent' if report['consistent'] else 'INCONSISTENT'} with {files}"))
     return Table("Summary", ["", ""], rows)
 
 
-def _totals(title: str, rows: list[Report], first: str = "Operator") -> Table:
+def _totals(title: str, rows: list[Report]) -> Table:
     cells = [
         [row["type"], _count(row["count"]), _ms(row["total_ns"]), _ms(row["total_ns"] / row["count"] * 1e3)]
         for row in rows
     ]
-    return Table(title, [first, ">Count", ">Total ms", ">Mean us"], cells)
+    return Table(title, ["Operator", ">Count", ">Total ms", ">Mean us"], cells)
 
 
 def _activity(path: Report) -> str:
     if path["kernel_count"]:
         return f"yes: {path['kernel_count']:,} kernels"
-    return "chosen; no kernel can confirm it" if path["active"] is None else "no"
+    return "chosen, but not visible in kernels" if path["active"] is None else "no"
+
+
+def _fusable_row(
+    operator: str, repeats: int, kernel_count: int, total_ns: int, example: list[str], **_: Any
+) -> list[str]:
+    return [operator, _count(repeats), _count(kernel_count), _ms(total_ns), " ".join(example)]
 
 
 def report_tables(report: Report) -> list[Table]:
-    note = "" if report["stages_marked"] or not report["ranges"] else "No stage is marked, so other ranges stand in."
+    note = (
+        "" if report["stages_marked"] or not report["ranges"] else "No stage is marked, so the other ranges are shown."
+    )
     floors = (report["bandwidth_floor"] or {}).get("stages", {})
     tables = [
         _summary(report),
@@ -150,25 +179,16 @@ def report_tables(report: Report) -> list[Table]:
         ),
         Table(
             "Fast paths",
-            ["Path", "Active", "Chosen", "Why no better"],
+            ["Path", "Active", "Chosen", "Why not a faster one"],
             [[row["name"], _activity(row), row["chosen"] or _UNKNOWN, row["reason"]] for row in report["fast_paths"]],
         ),
         _totals(f"Top operators, by {report['operators_keyed_by']}", report["operators"]),
         _totals("AI_CPU operators", report["ai_cpu"]["types"]),
         _totals("Casts and layout changes", report["casts"]["types"] + report["layout_changes"]["types"]),
         Table(
-            "Runs that a fused operator would replace",
+            "Kernel sequences that a fused operator would replace",
             ["Operator", ">Repeats", ">Kernels", ">Total ms", "Example"],
-            [
-                [
-                    run["operator"],
-                    _count(run["repeats"]),
-                    _count(run["kernel_count"]),
-                    _ms(run["total_ns"]),
-                    " ".join(run["example"]),
-                ]
-                for run in report["fusable"]
-            ],
+            [_fusable_row(**run) for run in report["fusable"]],
         ),
     ]
     return [table for table in tables if table.rows]
@@ -189,12 +209,8 @@ def diff_tables(diff: Report) -> list[Table]:
     ]
     for key, title, scale in (*measures, ("kernel_count", "Kernels", 1), ("syncs", "Syncs", 1)):
         digits = ",.3f" if scale < 1 else ",.2f" if diff["per_frame"] else ",.0f"
-        shows = {
-            "a": _shown(digits, scale),
-            "b": _shown(digits, scale),
-            "change": _shown(f"+{digits}", scale),
-            "ratio": _shown(".2f"),
-        }
+        plain, signed = _formatter(digits, scale), _formatter(f"+{digits}", scale)
+        shows = {"a": plain, "b": plain, "change": signed, "ratio": _formatter(".2f")}
         if diff["total"][key]["change"] is not None:
             cells = [[name, *(show(row[key][part]) for part, show in shows.items())] for name, row in rows]
             tables.append(

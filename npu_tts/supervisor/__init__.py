@@ -1,14 +1,15 @@
-"""`vllm serve MODEL --omni`, checked before, proved by canary requests, and tried once more on the safe profile."""
+"""Runs `vllm serve MODEL --omni`: checks the host, sends test requests, and after a failure tries the safe profile."""
 
 import logging
 import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from npu_tts.config.omni import Overrides
 from npu_tts.config.omni.startup import Startup, files_in
@@ -32,10 +33,10 @@ def _vllm() -> str:
 
 
 def _profile(model_name: str, args: Sequence[str], overrides: Overrides) -> str:
-    """That of a server which is up, and so has downloaded its model."""
+    """The profile of a running server. Its model has been downloaded by now."""
     settings = arguments.settings_of(args)
     if model := preflight.known(model_name, settings):
-        with suppress(InputError):  # with the plugin off, the file was vLLM-Omni's to judge
+        with suppress(InputError):  # with the plugin off, only vLLM-Omni judges the config file
             return Startup.of(model, settings, overrides).overrides.profile
     return overrides.profile
 
@@ -46,12 +47,15 @@ def supervise(
     overrides: Overrides,
     deadlines: Deadlines,
     on_ready: Callable[[str], None],
-    checks: bool = True,
-    fallback: bool = True,
-    lora: Path | None = None,
+    checks: bool,
+    fallback: bool,
+    options: Mapping[str, Any],
 ) -> int:
-    """Serve until a signal comes, and return the server's exit status. `on_ready` gets its address and profile."""
-    args = arguments.completed(args, lora)
+    """Serve until a signal comes, and return the server's exit status.
+
+    `on_ready` gets the server's address and profile. `options` holds the fields of `Options` that the user gave.
+    """
+    args = arguments.completed(args, options)
     settings = arguments.settings_of(args)
     deadlines = replace(deadlines, drain=arguments.drain_seconds(settings))
     endpoint, command = arguments.endpoint_of(settings), [_vllm(), "serve", model, "--omni"]
@@ -70,8 +74,8 @@ def supervise(
             return Attempt(lambda: preflight.known(model, settings), endpoint, deadlines).run(
                 [*command, *args],
                 os.environ | ours,
-                lambda proved: on_ready(
-                    f"{endpoint}, profile {_profile(model, args, overrides)}{', unproved' * (not proved)}"
+                lambda passed: on_ready(
+                    f"{endpoint}, profile {_profile(model, args, overrides)}{', unproved' * (not passed)}"
                 ),
             )
         except Failure as failure:
@@ -88,7 +92,7 @@ def supervise(
         first = failure
     with tempfile.TemporaryDirectory(prefix="npu-tts-") as folder:
         try:
-            args, overrides = second.plan(replace(overrides, devices=devices), Path(folder))
+            args, overrides = second.prepare(replace(overrides, devices=devices), Path(folder))
         except NpuTtsError as error:
             raise NpuTtsError(f"{first} There is no second try. {error}") from None
         kept = " It replaces your config file's tuning, and keeps its other settings." * bool(files_in(settings))

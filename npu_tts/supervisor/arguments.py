@@ -1,9 +1,9 @@
-"""The few of `vllm serve`'s arguments that its supervisor must understand. The others are passed on as typed."""
+"""Reads the few arguments of `vllm serve` that the supervisor needs. The others are passed on unchanged."""
 
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from npu_tts.config.document import Section
 from npu_tts.config.omni.flags import COMMAND_LINE, DRAIN_SECONDS
 from npu_tts.config.omni.options import LORA
 from npu_tts.errors import InputError
+from npu_tts.options import OPTIONS, Options
 
 LOOPBACK = "127.0.0.1"
 _EVERYWHERE = {"0.0.0.0": LOOPBACK, "::": "::1"}
@@ -31,7 +32,7 @@ class Endpoint:
 
     @property
     def local_host(self) -> str:
-        """As a client on this host reaches it."""
+        """The address that a client on this host connects to."""
         return _EVERYWHERE.get(self.host, self.host)
 
     @property
@@ -46,7 +47,7 @@ class Endpoint:
 
 
 def _options(args: Sequence[str]) -> Iterator[tuple[str, Any, slice]]:
-    """Each option's name, its first value or True, and where it stands."""
+    """Each option's name, its first value or True, and its place in `args`."""
     for index, arg in enumerate(args):
         if arg.startswith("--"):
             name, equals, value = arg[2:].partition("=")
@@ -64,7 +65,7 @@ def _parsed(value: Any) -> Any:
 
 
 def settings_of(args: Sequence[str]) -> dict[str, Any]:
-    """As vLLM reads them: the command line beats its --config file, and `--a.b c` beats `--a JSON`."""
+    """Follows vLLM: the command line overrides the --config file, and `--a.b c` overrides `--a JSON`."""
     settings: dict[str, Any] = {}
     dotted = Section(COMMAND_LINE)
     for name, value, _ in _options(args):
@@ -84,7 +85,7 @@ def settings_of(args: Sequence[str]) -> dict[str, Any]:
 
 
 def typed(settings: dict[str, Any]) -> dict[str, Any]:
-    """With numbers and JSON parsed. A size such as `8k` or `auto` is vLLM's to read, and is left out."""
+    """Parses numbers and JSON. A size such as `8k` or `auto` is left out, because only vLLM can read it."""
     sizes = (name for name, value in settings.items() if name in _SIZES and isinstance(_parsed(value), str))
     return {name: _parsed(settings[name]) for name in settings.keys() - set(sizes)}
 
@@ -97,18 +98,29 @@ def without(args: Sequence[str], *names: str) -> list[str]:
     return kept
 
 
-def completed(args: Sequence[str], lora: Path | None) -> list[str]:
-    """With the host to bind, since vLLM's default is every interface, and with our own --lora."""
-    # vLLM reads its file only if the name is a word of its own, and would drop `--config=FILE` in silence.
+def completed(args: Sequence[str], options: Mapping[str, Any]) -> list[str]:
+    """Adds --host, because vLLM's default is every interface, and turns our start-up options into vLLM's."""
+    # vLLM reads its file only if the name is a word of its own, and silently ignores `--config=FILE`.
     args = [word for arg in args for word in (arg.split("=", 1) if arg.startswith("--config=") else [arg])]
     settings = settings_of(args)
     if not settings.get("host") and not settings.get("uds"):
         args = [*without(args, "host"), "--host", LOOPBACK]
-    if lora:
-        overrides = _parsed(settings.get("hf_overrides") or {})
-        if not isinstance(overrides, dict) or LORA in overrides:
-            raise InputError(f"With --lora, --hf-overrides must be a JSON object that has no {LORA} of its own.")
-        args = [*without(args, "hf_overrides"), "--hf-overrides", json.dumps(overrides | {LORA: str(lora.absolute())})]
+    Options(**options)  # it checks the values
+    ours = {name: value for name, value in options.items() if not OPTIONS[name].server_key}
+    for name in options.keys() - ours.keys():
+        key = OPTIONS[name].server_key
+        if key in settings:
+            raise InputError(f"{name} and vLLM's {key} are the same setting. Give only one of them.")
+        args += [f"--{key.replace('_', '-')}", str(options[name])]
+    if LORA in ours:
+        ours[LORA] = str(Path(ours[LORA]).absolute())
+        if not Path(ours[LORA]).exists():
+            raise InputError(f"The adapter {options[LORA]} does not exist.")
+    if ours:
+        given = _parsed(settings.get("hf_overrides") or {})
+        if not isinstance(given, dict) or given.keys() & ours.keys():
+            raise InputError(f"--hf-overrides must be a JSON object without {', '.join(ours)}, which a flag sets.")
+        args = [*without(args, "hf_overrides"), "--hf-overrides", json.dumps(given | ours)]
     return args
 
 
@@ -121,7 +133,7 @@ def drain_seconds(settings: dict[str, Any]) -> int:
 
 def endpoint_of(settings: dict[str, Any]) -> Endpoint:
     if settings.get("headless"):
-        raise InputError("A --headless stage has no API to send a canary to. Start it with `vllm serve`.")
+        raise InputError("A --headless stage has no API to send a test request to. Start it with `vllm serve`.")
     port, host = str(settings.get("port", 8000)), str(settings.get("host") or LOOPBACK)
     if not port.isdecimal() or not 0 < int(port) < 65536:
         raise InputError(f"--port takes a number from 1 to 65535, not {port}.")

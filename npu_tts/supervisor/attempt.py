@@ -97,7 +97,7 @@ class Attempt:
                 self._client.http.close()
 
     def _await(self, what: str, seconds: float, done: Callable[[], bool]) -> None:
-        deadline = time.monotonic() + seconds
+        started = time.monotonic()
         while True:
             if self._signals:
                 raise _Stopped
@@ -107,9 +107,9 @@ class Attempt:
                 )
             if done():
                 return
-            if time.monotonic() > deadline:
+            if (waited := time.monotonic() - started) > seconds:
                 raise Failure(f"The server hangs: its {what} did not end within {seconds:g} s.", hung=True)
-            time.sleep(_TICK_SECONDS)
+            time.sleep(min(0.01 + waited / 2, _TICK_SECONDS))
 
     def _send_canaries(self) -> bool:
         """Returns False if we do not know the model, and it refuses every kind of request that we try."""
@@ -177,8 +177,8 @@ class Attempt:
     def _end_of_drain(self) -> int:
         """A second signal to us ends the wait."""
         deadline = time.monotonic() + self._deadlines.drain + GRACE_SECONDS
-        while self._server.shell_status is None and len(self._signals) < 2 and time.monotonic() < deadline:
-            time.sleep(_TICK_SECONDS)
+        while self._server.wait_for(_TICK_SECONDS) is None and len(self._signals) < 2 and time.monotonic() < deadline:
+            pass
         if (status := self._server.shell_status) is not None:
             return status
         if len(self._signals) < 2:

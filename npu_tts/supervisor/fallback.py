@@ -1,4 +1,4 @@
-"""The arguments of the second try, on the safe profile. It drops a file's tuning, and keeps all else that it says."""
+"""The arguments of the second try, on the safe profile. A config file loses its tuning, and keeps its other keys."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -15,11 +15,12 @@ from npu_tts.config.omni.flags import FILE_KEYS
 from npu_tts.config.omni.startup import files_in
 from npu_tts.config.stock_pipelines import RUNTIME_CONFIG
 from npu_tts.errors import InputError, NpuTtsError
+from npu_tts.options import HF_OVERRIDES, Options
 from npu_tts.platform import releases
 from npu_tts.platform.model_files import adapter_in
 from npu_tts.supervisor import arguments, preflight
 
-# How fast, and in how much memory. One of these may be the cause of the failure, and the safe profile has its own.
+# The keys for speed and memory. One of them may have caused the failure, and the safe profile has its own values.
 _TUNING = (
     *("pipeline", "async_chunk", "model_runner", "edges", "cuda_mps", "active_stream_window", "worker_cls", "dtype"),
     *("devices", "num_replicas", *PARALLEL_SIZES, "distributed_executor_backend", "output_connectors"),
@@ -31,7 +32,7 @@ _TUNING = (
 
 @dataclass(frozen=True)
 class Fallback:
-    """Made before the first try, so it holds the file as the server read it."""
+    """It is made before the first try, so that it holds the config file as the server read it."""
 
     model_name: str
     args: Sequence[str]
@@ -48,7 +49,7 @@ class Fallback:
             return cls(model_name, args, None, error)
         return cls(model_name, args, file)
 
-    def plan(self, overrides: Overrides, folder: Path) -> tuple[list[str], Overrides]:
+    def prepare(self, overrides: Overrides, folder: Path) -> tuple[list[str], Overrides]:
         """Writes any file that it needs into `folder`. Raises NpuTtsError if a setting would be lost."""
         if self.unreadable:
             raise NpuTtsError(f"The settings of your config file cannot be carried over: {self.unreadable}")
@@ -62,26 +63,30 @@ class Fallback:
         if kept and not (model and preflight.plugin_is_on()):
             raise NpuTtsError("The safe profile is not in effect for this server, and would lose your config file.")
 
-        said = (first or Section(Place(""))).under(Flags.among(arguments.typed(settings)).of(0), deep=True)
-        trusts = said.get("trust_remote_code") or (file and file.top.get("trust_remote_code"))
-        if model and self._beyond_stock(model, settings, said, bool(trusts)):
+        first_stage = (first or Section(Place(""))).under(Flags.among(arguments.typed(settings)).of(0), deep=True)
+        if Options.of(strict=first_stage.section("hf_overrides").get("strict")).strict:
+            raise NpuTtsError("The option `strict` forbids any slower path, and so the safe profile too.")
+        trusts = first_stage.get("trust_remote_code") or (file and file.top.get("trust_remote_code"))
+        if model and self._needs_our_pipeline(model, settings, first_stage, bool(trusts)):
             stages = [stage for stage in kept.get("stages", ()) if stage["stage_id"] == 0]
             kept |= {"pipeline": model.kind.ours, "stages": stages}
         args = arguments.without(self.args, *FILE_KEYS)
         if model and len(model.kind.architectures) > 1 and "pipeline" not in kept:
-            # A flag holds for each stage. Stock's vocoder counts codes, not frames, and dies of a chunk that is longer.
+            # A flag applies to every stage. Stock's vocoder counts codes, not frames, and crashes on a longer chunk.
             args = arguments.without(args, "max_model_len", "max_num_batched_tokens")
         if kept:
             (folder / "safe.yaml").write_text(yaml.safe_dump(kept, sort_keys=False))
             args += ["--stage-configs-path" if "stage_args" in kept else "--deploy-config", str(folder / "safe.yaml")]
-        elif files_in(arguments.settings_of(args)):  # named in vLLM's --config file, which the command line beats
+        elif files_in(arguments.settings_of(args)):  # named in vLLM's --config file, which the command line overrides
             args += [f"--{key.replace('_', '-')}=" for key in FILE_KEYS if settings.get(key)]
         if not trusts and "trust_remote_code" not in settings:  # the stock stages' configs turn it on
             args.append("--no-trust-remote-code")
         return args, replace(overrides, profile="safe")
 
-    def _beyond_stock(self, model: models.Model, settings: dict[str, Any], said: Section, trusts: bool) -> bool:
-        """Whether only our own plain path can serve this as it was asked for.
+    def _needs_our_pipeline(
+        self, model: models.Model, settings: dict[str, Any], first_stage: Section, trusts: bool
+    ) -> bool:
+        """Whether the stock stages cannot serve these settings, so that our pipeline must run without fast paths.
 
         The stock stages merge few adapters, and they run a tokenizer's own code whatever `trust_remote_code` says.
         """
@@ -92,13 +97,13 @@ class Fallback:
             if runs_code:
                 raise NpuTtsError("The safe profile would run the checkpoint's own code. It needs --trust-remote-code.")
             return False
-        adapter = options.lora_in(said.section("hf_overrides")) or (folder and adapter_in(folder))
-        changed = said.section("hf_overrides").pick(model.port.options or ()).without(options.LORA)
+        adapter = options.lora_in(first_stage.section("hf_overrides")) or (folder and adapter_in(folder))
+        changed = first_stage.section("hf_overrides").pick(model.port.options or ()).without(options.LORA)
         return bool(runs_code or changed or (adapter and release not in model.kind.lora_releases))
 
 
 def _kept(file: deployment.Deployment) -> dict[str, Any]:
-    """A thin file, which the plugin completes. A `stage_args` file also holds the topology, which stays."""
+    """A partial config, which the plugin completes. A `stage_args` file also keeps its topology."""
     if file.legacy:
         config = plain(file.merged)
         for entry in config["stage_args"]:
@@ -112,7 +117,7 @@ def _kept(file: deployment.Deployment) -> dict[str, Any]:
 
 def _of_stage(stage: Section) -> dict[str, Any]:
     given = stage.section("hf_overrides")
-    hf_overrides = plain(given.without(*options.ENGINE, RUNTIME_CONFIG))
+    hf_overrides = plain(given.without(*HF_OVERRIDES, RUNTIME_CONFIG))
     if lora := options.lora_in(given):
         hf_overrides[options.LORA] = lora
     kept = stage.without(*_TUNING, "hf_overrides")

@@ -1,4 +1,4 @@
-"""What can be known to be wrong before a server is started."""
+"""Checks that run before a server is started."""
 
 import logging
 import os
@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 
 def check_free(endpoint: Endpoint) -> None:
-    """Another server there would answer our canaries."""
+    """Another server at the same address would answer our test requests."""
     try:
         if endpoint.socket_path:
             with socket.socket(socket.AF_UNIX) as probe:
@@ -40,12 +40,14 @@ def examine(model_name: str) -> None:
     if errors := [check for check in checks if check.status == "error"]:
         kind = InputError if all(check.topic == "model" for check in errors) else NpuTtsError
         raise kind(
-            " ".join(["Doctor found an error.", *(check.message for check in errors), "--no-preflight goes on."])
+            " ".join(
+                ["Doctor found an error.", *(check.message for check in errors), "--no-preflight skips this check."]
+            )
         )
 
 
 def release() -> int | None:
-    """Of the installed vLLM-Omni, if we know it."""
+    """The minor version of the installed vLLM-Omni, if it is one that we know."""
     minor = releases.minor_of(releases.installed("vllm-omni") or "")
     return minor if minor in releases.KNOWN else None
 
@@ -56,7 +58,7 @@ def plugin_is_on() -> bool:
 
 
 def known(model_name: str, settings: Mapping[str, Any]) -> models.Model | None:
-    with suppress(InputError):  # the name may mean something to vLLM
+    with suppress(InputError):  # vLLM may still know the name
         return models.find(model_name, _revision(settings))
     return None
 

@@ -1,6 +1,7 @@
-"""What a recording says about itself. A note is a range's name, or a line in a file beside the capture.
+"""Notes are facts that a recording holds about itself. Each is a range's name, or a line in a file beside it.
 
-`engine` has `Engine.facts()`, `step` the frames and audio of one step, and `run` what the recorder measured.
+An `engine` note has `Engine.facts()`. A `step` note has the frames and audio of one step. A `run` note has the times
+that the recorder measured.
 """
 
 import json
@@ -9,6 +10,7 @@ from typing import Any
 from urllib.parse import quote, unquote
 
 from npu_tts.errors import InputError
+from npu_tts.platform.text import decode
 
 VERSION = 1
 PREFIX = f"npu-tts-note-{VERSION}:"
@@ -18,12 +20,12 @@ Note = tuple[str, dict[str, Any]]
 
 
 def as_name(kind: str, facts: dict[str, Any]) -> str:
-    """Quoted, since torch's export does not escape a name."""
+    """The JSON is URL-quoted, because torch's export does not escape a name."""
     return f"{PREFIX}{kind}:{quote(json.dumps(facts, separators=(',', ':')), safe=':,{}[] ')}"
 
 
 def from_name(name: str) -> Note | None:
-    """None if the name is no note, or not a whole one."""
+    """Returns None if the name is not a complete note."""
     kind, _, text = name.removeprefix(PREFIX).partition(":")
     try:
         facts = json.loads(unquote(text)) if name.startswith(PREFIX) else None
@@ -39,7 +41,7 @@ def append(folder: Path, kind: str, facts: dict[str, Any]) -> None:
 
 def read_file(path: Path) -> list[Note]:
     try:
-        lines = [json.loads(line) for line in path.read_text(encoding="utf-8-sig").splitlines() if line.strip()]
+        lines = [json.loads(line) for line in decode(path.read_bytes(), path).splitlines() if line.strip()]
         if all(line["version"] == VERSION for line in lines):
             return [(str(line["kind"]), dict(line["facts"])) for line in lines]
     except (ValueError, KeyError, TypeError, RecursionError):

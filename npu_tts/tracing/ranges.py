@@ -1,7 +1,7 @@
-"""What a running model tells a profiler: the stage that it is in, and notes about itself.
+"""Named ranges that tell a profiler which stage a model is in, and that carry notes about the model.
 
-Both are named ranges, so they reach any torch or torch_npu profiler, whoever started it, and a trace needs no second
-file to be understood. While nothing listens, a stage costs one check and calls nothing on the device.
+They reach any torch or torch_npu profiler, whoever started it, so a trace can be read without a second file. While
+nothing records, a stage costs one check and makes no call to the device.
 """
 
 import os
@@ -19,9 +19,9 @@ from npu_tts.tracing import notes
 STAGE_PREFIX = "stage:"
 REQUEST = "npu-tts-request"
 MSPROF_VARIABLE = "NPU_TTS_MSPROF"  # `profile record -- COMMAND` sets it to its output folder
-_MAX_MSTX_NAME = 128  # CANN bounds a message's length, by release. A stage or a step's note fits in any
+_MAX_MSTX_NAME = 128  # each CANN release limits a name's length. Stages and step notes fit in every release
 
-Watcher = Callable[[str], AbstractContextManager[Any]]  # given a range's name, and held open for as long as it is
+Watcher = Callable[[str], AbstractContextManager[Any]]  # takes a range's name. Its context lasts as long as the range
 
 
 @contextmanager
@@ -44,7 +44,7 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
-stage_counters: list[Watcher] = []  # the dry run's. They see every thread's stages, and are no recording
+stage_counters: list[Watcher] = []  # the dry run adds these. They see the stages of all threads, but get no notes
 
 
 def _watchers() -> tuple[Watcher, ...]:
@@ -85,7 +85,7 @@ class stage(ContextDecorator):
 
 
 def recording() -> bool:
-    """Whether anything listens to this thread's stages and notes."""
+    """Whether anything records this thread's stages and notes."""
     return bool(_watchers())
 
 
@@ -97,14 +97,14 @@ def note(kind: str, **facts: Any) -> None:
 
 @contextmanager
 def request() -> Iterator[None]:
-    """Marks the block whose time a report accounts for. Without one, that is from the first stage to the last."""
+    """Marks the block whose time a report accounts for. The default is the first stage to the last."""
     with _open(_watchers(), REQUEST):
         yield
 
 
 @contextmanager
 def watching(watcher: Watcher, alone: bool = False) -> Iterator[None]:
-    """Pass this thread's ranges to `watcher` too, or with `alone` in the place of the other watchers."""
+    """Pass this thread's ranges to `watcher` too. With `alone`, the other watchers get none."""
     before = _thread.watchers
     _thread.watchers = (watcher,) if alone else (*before, watcher)
     try:

@@ -1,6 +1,7 @@
 """`npu-tts bench MODEL`."""
 
 import json
+import os
 import sys
 import weakref
 from xml.etree import ElementTree
@@ -11,11 +12,11 @@ import npu_tts.engine
 from npu_tts.bench import plot
 from npu_tts.bench.embedded import Embedded
 from npu_tts.bench.traces import Load
-from npu_tts.bench.work import TEXTS, Work
+from npu_tts.bench.work import TEXTS, Workload
 from npu_tts.errors import InputError, SynthesisError
 from tests.bench.commands import SHORT, invoke, measured
 from tests.budget import KEYS, exact
-from tests.support import NPU_TTS, dry_run
+from tests.support import NPU_TTS, ROOT, dry_run, python_path
 
 SMALL = ("--device", "cpu", "--max-length", 256, *SHORT)
 
@@ -26,11 +27,12 @@ def words_of(svg):
     return [node.text.strip() for node in ElementTree.parse(svg, parser).iter(ElementTree.Comment)]
 
 
+@pytest.mark.heavy
 def test_the_streams_share_the_engine_and_get_the_audio_of_speak(on_cpu, monkeypatch):
     model, busy = on_cpu("voxcpm-0.5b"), []
     step = model.engine.step
     monkeypatch.setattr(model.engine, "step", lambda: (busy.append(model.engine.jobs), step()))
-    Embedded(model, Work(seed=7)).serve(load := Load(3, 4))
+    Embedded(model, Workload(seed=7)).serve(load := Load(3, 4))
     assert (set(busy), model.engine.jobs) == ({3}, 0)
     wanted = [model.speak(TEXTS[index], seed=7 + index).seconds for index in range(4)]
     assert [row["audio_s"] for row in load.figures()["requests"]] == pytest.approx(wanted)
@@ -38,11 +40,12 @@ def test_the_streams_share_the_engine_and_get_the_audio_of_speak(on_cpu, monkeyp
 
 
 def test_a_request_that_waits_for_a_slot_is_timed_from_its_sending(on_cpu):
-    Embedded(on_cpu("voxcpm-0.5b", batch_size=1), Work(settings={"max_frames": 3})).serve(load := Load(2, 2))
+    Embedded(on_cpu("voxcpm-0.5b", batch_size=1), Workload(settings={"max_frames": 3})).serve(load := Load(2, 2))
     first, second = load.traces[:2]
     assert second.sent < first.packets[0][0] < first.ended < second.packets[0][0]
 
 
+@pytest.mark.heavy
 def test_the_result_the_baseline_and_the_plot(checkpoint, tmp_path, monkeypatch):
     engines, load = [], npu_tts.engine.load
 
@@ -75,6 +78,7 @@ def test_the_baseline_is_not_quantised(checkpoint):
     assert [run["config"]["int8"] for run in runs.values()] == [True, False]
 
 
+@pytest.mark.heavy
 def test_a_clone(checkpoint, clip):
     result = measured(checkpoint("base"), *SMALL, "-c", 1, "--max-frames", 2, "--ref-audio", clip, "--ref-text", "Hi")
     assert result["work"]["settings"]["ref_audio"] == str(clip)
@@ -125,7 +129,8 @@ def test_files_that_cannot_be_written_are_refused_before_the_model_is_looked_for
 @pytest.mark.dryrun
 def test_under_the_dry_run_it_counts_launches_and_claims_no_card(checkpoint, tmp_path):
     flags = "-c", 1, *SHORT, "--max-frames", 2, "--max-length", 256, "-o", tmp_path / "a.json"
-    done, _ = dry_run(tmp_path, *NPU_TTS, "bench", checkpoint("voxcpm-0.5b", "deep", frames=180), *flags)
+    env = os.environ | {"PYTHONPATH": python_path(ROOT / "benchmarks" / "values_off")}  # counts need no values
+    done, _ = dry_run(tmp_path, *NPU_TTS, "bench", checkpoint("voxcpm-0.5b", "deep", frames=180), *flags, env=env)
     result = json.loads((tmp_path / "a.json").read_text())
     run = result["runs"]["engine"]
     assert {key: run["per_frame"][key] for key in KEYS} == exact("voxcpm-0.5b")

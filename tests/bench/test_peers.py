@@ -10,19 +10,20 @@ import pytest
 import torch
 
 from benchmarks import comparison, contenders, tables
-from benchmarks.plan import PARTS
-from benchmarks.process import ContenderProcess, Setting
-from npu_tts.errors import NpuTtsError
+from benchmarks.__main__ import main
+from benchmarks.parts import PARTS
+from benchmarks.process import ContenderProcess, Environment
+from npu_tts.errors import InputError, NpuTtsError
 from tests.budget import exact
-from tests.support import ROOT, SERVING_ENV, dry_run, run
+from tests.support import ROOT, SERVING_ENV, dry_run, python_path, run, warm_caches
 
 BENCHMARKS = (sys.executable, "-m", "benchmarks")
 FASTER = ROOT / ".venv-faster"
 no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="of a machine with no GPU")
 
 
-class Clockwork:
-    """An process that takes five seconds to start a request, and then `paces` a frame: to warm up, then by round."""
+class FakeContender:
+    """A request takes five seconds, plus a time per frame. `paces` has that time for the warm-up and each round."""
 
     model = "qwen"
 
@@ -48,51 +49,52 @@ class Clockwork:
         self.closed = True
 
 
-def race(ours, makers, deadline=float("inf"), share=1.0, monkeypatch=None):
+def compare(ours, makers, deadline=float("inf"), share=1.0, monkeypatch=None):
     turns = []
-    processes = [Clockwork("makers", makers, turns, share), Clockwork("ours", ours, turns, share)]
+    processes = [FakeContender("makers", makers, turns, share), FakeContender("ours", ours, turns, share)]
     if monkeypatch:
         monkeypatch.setattr(
             comparison, "time", type("Clock", (), {"monotonic": lambda: sum(e.spent for e in processes)})
         )
-    contest = comparison.Comparison(PARTS["cpu"], processes, deadline)
-    contest.run(len(ours) - 1)
-    records = {process.name: record for process, record in contest.records.items()}
+    both = comparison.Comparison(PARTS["cpu"], processes, deadline)
+    both.run(len(ours) - 1)
+    records = {process.name: record for process, record in both.records.items()}
     result = {"host": {"processor": "Some CPU", "cores": 2}, "threads": 1, "parts": {"cpu": {"qwen": records}}}
     return tables.render(result), turns[2::2]
 
 
 def test_they_take_turns_and_neither_a_cold_run_nor_one_bad_round_moves_the_figure():
-    shown, turns = race([9, 0.010, 0.5, 0.008], [9, 0.030, 0.031, 0.029])
+    shown, turns = compare([9, 0.010, 0.5, 0.008], [9, 0.030, 0.031, 0.029])
     assert turns == ["makers", "ours", "ours", "makers", "makers", "ours"]
     assert "| npu-tts | 10.0 (8.00 to 500) |" in shown
-    assert "| Against the makers' | **3.00x** |\n| Target | 2.5x: met |" in shown
+    assert "| Against the reference | **3.00x** |\n| Target | 2.5x: met |" in shown
     assert "profile" not in shown and "busy" not in shown
 
 
 def test_a_miss_comes_with_its_profile_and_a_busy_machine_is_named():
-    shown, _ = race([1, 0.02], [1, 0.049], share=0.5)
+    shown, _ = compare([1, 0.02], [1, 0.049], share=0.5)
     assert "2.5x: **missed**" in shown
     assert "a frame: `aten::mm` 4.00 (7), `aten::once` 0.00 (0)." in shown
     assert "got 50% of a core" in shown and "takes 2.45 times as long" in shown
 
 
 def test_a_failure_or_a_negative_difference_gives_no_ratio():
-    shown, turns = race([1, 0.01, 0.01, 0.01], [1, 0.1, None])
+    shown, turns = compare([1, 0.01, 0.01, 0.01], [1, 0.1, None])
     assert turns == ["makers", "ours", "ours", "ours"]
-    assert "| Makers' code | failed |" in shown and "not measured" in shown
-    assert "not measured" in race([1, -0.01], [1, -0.1])[0]
+    assert "| Reference implementation | failed |" in shown and "not measured" in shown
+    assert "not measured" in compare([1, -0.01], [1, -0.1])[0]
 
 
 def test_no_round_is_begun_that_would_end_too_late(monkeypatch):
     """The warm-up takes 10 s, and each round 20."""
-    shown, _ = race([0] * 9, [0] * 9, deadline=65, monkeypatch=monkeypatch)
+    shown, _ = compare([0] * 9, [0] * 9, deadline=65, monkeypatch=monkeypatch)
     assert "of 2 rounds" in shown
 
 
+@pytest.mark.heavy
 def test_a_short_speech_a_slow_one_and_a_crash_are_refused(checkpoint, tmp_path):
-    setting, soon = Setting(tmp_path, SERVING_ENV, FASTER), time.monotonic() + 300
-    with closing(ContenderProcess("ours", "voxcpm-0.5b", PARTS["cpu"], checkpoint("voxcpm-0.5b"), setting)) as process:
+    env, soon = Environment(tmp_path, SERVING_ENV, FASTER), time.monotonic() + 300
+    with closing(ContenderProcess("ours", "voxcpm-0.5b", PARTS["cpu"], checkpoint("voxcpm-0.5b"), env)) as process:
         process.reply(soon)
         assert process.run(8, soon)["samples"] == 8 * 1280
         with pytest.raises(NpuTtsError, match=r"made 2\d frames where 40"):
@@ -100,14 +102,15 @@ def test_a_short_speech_a_slow_one_and_a_crash_are_refused(checkpoint, tmp_path)
         with pytest.raises(NpuTtsError, match="out of time"):
             process.run(20, time.monotonic())
     with (
-        closing(ContenderProcess("ours", "qwen", PARTS["cpu"], tmp_path / "absent", setting)) as process,
+        closing(ContenderProcess("ours", "qwen", PARTS["cpu"], tmp_path / "absent", env)) as process,
         pytest.raises(NpuTtsError, match=r"(?s)process ended.*absent"),
     ):
         process.reply(soon)
 
 
 def compared(tmp_path, *flags):
-    shown = run(*BENCHMARKS, "--rounds", "1", "-o", tmp_path / "a.json", *flags, cwd=ROOT).stdout
+    env = os.environ | warm_caches()
+    shown = run(*BENCHMARKS, "--rounds", "1", "-o", tmp_path / "a.json", *flags, cwd=ROOT, env=env).stdout
     result = json.loads((tmp_path / "a.json").read_text())
     assert result["version"] == 1
     return shown, result["parts"]
@@ -127,7 +130,7 @@ def test_with_values_off_the_launches_are_still_those_of_the_dry_run(tmp_path):
     shown, parts = compared(tmp_path, "--part", "host", "--model", "voxcpm-0.5b")
     assert counts(parts["host"]["voxcpm-0.5b"]["ours"]) == ours("voxcpm-0.5b")
     assert counts(parts["host"]["voxcpm-0.5b"]["makers"]) == [3895, 3892]
-    assert "| Makers' code: device kernels | 3,892 (" in shown
+    assert "| Reference implementation: device kernels | 3,892 (" in shown
 
 
 @pytest.mark.slow
@@ -158,11 +161,11 @@ print(json.dumps([worker._timed(speak, frames) for frames in (2, 2, 5)][1:]))
 @pytest.mark.slow
 @pytest.mark.dryrun
 @pytest.mark.parametrize(("model", "name"), [("qwen", "customvoice"), ("voxcpm2", "voxcpm2")])
-def test_the_makers_take_the_same_path_with_values_off(checkpoint, tmp_path, model, name):
+def test_the_reference_takes_the_same_path_with_values_off(checkpoint, tmp_path, model, name):
     folder, soon = checkpoint(name, frames=0), time.monotonic() + 900
     on = json.loads(dry_run(tmp_path, sys.executable, "-c", WITH_VALUES, folder, cwd=ROOT)[0].stdout.splitlines()[-1])
     with closing(
-        ContenderProcess("makers", model, PARTS["host"], folder, Setting(tmp_path, SERVING_ENV, FASTER))
+        ContenderProcess("makers", model, PARTS["host"], folder, Environment(tmp_path, SERVING_ENV, FASTER))
     ) as process:
         process.reply(soon)
         off = [process.run(frames, soon) for frames in (2, 2, 5)][1:]
@@ -172,12 +175,12 @@ def test_the_makers_take_the_same_path_with_values_off(checkpoint, tmp_path, mod
 
 @no_gpu
 def test_the_gpu_part_is_refused_with_no_gpu():
-    done = run(*BENCHMARKS, "--part", "gpu", cwd=ROOT, check=False)
-    assert (done.returncode, done.stdout) == (2, "")
-    assert "needs a CUDA GPU" in done.stderr
+    with pytest.raises(InputError, match="needs a CUDA GPU"):
+        main(["--part", "gpu"], standalone_mode=False)
 
 
 @no_gpu
+@pytest.mark.heavy
 def test_the_compiled_path_is_never_timed_uncompiled(checkpoint, monkeypatch):
     from voxcpm.model import voxcpm, voxcpm2
 
@@ -196,7 +199,7 @@ def test_the_compiled_path_is_never_timed_uncompiled(checkpoint, monkeypatch):
 def test_the_gpu_peers_take_our_calls_and_checkpoints(checkpoint, contender, name, frame):
     if contender == "faster" and not FASTER.is_dir():
         pytest.skip("benchmarks/faster-qwen3-tts.txt is not installed in .venv-faster")
-    paths = os.pathsep.join(map(str, [ROOT, *[FASTER] * (contender == "faster")]))
+    paths = python_path(ROOT, *[FASTER] * (contender == "faster"))
     command = sys.executable, "-m", "tests.bench.without_a_gpu", contender, checkpoint(name, frames=0)
     assert json.loads(run(*command, env=os.environ | {"PYTHONPATH": paths}).stdout.splitlines()[-1]) == [
         3 * frame,

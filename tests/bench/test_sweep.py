@@ -39,8 +39,8 @@ def holding(limit, fault="gap_s", **options):
     return Device(lambda _, streams: fault if streams > limit else None, **options)
 
 
-def final(device, **plan):
-    return list(measure(device, SweepSettings(**plan)))[-1]
+def final(device, **settings):
+    return list(measure(device, SweepSettings(**settings)))[-1]
 
 
 @pytest.mark.parametrize("limit", range(24))

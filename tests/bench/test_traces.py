@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from npu_tts.bench.traces import Load, Trace
+from npu_tts.bench.traces import Load, RequestTrace
 
 
 class Script:
@@ -20,13 +20,13 @@ class Script:
 
 def test_a_good_rtf_and_first_packet_can_hide_a_second_of_silence():
     """One frame, then 25 at a time, as stock vLLM-Omni sends them."""
-    figures = Trace(0, 10.0, [(10.2, 0.08), (11.3, 2.0), (12.3, 2.0)], ended=12.04 + 0.408).figures()
+    figures = RequestTrace(0, 10.0, [(10.2, 0.08), (11.3, 2.0), (12.3, 2.0)], ended=12.04 + 0.408).figures()
     assert figures == pytest.approx({"audio_s": 4.08, "rtf": 0.6, "first_packet_s": 0.2, "gaps": 1, "gap_s": 1.02})
 
 
 def test_audio_in_hand_covers_a_late_packet_and_a_pause_is_counted_once():
-    assert Trace(0, 0, [(1, 1), (1.1, 1), (2.9, 1)]).gaps() == []
-    assert Trace(0, 0, [(1, 1), (3, 1), (3.9, 1), (5.5, 1)]).gaps() == pytest.approx([1, 0.5])
+    assert RequestTrace(0, 0, [(1, 1), (1.1, 1), (2.9, 1)]).gaps() == []
+    assert RequestTrace(0, 0, [(1, 1), (3, 1), (3.9, 1), (5.5, 1)]).gaps() == pytest.approx([1, 0.5])
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -35,7 +35,7 @@ def test_the_gaps_add_up_to_the_delay_that_would_have_hidden_them(seed):
     random = np.random.default_rng(seed)
     arrivals, lengths = random.exponential(0.3, 30).cumsum(), random.exponential(0.3, 30)
     lateness = arrivals - arrivals[0] - (lengths.cumsum() - lengths)
-    assert sum(Trace(0, 0, list(zip(arrivals, lengths, strict=True))).gaps()) == pytest.approx(lateness.max())
+    assert sum(RequestTrace(0, 0, list(zip(arrivals, lengths, strict=True))).gaps()) == pytest.approx(lateness.max())
 
 
 def test_median_p95_and_continuity():

@@ -21,6 +21,7 @@ def served(server, *flags):
     return measured("--url", server.url, *flags)["runs"]["server"]
 
 
+@pytest.mark.heavy
 def test_first_packet_gap_and_rtf_are_those_that_the_server_made():
     with mock_server(lambda reply: reply.speak((0.2, 0.1), (0.5, 3.9))) as server:
         (level,) = served(server, "-c", 2, *SHORT)["levels"]
@@ -32,6 +33,7 @@ def test_first_packet_gap_and_rtf_are_those_that_the_server_made():
     assert (level["continuity"], level["misses"]) == (0, ["gap_s"])
 
 
+@pytest.mark.heavy
 def test_a_server_with_three_slots_holds_three_streams():
     slots = threading.Semaphore(3)
 
@@ -63,7 +65,7 @@ def test_a_raw_stream_cut_anywhere_in_its_header():
 
 def test_what_is_sent_and_what_is_kept(tmp_path, clip, monkeypatch):
     (tmp_path / "lines.txt").write_bytes("One\r\n\r\n你好\r\n".encode("utf-16"))
-    monkeypatch.setenv("NPU_TTS_API_KEY", "not-a-real-key")
+    monkeypatch.setenv("VLLM_API_KEY", "not-a-real-key")
     flags = "--input-file", tmp_path / "lines.txt", "--instruct", "Sadly", "--ref-audio", clip, "--max-frames", 9
     with mock_server() as server, mock_server() as proxy:
         monkeypatch.setenv("HTTP_PROXY", proxy.url)
@@ -143,6 +145,7 @@ def test_a_failed_request_is_counted_named_and_fails_the_command(tmp_path, cause
     assert [row["index"] for row in found["levels"][0]["requests"]] == [0, 2]
 
 
+@pytest.mark.heavy
 def test_a_server_that_fails_at_once_is_not_flooded(tmp_path):
     def answer(reply):
         reply.whole(503, b"") if reply.body["seed"] else reply.speak((0.4, 1))

@@ -1,5 +1,13 @@
+from click.testing import CliRunner
+
+from npu_tts.cli.profile import profile
 from npu_tts.profiler.readers import read_capture
 from npu_tts.profiler.report import build
+
+
+def invoke(*args):
+    """Runs `npu-tts profile` in this process, and returns its stdout."""
+    return CliRunner().invoke(profile, [*map(str, args)], catch_exceptions=False, standalone_mode=False).stdout
 
 
 def report_of(path, **known):

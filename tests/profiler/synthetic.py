@@ -162,7 +162,7 @@ class Synthetic:
         )
         self.kernel(kind, start, length, connection, stream=stream, core=core)
         task = HARDWARE, stream, start
-        self._flow("HostToDevice", "HostToDevice", f'"{connection << 40}"', (CANN, QUEUE, dequeued + 10), task)
+        self._flow("HostToDevice", "HostToDevice", f'"{connection}000000000000"', (CANN, QUEUE, dequeued + 10), task)
         if self.torch_flows:
             self._flow("async_npu", "torch_to_npu", EPOCH + start, (PYTHON, thread, launched + 20), task)
 
@@ -175,7 +175,9 @@ class Synthetic:
         """`kernels` are pairs of a type and a length. They carry the `stale` id of their capture. Returns the end."""
         connection, time = self._call("AscendCL@aclmdlRIExecuteAsync", called, MAIN), start + 500
         self._task("MODEL_EXECUTE", "MODEL_EXECUTE", start, 6000, connection, graph)
-        self._flow("HostToDevice", "HostToDevice", f'"{connection << 40}"', (CANN, MAIN, called), (HARDWARE, 2, start))
+        self._flow(
+            "HostToDevice", "HostToDevice", f'"{connection}000000000000"', (CANN, MAIN, called), (HARDWARE, 2, start)
+        )
         for kind, length in kernels:
             self.kernel(kind, time, length, stale, graph, 100 + graph, table_graph=table_graph)
             time += length + gap

@@ -35,7 +35,7 @@ def test_synthetic_replays_belong_to_the_range_of_their_call(tmp_path, form):
     assert report["ranges"]["stage:vocoder"] == {"kernel_count": 4, "sum_ns": 40}
     assert (report["replays"], report["replayed_kernels"]) == (3, 10)
     assert column(report, "syncs") == ({} if form == "level0" else {"device wait": 1})
-    assert warned(report, "1 kernels of graphs could not be tied")
+    assert warned(report, "1 kernels of graphs could not be linked")
 
 
 def test_a_kernel_of_another_graph_does_not_join_a_synthetic_replay(tmp_path):

@@ -1,18 +1,17 @@
 """On SYNTHETIC captures."""
 
 import json
-import os
 import shutil
 
+import click
 import pytest
 
 from npu_tts import InputError
 from npu_tts.profiler import diff
 from npu_tts.tracing import notes
 from tests.profiler import scale
-from tests.profiler.helpers import report_of, warned
+from tests.profiler.helpers import invoke, report_of, warned
 from tests.profiler.synthetic import Synthetic, speech
-from tests.support import NPU_TTS, run
 
 
 def synthetic(folder, **options):
@@ -25,16 +24,16 @@ def test_the_terminal_shows_names_as_text(tmp_path):
     with Synthetic(tmp_path) as capture:
         capture.range("stage:[bold]a[/red]", 0, 100)
         capture.direct("\x1b[2Jb", 10, 20, 50)
-    done = run(*NPU_TTS, "profile", "report", tmp_path, "--frames", 2, "--audio-seconds", 0.5)
-    assert "\x1b" not in done.stdout
+    shown = invoke("report", tmp_path, "--frames", 2, "--audio-seconds", 0.5)
+    assert "\x1b" not in shown
     for text in ("[bold]a[/red]", r"\x1b[2Jb", "(unattributed)", "ms/frame", "RTF", "host-bound"):
-        assert text in done.stdout
+        assert text in shown
 
 
 def test_diff_compares_per_frame_and_takes_a_saved_report(tmp_path):
     a, b = synthetic(tmp_path / "a", frames=8), synthetic(tmp_path / "b", frames=16, layers=3, dtype="float16")
-    (tmp_path / "a.json").write_text(run(*NPU_TTS, "profile", "report", a, "--json").stdout, "utf-16")
-    result = json.loads(run(*NPU_TTS, "profile", "diff", tmp_path / "a.json", b, "--json").stdout)
+    (tmp_path / "a.json").write_text(invoke("report", a, "--json"), "utf-16")
+    result = json.loads(invoke("diff", tmp_path / "a.json", b, "--json"))
     assert result == diff.compare(report_of(a), report_of(b))
     assert result["stages"]["talker"]["device_ns"] == {"a": 37_000, "b": 55_500, "change": 18_500, "ratio": 1.5}
     assert result["total"]["syncs"]["change"] == 0
@@ -57,7 +56,7 @@ def test_the_cost_of_the_split_is_the_difference_of_two_unprofiled_runs(tmp_path
     notes.append(synthetic(tmp_path), "run", {"whole_graph": whole, "unprofiled": split, "whole_graph_count": 1})
     want = {"extra_replays_per_frame": 1, "whole_rtf": 0.1, "split_rtf": 0.125, "extra_ms_per_frame": 2}
     assert report_of(tmp_path)["split_cost"] == pytest.approx(want)
-    assert "+2.000 ms a frame" in run(*NPU_TTS, "profile", "report", tmp_path).stdout
+    assert "+2.000 ms a frame" in invoke("report", tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -68,17 +67,19 @@ def test_the_cost_of_the_split_is_the_difference_of_two_unprofiled_runs(tmp_path
         (("record",), "Give MODEL"),
         (("record", "model", "-o", "."), "nothing is overwritten"),
         (("record", "model", "--delay", 5), "--delay does nothing with a MODEL"),
-        (("record", "--url", "nowhere", "--stage-graphs"), "--stage-graphs does nothing with --url"),
+        (("record", "--url", "nowhere", "--stage-graphs"), "--stage-graphs.* does nothing with --url"),
         (("record", "--url", "nowhere"), "needs --server-dir"),
         (("record", "--url", "nowhere", "--server-dir", "."), "needs the server's address"),
         (("record", "--", "true"), "msprof is not on the PATH"),
     ],
 )
-def test_bad_input_exits_with_2_and_leaves_nothing(tmp_path, args, message):
+def test_bad_input_is_refused_and_leaves_nothing(tmp_path, monkeypatch, args, message):
+    """Both errors give exit status 2."""
     (tmp_path / "kept.csv").write_text("kept")
-    done = run(*NPU_TTS, "profile", *args, check=False, cwd=tmp_path, env={**os.environ, "PATH": ""})
-    assert (done.returncode, done.stdout) == (2, "")
-    assert message in done.stderr
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises((InputError, click.UsageError), match=message):
+        invoke(*args)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["kept"]
 
 

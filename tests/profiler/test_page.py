@@ -9,8 +9,8 @@ from playwright.sync_api import sync_playwright
 from npu_tts.profiler.page import lanes
 from npu_tts.profiler.readers import read_capture
 from npu_tts.profiler.report import build
+from tests.profiler.helpers import invoke
 from tests.profiler.synthetic import Synthetic, speech
-from tests.support import NPU_TTS, run
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 MARKUP = "</script><img src=x onerror=\"document.title='ran'\"><!--&amp;`x`"
@@ -39,7 +39,7 @@ def show(browser, tmp_path):
     page.on("request", lambda request: faults.append(request.url) if request.url != path.as_uri() else None)
 
     def shown(*args):
-        run(*NPU_TTS, "profile", *args, "--html", path)
+        invoke(*args, "--html", path)
         page.goto(path.as_uri())
         return page
 
@@ -54,6 +54,7 @@ def hover(page, share, height):
     return page.locator("#detail").text_content()
 
 
+@pytest.mark.heavy
 def test_the_timeline_shows_the_host_ahead_of_the_device(show, tmp_path):
     with Synthetic(tmp_path / "a") as capture:
         capture.range("stage:talker", 0, 200_000)
@@ -86,6 +87,7 @@ def test_the_timeline_shows_the_host_ahead_of_the_device(show, tmp_path):
     assert page.evaluate("document.documentElement.scrollWidth") <= 400
 
 
+@pytest.mark.heavy
 def test_names_stay_text(show, tmp_path):
     with Synthetic(folder := tmp_path / "<b>a") as capture:
         capture.range(f"stage:{MARKUP}", 0, 1000)
@@ -99,6 +101,7 @@ def test_names_stay_text(show, tmp_path):
     assert show("diff", folder, folder).locator("img, td b").count() == 0
 
 
+@pytest.mark.heavy
 def test_the_page_of_a_diff_draws_both_runs_to_one_scale(show, tmp_path):
     for name, layers in (("a", 10), ("b", 20)):
         with Synthetic(tmp_path / name) as capture:

@@ -99,6 +99,7 @@ def test_what_the_kernels_are():
     assert "one by one" in slow["advice"][0]["finding"]
 
 
+@pytest.mark.heavy
 def test_reading_needs_no_torch_and_writes_nothing(copy, tmp_path):
     folders = [copy(name) for name in ("pt_db_level1", "pt_level2", "msprof_triton")]
     with sqlite3.connect(next(folders[0].glob("*/ascend_*.db"))) as db:

@@ -21,7 +21,7 @@ from npu_tts.profiler.diff import compare
 from npu_tts.profiler.stopwatch import Stopwatch
 from npu_tts.tracing import ranges
 from tests.profiler.helpers import column, report_of, warned
-from tests.support import NPU_TTS, ROOT, dry_run, run
+from tests.support import NPU_TTS, ROOT, dry_run, python_path, run
 
 COMMON = {"text preparation", "prefill", "vocoder", "transfer", "audio writing"}
 OWN = {"base": {"talker", "code predictor"}, "voxcpm2": {"flow solve", "local encoder", "base LM", "residual LM"}}
@@ -36,6 +36,7 @@ def recorded(folder, model, frames=3, **settings):
 
 
 @pytest.mark.parametrize("name", OWN)
+@pytest.mark.heavy
 def test_95_percent_of_a_recording_is_in_named_stages(checkpoint, clip, tmp_path, name):
     report = recorded(tmp_path / "a", checkpoint(name), frames=15, ref_audio=clip, ref_text="Words")
     assert column(report, "wall_ns").keys() >= COMMON | OWN[name] | {"reference encoding"}
@@ -61,6 +62,7 @@ def test_95_percent_of_a_recording_is_in_named_stages(checkpoint, clip, tmp_path
         ("voxcpm2", Flow, "flow solve", 3),
     ],
 )
+@pytest.mark.heavy
 def test_a_planted_delay_shows_in_its_stage_alone(checkpoint, tmp_path, name, owner, stage, calls):
     real, folder, seconds = owner.__call__, checkpoint(name), 3.0
     slowed = read_config(folder).predictor if owner is Stack else None
@@ -87,6 +89,7 @@ def test_stages_call_nothing_while_nothing_listens(on_cpu):
     assert not facts.called
 
 
+@pytest.mark.heavy
 def test_a_users_stages_and_ours_reach_a_profiler_that_the_user_starts(on_cpu, tmp_path):
     model = on_cpu()
 
@@ -212,12 +215,13 @@ with Synthetic(output) as capture:
 """
 
 
+@pytest.mark.heavy
 def test_record_a_command_under_a_mock_of_msprof_and_mstx(checkpoint, tmp_path):
     """The real ones come with CANN. This shows our half: the flags, the quoting, the export, the ranges and notes."""
     (tmp_path / "mstx.py").write_text(MSTX)
     (tmp_path / "msprof").write_text(f"#!{sys.executable}{MSPROF}")
     (tmp_path / "msprof").chmod(0o755)
-    paths = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "PYTHONPATH": f"{tmp_path}:{ROOT}"}
+    paths = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "PYTHONPATH": python_path(tmp_path, ROOT)}
     env, wav = os.environ | paths | {"MARKS": str(tmp_path / "marks")}, tmp_path / "it's $HOME; a.wav"
     speak = *NPU_TTS, "speak", checkpoint(), "Hi there", "--max-frames", 2, "--max-length", 256, "-o", wav
     done = run(*NPU_TTS, "profile", "record", "--delay", 9, "--json", "-o", tmp_path / "out", "--", *speak, env=env)

@@ -73,7 +73,7 @@ def on_signal(number, _):
         os._exit(0)
 
 
-stage = subprocess.Popen([sys.executable, "-c", STAGE], start_new_session=True)
+stage = subprocess.Popen([sys.executable, "-S", "-c", STAGE], start_new_session=True)
 signal.signal(signal.SIGTERM, on_signal)
 signal.signal(signal.SIGINT, on_signal)
 record(pids=[os.getpid(), stage.pid], argv=sys.argv[1:], profile=PROFILE, devices=os.environ["NPU_TTS_DEVICES"])

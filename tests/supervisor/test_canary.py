@@ -80,6 +80,7 @@ def test_another_error_gets_no_second_try():
 
 
 @pytest.mark.parametrize("name", ["customvoice", "voxcpm2", "spark-tts"])
+@pytest.mark.heavy
 def test_a_random_checkpoint_ends_within_the_cap_and_the_guard(checkpoint, name):
     """180 frames is the default at real depth, and the most that the tests ask for."""
     from npu_tts.models import Request, family_of

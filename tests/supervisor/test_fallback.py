@@ -24,7 +24,7 @@ def second_try(tmp_path, monkeypatch):
         if text:
             (tmp_path / "my.yaml").write_text(text)
             args = "--stage-configs-path" if release < 20 else "--deploy-config", str(tmp_path / "my.yaml"), *args
-        args, overrides = Fallback.of(model, list(args)).plan(Overrides(), tmp_path)
+        args, overrides = Fallback.of(model, list(args)).prepare(Overrides(), tmp_path)
         settings = arguments.settings_of(args)
         flags, folder = Flags.among(arguments.typed(settings)), models.path_of(model)
         result = Startup.of(models.find(model), settings, overrides).config(A2, release, flags, folder)
@@ -65,7 +65,7 @@ def test_devices_that_only_the_server_can_read_are_kept(second_try):
 
 
 def test_a_length_for_our_slots_does_not_reach_stocks_vocoder(tmp_path):
-    args, _ = Fallback.of(QWEN.hub_id, ["--max-model-len", "512", "--max-num-seqs", "1"]).plan(Overrides(), tmp_path)
+    args, _ = Fallback.of(QWEN.hub_id, ["--max-model-len", "512", "--max-num-seqs", "1"]).prepare(Overrides(), tmp_path)
     assert args == ["--max-num-seqs", "1", "--no-trust-remote-code"]
 
 

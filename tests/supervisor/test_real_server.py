@@ -6,26 +6,32 @@ import subprocess
 
 import pytest
 
-from tests.support import free_port, serving_python
+from tests.bench.commands import SHORT, measured
+from tests.support import free_port, serving_python, warm_caches
 
 pytestmark = [pytest.mark.server, pytest.mark.slow]
 
 
-def supervise(model, folder, *args):
-    """Its status and its log. It is stopped as soon as it is ready."""
+def supervise(model, folder, *args, when_ready=lambda url: None):
+    """Its status and its log. Once it is ready, `when_ready` is called and it is stopped."""
     ours = [serving_python(), "-m", "npu_tts"]
     sizes = ["--max-num-seqs", 1, "--canary-timeout", 600]
     command = [*ours, "dry-run", "--", *ours, "serve", model, "--port", free_port(), *sizes, *args]
-    variables, log = os.environ | {"HOME": str(folder), "OMP_NUM_THREADS": "1"}, []
-    with subprocess.Popen(
-        list(map(str, command)), env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-    ) as process:
+    variables, log = os.environ | warm_caches() | {"HOME": str(folder), "OMP_NUM_THREADS": "1"}, []
+    with (
+        (folder / "log").open("w") as errors,
+        subprocess.Popen(
+            list(map(str, command)), env=variables, stdout=subprocess.PIPE, stderr=errors, text=True
+        ) as process,
+    ):
         for line in process.stdout:
             log.append(line)
             if line.startswith("ready"):
-                process.send_signal(signal.SIGTERM)
-    (folder / "log").write_text("".join(log))
-    return process.returncode, "".join(log)
+                try:
+                    when_ready(line.split()[1].rstrip(","))
+                finally:
+                    process.send_signal(signal.SIGTERM)
+    return process.returncode, "\n".join([(folder / "log").read_text(errors="replace"), *log])
 
 
 def test_a_model_that_never_stops_is_ready_on_neither_pipeline(checkpoint, tmp_path):
@@ -39,7 +45,16 @@ def test_a_model_that_never_stops_is_ready_on_neither_pipeline(checkpoint, tmp_p
     assert "on the stock pipeline" in stock and "the model does not stop" in stock, stock[-6000:]
 
 
-def test_a_random_base_checkpoint_is_proved_on_stock_without_remote_code(checkpoint, tmp_path):
-    args = "--profile", "safe", "--no-trust-remote-code", "--shutdown-timeout", 5
-    status, log = supervise(checkpoint("base"), tmp_path, *args)
+def test_stock_passes_the_canaries_without_remote_code_and_can_be_measured(checkpoint, clip, tmp_path):
+    runs, args = [], ("--profile", "safe", "--no-trust-remote-code", "--shutdown-timeout", 5)
+
+    def bench(url):
+        flags = "-c", 2, *SHORT, "--max-frames", 30, "--ref-audio", clip, "--body", '{"x_vector_only_mode": true}'
+        runs.append(measured("--url", url, *flags)["runs"]["server"])
+
+    status, log = supervise(checkpoint("base"), tmp_path, *args, when_ready=bench)
     assert status == 0 and "profile safe\n" in log and "Canary cloning, 3.2 s clip" in log, log[-6000:]
+    (run,) = runs
+    assert [row["audio_s"] for row in run["levels"][0]["requests"]] == pytest.approx([29 * 0.08] * 2)
+    assert (run["evidence"], run["versions"]) == ("unknown", {"server": "0.30.0"})
+    assert run["model"] == str(checkpoint("base"))

@@ -17,7 +17,7 @@ from npu_tts.config import models
 from npu_tts.config.omni import Overrides
 from npu_tts.errors import InputError
 from npu_tts.supervisor import arguments, canary, preflight
-from tests.support import NPU_TTS, ROOT, free_port
+from tests.support import NPU_TTS, ROOT, free_port, python_path
 
 BASE = "Qwen/Qwen3-TTS-12Hz-0.6B-Base"
 A_CARD = """
@@ -41,7 +41,7 @@ class Served:
     def __init__(self, folder, *args, fault="", model=BASE, preflight=False, impatient=False, **variables):
         self.folder, self.port = folder, free_port()
         (folder / "vllm").write_text(
-            f'#!/bin/sh\nexec "{sys.executable}" "{ROOT}/tests/supervisor/fake_vllm.py" "$@"\n'
+            f'#!/bin/sh\nexec "{sys.executable}" -S "{ROOT}/tests/supervisor/fake_vllm.py" "$@"\n'
         )
         (folder / "vllm").chmod(0o755)
         variables |= {"PATH": f"{folder}:{os.environ['PATH']}", "FOLDER": str(folder), "FAULT": fault}
@@ -74,9 +74,9 @@ class Served:
         return [pid for pid in pids if psutil.Process(pid).status() != psutil.STATUS_ZOMBIE]
 
     def end(self, *signals):
-        for number in signals:
+        for index, number in enumerate(signals):
+            time.sleep(0.5 * index)  # two signals at the same moment would count as one
             self.process.send_signal(number)
-            time.sleep(0.5)
         printed = self.process.communicate(timeout=60)[0]
         assert self.left_running() == []
         assert "Traceback" not in self.log
@@ -94,6 +94,7 @@ def serve(tmp_path):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.heavy
 def test_ready_comes_after_the_canaries_and_a_signal_ends_all(serve, number):
     served = serve("--api-key", "secret", "-O", "3", "--hf-overrides={}", "--devices", "2-3")
     assert served.process.stdout.readline() == f"ready: http://127.0.0.1:{served.port}, profile latency\n"
@@ -109,7 +110,32 @@ def test_ready_comes_after_the_canaries_and_a_signal_ends_all(serve, number):
     assert served.events("signal") == [{"signal": number}]
 
 
+@pytest.mark.heavy
+def test_the_start_up_flags_reach_the_server_under_its_own_names(serve):
+    served = serve("--eager", "--off", "rope", "--flow-steps", 4, "--batch-size", 2, '--hf-overrides={"int8": true}')
+    assert served.process.stdout.readline().startswith("ready")
+    settings = arguments.typed(arguments.settings_of(served.events("argv")[0]["argv"]))
+    assert settings["hf_overrides"] == {"int8": True, "graphs": False, "off": ["rope"], "flow_steps": 4}
+    assert settings["max_num_seqs"] == 2
+
+
+@pytest.mark.parametrize(
+    ("args", "options", "cause"),
+    [
+        (["--max-num-seqs", "4"], {"batch_size": 2}, "the same setting"),
+        (["--hf-overrides.int8", "true"], {"int8": False}, "without int8"),
+        (["--hf-overrides", "[]x"], {"int8": True}, "a JSON object"),
+        ([], {"chunk_frames": 99}, "from 1 to 32"),
+        ([], {"lora": "no-such-adapter"}, "does not exist"),
+    ],
+)
+def test_a_start_up_flag_that_is_wrong_or_given_twice_is_refused(args, options, cause):
+    with pytest.raises(InputError, match=cause):
+        arguments.completed(args, options)
+
+
 @pytest.mark.parametrize(("args", "passed_on"), [([], None), (["--profile", "latency"], "latency")])
+@pytest.mark.heavy
 def test_upstreams_file_for_high_concurrency_selects_throughput_unless_a_profile_is_named(
     serve, tmp_path, args, passed_on
 ):
@@ -119,7 +145,7 @@ def test_upstreams_file_for_high_concurrency_selects_throughput_unless_a_profile
     (deploy / "qwen3_tts.yaml").write_text("stages: [{stage_id: 0}]")
     (deploy / "qwen3_tts_high_concurrency.yaml").write_text("base_config: qwen3_tts.yaml")
     served = serve(
-        "--deploy-config", "qwen3_tts_high_concurrency.yaml", *args, PYTHONPATH=f"{ROOT}{os.pathsep}{tmp_path}/site"
+        "--deploy-config", "qwen3_tts_high_concurrency.yaml", *args, PYTHONPATH=python_path(ROOT, tmp_path / "site")
     )
     assert served.process.stdout.readline().endswith(f"profile {passed_on or 'throughput'}\n")
     assert served.events("argv")[0]["profile"] == passed_on
@@ -136,6 +162,7 @@ def test_upstreams_file_for_high_concurrency_selects_throughput_unless_a_profile
         ("second clip", "The cloning, 3.2 s clip request failed: The server answered 500: AICore fault"),
     ],
 )
+@pytest.mark.heavy
 def test_a_failure_is_shown_and_the_safe_profile_takes_over(serve, fault, said):
     served = serve(
         "--start-timeout",
@@ -164,16 +191,19 @@ def test_a_failure_is_shown_and_the_safe_profile_takes_over(serve, fault, said):
         ("", ["--shutdown-timeout", "soon"], 0, 2, "a whole number of seconds"),
         ("silent:safe", ["--profile", "safe"], 1, 1, "silent"),
         ("silent:latency", ["--no-fallback"], 1, 1, "silent"),
+        ("silent:latency", ["--strict"], 1, 1, "There is no second try. The option `strict` forbids"),
         ("usage:latency", [], 1, 2, "refused its arguments"),
         ("", ["--headless"], 0, 2, "no API"),
     ],
 )
+@pytest.mark.heavy
 def test_it_gives_up_without_saying_ready(serve, fault, args, starts, status, said):
     served = serve(*args, fault=fault)
     assert served.end() == (status, "")
     assert len(served.events("argv")) == starts and said in served.log.splitlines()[-1]
 
 
+@pytest.mark.heavy
 def test_a_stage_that_dies_later_brings_the_safe_profile(serve):
     served = serve(impatient=True)
     served.process.stdout.readline()
@@ -183,6 +213,7 @@ def test_a_stage_that_dies_later_brings_the_safe_profile(serve):
 
 
 @pytest.mark.parametrize(("state", "said"), [("stuck", "/health says 503"), ("mute", "/health did not end within 2 s")])
+@pytest.mark.heavy
 def test_a_hang_after_ready_shows_its_stacks_and_the_users_settings_go_on(serve, tmp_path, state, said):
     (tmp_path / "my.yaml").write_text("stages: [{stage_id: 0, max_num_seqs: 99, allowed_media_domains: [a.example]}]")
     served = serve("--canary-timeout", 2, "--deploy-config", tmp_path / "my.yaml", impatient=True)
@@ -199,6 +230,7 @@ def test_a_hang_after_ready_shows_its_stacks_and_the_users_settings_go_on(serve,
 @pytest.mark.parametrize(
     ("told", "timeout", "status"), [("supervisor", 20, 0), ("server", 20, 0), ("supervisor", 0, 143)]
 )
+@pytest.mark.heavy
 def test_a_drain_is_waited_for_as_long_as_it_was_given(serve, told, timeout, status):
     """It lasts longer than the grace, and /health says 503 all the while."""
     served = serve("--shutdown-timeout", timeout, fault="drains:latency", impatient=True, DRAIN="3")
@@ -211,18 +243,21 @@ def test_a_drain_is_waited_for_as_long_as_it_was_given(serve, told, timeout, sta
 
 
 @pytest.mark.parametrize(("fault", "suffix"), [("needs a clip", ""), ("needs more", ", unproved")])
+@pytest.mark.heavy
 def test_a_healthy_server_of_an_unknown_model_is_not_killed(serve, tmp_path, fault, suffix):
     served = serve(model="someone/base-finetune", fault=f"{fault}:latency", HF_HUB_CACHE=str(tmp_path))
     assert served.process.stdout.readline().endswith(f"profile latency{suffix}\n")
     assert ("Canary streamed" in served.log) == (not suffix)
 
 
+@pytest.mark.heavy
 def test_a_second_signal_ends_a_server_that_ignores_the_first(serve):
     served = serve(fault="deaf:latency")
     served.process.stdout.readline()
     assert served.end(signal.SIGINT, signal.SIGINT)[0] == 130
 
 
+@pytest.mark.heavy
 def test_the_server_does_not_outlive_a_killed_supervisor(serve):
     served = serve()
     served.process.stdout.readline()
@@ -234,6 +269,7 @@ def test_the_server_does_not_outlive_a_killed_supervisor(serve):
     assert served.events("signal") == [{"signal": signal.SIGTERM}]
 
 
+@pytest.mark.heavy
 def test_another_server_on_the_port_is_not_taken_for_ours(serve):
     with socket.create_server(("127.0.0.1", 0)) as other:
         served = serve("--port", other.getsockname()[1])
@@ -241,6 +277,7 @@ def test_another_server_on_the_port_is_not_taken_for_ours(serve):
     assert "already listening" in served.log
 
 
+@pytest.mark.heavy
 def test_doctor_stops_the_start(serve):
     served = serve(preflight=True, TASK_QUEUE_ENABLE="2")
     assert served.end() == (1, "")
@@ -281,7 +318,7 @@ def test_where_the_server_listens(tmp_path):
 )
 def test_it_binds_loopback_unless_a_host_is_given(tmp_path, args, file, host):
     (tmp_path / "args.yaml").write_text(file)
-    passed = arguments.completed([f"--config={tmp_path}/args.yaml", *args], None)
+    passed = arguments.completed([f"--config={tmp_path}/args.yaml", *args], {})
     assert passed[:2] == ["--config", f"{tmp_path}/args.yaml"]  # vLLM drops the other spelling
     settings = arguments.settings_of(passed)
     assert (settings["host"], str(arguments.endpoint_of(settings))) == (host, f"http://{host}:8000")
@@ -290,7 +327,8 @@ def test_it_binds_loopback_unless_a_host_is_given(tmp_path, args, file, host):
 @pytest.mark.parametrize("given", [["--hf-overrides", '{"int8": true}'], ["--hf_overrides.int8", "true"]])
 def test_lora_joins_the_other_overrides(tmp_path, monkeypatch, given):
     monkeypatch.chdir(tmp_path)
-    passed = arguments.completed([*given, "--uds", "s"], Path("adapter"))
+    Path("adapter").mkdir()
+    passed = arguments.completed([*given, "--uds", "s"], {"lora": "adapter"})
     assert passed[:3] == ["--uds", "s", "--hf-overrides"]
     assert json.loads(passed[3]) == {"int8": True, "lora": f"{tmp_path}/adapter"}
 

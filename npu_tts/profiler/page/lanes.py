@@ -1,4 +1,4 @@
-"""The timeline's data: a lane for each host thread and each device, of bounded size however long the capture."""
+"""The data of the page's timeline: one lane for each host thread and each device. Its size is limited."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ import numpy as np
 from npu_tts.profiler.attribution import Attribution
 from npu_tts.profiler.capture import NONE, Capture, Names
 from npu_tts.profiler.intervals import disjoint, groups
-from npu_tts.profiler.terminal import printable
+from npu_tts.profiler.tables import printable
 
 MOST_BLOCKS = 30_000  # in all lanes of one kind
 MOST_LANES = 8
@@ -15,7 +15,10 @@ _MOST_CHARACTERS = 120
 
 
 def _blocks(spans: np.ndarray, stages: np.ndarray, labels: np.ndarray, most: int) -> list[np.ndarray]:
-    """Start, length, stage, label, count and busy time. Past `most`, neighbours merge under the middle one's name."""
+    """The start, length, stage, label, count and busy time of each block.
+
+    If there are more than `most` spans, neighbours merge into one block, which is named after the middle one.
+    """
     starts, ends, first = spans["start"], spans["end"], np.arange(len(spans))
     if len(spans) <= most:
         return [starts, ends - starts, stages, labels, np.ones_like(first), ends - starts]
@@ -29,7 +32,7 @@ def _blocks(spans: np.ndarray, stages: np.ndarray, labels: np.ndarray, most: int
 
 
 def lanes(capture: Capture, attribution: Attribution) -> dict[str, Any]:
-    """Times are microseconds from the start. A stage past the last is none."""
+    """Times are microseconds from the start. The number after the last stage's means no stage."""
     begin, end = attribution.window
     flat, kernels, texts, shown = attribution.flat, capture.kernels, capture.names.texts, Names()
     result = []

@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 
 class _Attempts:
-    """A capture says most things twice, so one unreadable file costs a warning as long as another serves."""
+    """Collects errors. Most data is in two files, so one unreadable file gives only a warning if the other is good."""
 
     def __init__(self) -> None:
         self.errors: list[InputError] = []
@@ -51,7 +51,7 @@ def _profiler_info(root: Path) -> dict[str, Any]:
 
 
 def _timeline(layout: Layout, capture: Capture, attempt: _Attempts, has_table: bool) -> Timeline | None:
-    """With no table the database is better, since a trace has no operator types."""
+    """Without a table the database is tried first, since a trace has no operator types."""
     sources: list[tuple[list[Path], Callable[[list[Path]], Timeline]]] = [
         (layout.traces, lambda paths: read_trace(paths, capture.names)),
         (layout.databases[:1], lambda paths: read_database(paths[0], capture.names)),
@@ -64,7 +64,7 @@ def _timeline(layout: Layout, capture: Capture, attempt: _Attempts, has_table: b
 
 
 def read_capture(path: Path) -> Capture:
-    """Raises InputError, naming the cause, where no honest figure can be had."""
+    """Raises InputError with the cause, if the files cannot give correct figures."""
     layout, capture, attempt = find(path), Capture(), _Attempts()
     table = attempt(layout.tables, lambda paths: read_kernels(paths, capture))
     timeline = _timeline(layout, capture, attempt, table is not None)
@@ -94,5 +94,5 @@ def read_capture(path: Path) -> Capture:
     for paths, check in ((layout.statistics, checks.against_statistics), (layout.steps, checks.against_steps)):
         if result := attempt(paths, lambda paths, check=check: check(paths, capture, compute)):  # type: ignore[misc]
             capture.checks.append(result)
-    capture.warnings += [*layout.warnings, *(f"Read without one file. {error}" for error in attempt.errors)]
+    capture.warnings += [*layout.warnings, *(f"One file was left out. {error}" for error in attempt.errors)]
     return capture

@@ -1,4 +1,4 @@
-"""A capture against its own summaries. They disagree when rows were cut, or when this reader has it wrong."""
+"""Compares a capture with its own summary files. They disagree if rows were cut, or if our reader has a fault."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ import numpy as np
 
 from npu_tts.profiler.capture import NONE, Capture
 from npu_tts.profiler.intervals import groups, totals, union
-from npu_tts.profiler.readers.table import Table
+from npu_tts.profiler.readers.table import CsvTable
 from npu_tts.profiler.readers.timeline import Timeline
 
 _STATISTICS = {"total": ("totaltime(us)",), "type": ("optype",), "count": ("count",)}
@@ -22,14 +22,14 @@ def _check(name: str, agrees: bool, detail: str) -> dict[str, Any]:
 
 
 def _close(a: int, b: int, count: int) -> bool:
-    """The vendor's sums are of floats, and its oldest tables are rounded."""
+    """The profiler's sums are of floats, and its oldest tables are rounded."""
     return abs(a - b) <= 1000 + 10 * count + max(a, b) // 1000
 
 
 def against_statistics(paths: Sequence[Path], capture: Capture, compute: np.ndarray) -> dict[str, Any]:
     counts: Counter[str] = Counter()
     total = 0
-    for table in (Table(path, _STATISTICS, 3) for path in paths):
+    for table in (CsvTable(path, _STATISTICS, 3) for path in paths):
         for cells in table.batches():
             total += int(table.times(cells["total"], "total").sum())
             for kind, count in zip(cells["type"], table.times(cells["count"], "count") // 1000, strict=True):
@@ -47,17 +47,17 @@ def against_statistics(paths: Sequence[Path], capture: Capture, compute: np.ndar
 
 
 def against_steps(paths: Sequence[Path], capture: Capture, compute: np.ndarray) -> dict[str, Any] | None:
-    table = Table(paths[0], _STEPS, 2)
+    table = CsvTable(paths[0], _STEPS, 2)
     theirs = sum(int(table.times(cells["computing"], "computing").sum()) for cells in table.batches())
     ours = sum(union(compute["start"][own], compute["end"][own]) for _, own in groups(compute["device"]))
-    # Ours may be more: that file leaves out kernels that ran outside every step.
+    # Our sum may be larger, because that file leaves out kernels that ran outside every step.
     agrees = theirs <= ours or _close(theirs, ours, len(compute))
     detail = f"{theirs / 1e6:,.3f} ms of computing, where {ours / 1e6:,.3f} ms were read"
     return _check(paths[0].name, agrees, detail) if theirs else None
 
 
 def against_timeline(path: Path, capture: Capture, timeline: Timeline, tasks_of_rows: np.ndarray) -> dict[str, Any]:
-    """Only tasks that cannot be anything but kernels count as missing from the table."""
+    """A task counts as missing from the table only if it is certainly a kernel."""
     missing = timeline.is_kernel & capture.names.where(timeline.tasks["core"], _SURELY_KERNELS.__contains__)
     missing[tasks_of_rows[tasks_of_rows != NONE]] = False
     unknown = int(np.count_nonzero((tasks_of_rows == NONE) & ~capture.is_communication()))

@@ -1,4 +1,4 @@
-"""The database export: ascend_pytorch_profiler*.db, or msprof_*.db, which lacks torch's tables."""
+"""Reads the database export: ascend_pytorch_profiler*.db, or msprof_*.db, which lacks torch's tables."""
 
 import sqlite3
 from contextlib import closing
@@ -52,7 +52,7 @@ class _Database:
 
 
 def _as(dtype: np.dtype, rows: np.ndarray, **sources: str) -> np.ndarray:
-    """`rows` with the columns of `dtype`, each from its namesake unless `sources` names another."""
+    """`rows` converted to `dtype`. Each column comes from the column of its name, unless `sources` names another."""
     result = blank(len(rows), dtype)
     for column in dtype.names or ():
         if (source := sources.get(column, column)) in (rows.dtype.names or ()):

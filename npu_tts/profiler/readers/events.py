@@ -1,6 +1,8 @@
-"""The events of a Chrome trace, a block at a time. Traces run to gigabytes on one line."""
+"""Reads the events of a Chrome trace, a block at a time. A trace can be gigabytes long, on a single line.
 
-import codecs
+Each block is cut between two events and decoded by msgspec. ijson would take five times as long.
+"""
+
 import gzip
 import re
 import zlib
@@ -12,13 +14,14 @@ from typing import Any
 import msgspec
 
 from npu_tts.errors import InputError
+from npu_tts.platform.text import open_text
 
-BLOCK = 1 << 17  # a block's events then stay in the CPU's cache: 1 MiB takes twice as long
-MAX_EVENT = 32 << 20  # bytes, also of what comes before the events
-_ENVELOPE = re.compile(rb'"traceEvents"\s*:\s*\[')
-_BETWEEN = re.compile(rb"\}\s*,\s*(?=\{)")
-_NOT_JSON = re.compile(rb"(?<=[:,\[])\s*(?:NaN|-?Infinity)\b")  # Python's json module writes these
-_NO_ARGS = re.compile(rb'"args"\s*:\s*null')
+BLOCK = 1 << 17  # characters. A block's events then fit in the CPU's cache; blocks of 1 MiB take twice as long
+MAX_EVENT = 32 << 20  # characters. It also limits the text before the first event
+_ENVELOPE = re.compile(r'"traceEvents"\s*:\s*\[')
+_BETWEEN = re.compile(r"\}\s*,\s*(?=\{)")
+_NOT_JSON = re.compile(r"(?<=[:,\[])\s*(?:NaN|-?Infinity)\b")  # Python's json module writes these
+_NO_ARGS = re.compile(r'"args"\s*:\s*null')
 _TRIES = 4
 
 
@@ -54,23 +57,23 @@ _ARRAY = msgspec.json.Decoder(list[Event], strict=False, float_hook=str)
 _OBJECT = msgspec.json.Decoder(_Trace, strict=False, float_hook=str)
 
 
-def _decode(decoder: msgspec.json.Decoder, text: bytes) -> Any:
-    """None if `text` is not whole JSON."""
-    with suppress(msgspec.DecodeError, UnicodeDecodeError):
+def _decode(decoder: msgspec.json.Decoder, text: str) -> Any:
+    """Returns None if `text` is not complete JSON."""
+    with suppress(msgspec.DecodeError):
         return decoder.decode(text)
     try:
-        return decoder.decode(_NO_ARGS.sub(b'"args":{}', _NOT_JSON.sub(b"0", text.decode(errors="replace").encode())))
+        return decoder.decode(_NO_ARGS.sub('"args":{}', _NOT_JSON.sub("0", text)))
     except msgspec.ValidationError:
         raise
     except msgspec.DecodeError:
         return None
 
 
-def _whole_events(text: bytes) -> tuple[list[Event], bytes]:
-    """The events up to the last gap between two, and the rest. A gap inside a string or an event fails to decode."""
+def _whole_events(text: str) -> tuple[list[Event], str]:
+    """The complete events of `text`, and the text after them. A cut inside a string or an event fails to decode."""
     gaps = list(_BETWEEN.finditer(text, max(0, len(text) - 4096))) or list(_BETWEEN.finditer(text))
     for gap in reversed(gaps[-_TRIES:]):
-        if (events := _decode(_ARRAY, b"[%b]" % text[: gap.start() + 1])) is not None:
+        if (events := _decode(_ARRAY, f"[{text[: gap.start() + 1]}]")) is not None:
             return events, text[gap.end() :]
     return [], text
 
@@ -78,7 +81,7 @@ def _whole_events(text: bytes) -> tuple[list[Event], bytes]:
 class TraceFile:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.bare = True  # an array, as on Ascend. torch's own traces are objects
+        self.bare = True  # the file is a JSON array, as on Ascend. torch's own traces are objects
 
     def __iter__(self) -> Iterator[list[Event]]:
         try:
@@ -88,18 +91,17 @@ class TraceFile:
         except (msgspec.ValidationError, RecursionError) as error:
             raise InputError(f"{self.path} is not a profiler's trace: {error}.") from None
 
-    def _blocks(self) -> Iterator[bytes]:
+    def _blocks(self) -> Iterator[str]:
         with self.path.open("rb") as raw:
-            file: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
-            if file.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-                file = codecs.EncodedFile(file, "utf-8", "utf-16", "replace")
-            while block := file.read(BLOCK):
-                yield block
+            file = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+            with open_text(file, "replace") as text:
+                while block := text.read(BLOCK):
+                    yield block
 
     def _batches(self) -> Iterator[list[Event]]:
         blocks = self._blocks()
         text, failed_at = self._after_opening(blocks), 0
-        for block in blocks:  # the last one is left whole, since more than events may end it
+        for block in blocks:  # the last block is decoded below, because other keys may follow the events
             if len(text) > 2 * failed_at:
                 events, text = _whole_events(text)
                 failed_at = 0 if events else len(text)
@@ -108,28 +110,28 @@ class TraceFile:
                 raise InputError(f"{self.path} is damaged, or holds one event of over {MAX_EVENT >> 21} MiB.")
             text += block
         if self.bare:
-            last = _decode(_ARRAY, b"[" + text)
+            last = _decode(_ARRAY, "[" + text)
         else:
-            last = getattr(_decode(_OBJECT, b'{"traceEvents":[' + text), "events", None)
+            last = getattr(_decode(_OBJECT, '{"traceEvents":[' + text), "events", None)
         if last is None:
-            whole = text.rstrip().endswith(b"]" if self.bare else b"}")
+            whole = text.rstrip().endswith("]" if self.bare else "}")
             raise InputError(f"{self.path} is cut short or damaged: it is not valid JSON.") if whole else self._cut()
         yield last
 
-    def _after_opening(self, blocks: Iterator[bytes]) -> bytes:
-        text = next(blocks, b"").removeprefix(codecs.BOM_UTF8).lstrip()
+    def _after_opening(self, blocks: Iterator[str]) -> str:
+        text = next(blocks, "").lstrip()
         if not text:
             raise self._cut()
-        if text.startswith(b"["):
+        if text.startswith("["):
             return text[1:]
         self.bare = False
-        while text.startswith(b"{") and len(text) < MAX_EVENT:
+        while text.startswith("{") and len(text) < MAX_EVENT:
             if opening := _ENVELOPE.search(text, max(0, len(text) - 2 * BLOCK)):
                 return text[opening.end() :]
-            if not (block := next(blocks, b"")):
+            if not (block := next(blocks, "")):
                 break
             text += block
-        raise InputError(f"{self.path} is not a profiler's trace: it is neither a list of events nor has traceEvents.")
+        raise InputError(f"{self.path} is not a profiler's trace: it is no list of events, and has no traceEvents.")
 
     def _cut(self) -> InputError:
         return InputError(

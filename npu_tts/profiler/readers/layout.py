@@ -1,4 +1,4 @@
-"""Which files make up a capture, in each of the layouts that the profilers have used."""
+"""Finds the files of a capture, in each of the layouts that the profilers have used."""
 
 import re
 from collections import defaultdict
@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from npu_tts.errors import InputError
+from npu_tts.platform.text import open_text
 
-MAX_DEPTH = 4  # of a capture below the folder that is named
+MAX_DEPTH = 4  # how many folders deep a capture is looked for
 _PARTS = r"(?P<series>{}(?:_\d{{1,10}})*)(?:_slice_(?P<slice>\d+))?(?:_(?P<time>\d{{14,}}))?(?:_slice_(?P<late>\d+))?"
 _PATTERNS = {
     "tables": re.compile(_PARTS.format("(?:kernel_details|op_summary)") + r"\.csv"),
@@ -44,7 +45,7 @@ class Layout:
         return bool(self.tables or self.traces or self.databases)
 
     def gather(self, kind: str, folders: list[Path]) -> None:
-        """Of each series the latest export, with all its slices. A table's first slice is not named as one."""
+        """Adds the latest export of each series, with all its slices. A table's first slice has no slice number."""
         series = defaultdict(list)
         for path in (path for folder in folders for path in folder.iterdir()):
             if (match := _PATTERNS[kind].fullmatch(path.name)) and path.is_file():
@@ -86,7 +87,7 @@ def _is_capture(folder: Path) -> bool:
 
 
 def captures_in(folder: Path, depth: int = MAX_DEPTH) -> list[Path]:
-    """Ascend captures as their folders, parsed or not, and torch's own traces as files."""
+    """The folders of Ascend captures, whether parsed or not, and the files of torch's own traces."""
     if _is_capture(folder):
         return [folder]
     found = []
@@ -120,13 +121,13 @@ def _root_of(folder: Path) -> Path:
 
 def _one_file(path: Path) -> Layout:
     layout = Layout(_root_of(path.parent))
-    with path.open("rb") as file:
+    with open_text(path.open("rb"), "replace") as file:
         head = file.read(64)
-    if head.startswith(b"PK"):
+    if head.startswith("PK"):
         raise InputError(f"{path} is a workbook or an archive. Give the profiler's own CSV, or unpack the capture.")
-    if head.startswith(b"SQLite") or path.suffix == ".db":
+    if head.startswith("SQLite") or path.suffix == ".db":
         layout.databases.append(path)
-    elif path.name.endswith((".json", ".gz")) or head.lstrip(b"\xef\xbb\xbf \t\r\n")[:1] in (b"[", b"{"):
+    elif path.name.endswith((".json", ".gz")) or head.lstrip().startswith(("[", "{")):
         layout.traces.append(path)
     else:
         layout.tables.append(path)

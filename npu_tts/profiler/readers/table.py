@@ -1,6 +1,5 @@
-"""The CSV tables of an export, as the vendor writes them or as a spreadsheet saves them again."""
+"""Reads the CSV tables of an export, as the profiler wrote them or as a spreadsheet saved them again."""
 
-import codecs
 import csv
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,6 +12,7 @@ from typing import TextIO
 import numpy as np
 
 from npu_tts.errors import InputError
+from npu_tts.platform.text import open_text
 from npu_tts.profiler.capture import KERNEL, NO_GRAPH, NONE, Capture, Names, blank, nanoseconds
 from npu_tts.profiler.intervals import groups, joint_key
 
@@ -35,15 +35,8 @@ _ORIGINAL = "Use the file as the profiler wrote it, or the capture's whole folde
 _NUMBER = re.compile(r"\d+([.,]\d*)?([eE][-+]?\d+)?")
 
 
-def _open(path: Path) -> TextIO:
-    with path.open("rb") as file:
-        mark = file.read(2)
-    wide = mark in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    return path.open(encoding="utf-16" if wide else "utf-8-sig", errors="replace", newline="")
-
-
-class Table:
-    """Finds its columns by name. The first `required` of `headers` must be there."""
+class CsvTable:
+    """Finds its columns by name. The file must have the first `required` columns of `headers`."""
 
     def __init__(self, path: Path, headers: Headers, required: int) -> None:
         self.path, self._headers, self._required = path, headers, list(headers)[:required]
@@ -52,7 +45,7 @@ class Table:
 
     def batches(self) -> Iterator[dict[str, Sequence[str]]]:
         """The cells of many rows at a time, by column. Blank rows and repeated headers are left out."""
-        with _open(self.path) as file:
+        with open_text(self.path.open("rb"), "replace") as file:
             self._delimiter, header, places = self._find_header(file)
             pick, width = itemgetter(*places), len(header)
             while not header[width - 1].strip():
@@ -96,7 +89,7 @@ class Table:
         raise InputError(f"{self.path} has no header row with the columns {wanted}. {_ORIGINAL}")
 
     def times(self, cells: Sequence[str], column: str) -> np.ndarray:
-        """Microseconds as nanoseconds. N/A gives NONE."""
+        """Converts microseconds to nanoseconds. N/A gives NONE."""
         text = "".join(cells)
         marks = self._marks.setdefault(column, set())
         marks.update(mark for mark in ".," if mark in text)
@@ -117,7 +110,7 @@ class Table:
         if _NUMBER.fullmatch(cell) and not (self._delimiter == "," and re.fullmatch(r"\d{1,3},\d{3}", cell)):
             with suppress(ValueError):
                 return int(nanoseconds([cell.replace(",", ".")])[0])
-        raise InputError(f"{self.path} has {cell[:40]!r} as a {column}, which is not plainly a time. {_ORIGINAL}")
+        raise InputError(f"{self.path} has {cell[:40]!r} as a {column}, which is not a valid time. {_ORIGINAL}")
 
 
 def _ids(cells: Sequence[str]) -> list[int]:
@@ -127,7 +120,7 @@ def _ids(cells: Sequence[str]) -> list[int]:
     return [values[cell] for cell in cells]
 
 
-def _starts(table: Table, cells: Sequence[str]) -> np.ndarray:
+def _starts(table: CsvTable, cells: Sequence[str]) -> np.ndarray:
     text = "".join(cells)
     if power := re.search(r"[eE][-+]?\d", text):
         raise _rounded(table.path, next((cell for cell in cells if power[0] in cell), cells[0]))
@@ -142,7 +135,7 @@ def _starts(table: Table, cells: Sequence[str]) -> np.ndarray:
 
 
 def _read_one(path: Path, capture: Capture) -> Iterator[np.ndarray]:
-    for cells in (table := Table(path, _KERNEL_HEADERS, 3)).batches():
+    for cells in (table := CsvTable(path, _KERNEL_HEADERS, 3)).batches():
         rows = blank(len(cells["start"]))
         rows["start"], durations = _starts(table, cells["start"]), table.times(cells["duration"], "duration")
         rows["end"] = rows["start"] + durations
@@ -177,9 +170,10 @@ def read_kernels(paths: Sequence[Path], capture: Capture) -> np.ndarray:
 
 
 def infer_graphs(kernels: np.ndarray, names: Names) -> None:
-    """For a table with no trace. A replayed Triton kernel has no Model ID there, but it runs on its graph's stream.
+    """Finds the graph of each replayed Triton kernel, for a table that has no trace.
 
-    A stream's id may be used again for eager work. So the nearest rows on both sides that can tell must be a graph's.
+    Such a kernel has no Model ID in the table, but it runs on its graph's stream. The stream's id may be reused for
+    eager work, so the nearest rows with a known origin, on both sides of the kernel, must belong to a graph.
     """
     if (kernels["graph"] == NONE).all():
         return

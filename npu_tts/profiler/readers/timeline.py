@@ -1,6 +1,6 @@
-"""From a device task back to where the host launched it. Traces and databases both go through this.
+"""Links each device task to the moment at which the host launched it, for traces and for databases.
 
-A kernel belongs to the moment of its launch and not of its run, which can be a tenth of a second later.
+A kernel belongs to the stage that launched it. It may run a tenth of a second later, when the host is in another stage.
 """
 
 import re
@@ -26,7 +26,7 @@ _NEAR = 500  # nanoseconds by which a rounded start may miss its task's
 
 
 class Call(IntEnum):
-    """What a call of the runtime means to us."""
+    """The kinds of runtime call."""
 
     LAUNCH = auto()
     REPLAY = auto()
@@ -49,7 +49,7 @@ def is_operator(name: str) -> bool:
 
 
 def is_control(name: str, task_type: str) -> bool:
-    """Copies, events and the like, which share the hardware's track with kernels."""
+    """Whether a task is a copy, an event or the like. Those share the hardware's track with kernels."""
     return name == task_type or bool(_CONTROL.match(name) or _CONTROL.match(task_type))
 
 
@@ -77,7 +77,7 @@ class Timeline:
         if self.flows:
             threads, times = (np.where(call == NONE, *pair) for pair in zip(self.flows, (threads, times), strict=True))
         threads, times = self._before_queue(threads, times)
-        # A graph's kernel keeps the id of the call that it was captured from, which says nothing about its replay.
+        # A graph's kernel keeps the id of the call that was captured, so that id does not identify its replay.
         direct = (tasks["launched"] == NONE) & ((tasks["graph"] == NONE) | ~self.is_kernel)
         tasks["thread"][direct], tasks["launched"][direct] = threads[direct], times[direct]
 
@@ -120,7 +120,7 @@ class Timeline:
         return len(begins)
 
     def annotate(self, kernels: np.ndarray) -> np.ndarray:
-        """Give a table's rows what only their tasks know. Returns each row's task, or NONE."""
+        """Fill in the columns that a table lacks, from its rows' tasks. Returns each row's task, or NONE."""
         tasks = self.tasks
         found = np.full(len(kernels), NONE)
         for key in (("start", "name", "stream"), ("start", "name")):  # a table may number its streams otherwise

@@ -1,4 +1,4 @@
-"""A Chrome trace: torch_npu's trace_view.json, msprof's msprof_*.json, or torch's own on CUDA or the CPU."""
+"""Reads a Chrome trace: torch_npu's trace_view.json, msprof's msprof_*.json, or torch's own on CUDA or the CPU."""
 
 import re
 from collections import defaultdict
@@ -21,7 +21,7 @@ _FLOW_END = columns("id", "device", "stream", "time")
 _HARDWARE = re.compile(r"Ascend Hardware|Task Scheduler")  # some releases put the pid in front
 _COLLECTIVES = re.compile(r"(HCCL|Communication)$")
 
-Events = list[Event]  # of one kind. Each is converted a column at a time, which is several times faster than by event
+Events = list[Event]  # all of one kind. Converting them column by column is several times faster than one by one
 Route = Callable[[Events], None]
 
 
@@ -59,7 +59,7 @@ def _connections(events: Events) -> np.ndarray:
 
 
 class _Flows:
-    """The arrows of one category, each from a moment on the host to a task."""
+    """The flow events of one category. Each leads from a moment on the host to a task."""
 
     def __init__(self) -> None:
         self._starts, self._ends = Rows(POINT), Rows(_FLOW_END)
@@ -72,7 +72,7 @@ class _Flows:
         self._ends.add_columns(ids, tracks, _threads(events), _starts(events))
 
     def origins(self, tasks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For each task, the thread and time that its arrow comes from."""
+        """For each task, the thread and time at which its flow starts."""
         starts, ends = self._starts.done(), self._ends.done()
         # An id is its task's start, so two streams can share one. Both ends are written in the same order.
         start_keys, end_keys = (joint_key(side["id"], _repeats(side["id"])) for side in (starts, ends))
@@ -174,7 +174,7 @@ class _Reader:
         self._calls.add_columns(_connections(launches), _threads(launches), _starts(launches))
 
     def _uncategorised(self, events: Events) -> None:
-        """All that CANN writes."""
+        """CANN writes its events without a category."""
         tasks = [e for e in events if e.args.task_type is not None]
         others = [e for e in events if e.args.task_type is None and e.name not in ("Computing", "Free")]
         self._add_tasks(tasks, [str(e.args.task_type) for e in tasks], _numbers([e.args.model for e in tasks]))

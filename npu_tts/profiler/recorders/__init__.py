@@ -7,7 +7,6 @@ from pathlib import Path
 
 from npu_tts.errors import NpuTtsError, SynthesisError
 from npu_tts.platform import child
-from npu_tts.platform.outputs import require_empty
 from npu_tts.profiler.facts import Timed
 from npu_tts.profiler.readers.layout import is_parsed
 
@@ -16,13 +15,7 @@ UNPROFILED_RUNS = 3
 _ANALYSE = "import sys; from torch_npu.profiler.profiler import analyse; analyse(sys.argv[1])"
 
 
-def new_folder(path: Path) -> Path:
-    require_empty(path)
-    path.mkdir(parents=True, exist_ok=True)
-    return path.absolute()
-
-
-def timed(speak: Speak) -> Timed:
+def time_request(speak: Speak) -> Timed:
     started, first, audio = time.perf_counter(), None, 0.0
     for seconds in speak():
         if seconds and first is None:
@@ -33,14 +26,14 @@ def timed(speak: Speak) -> Timed:
     return Timed(time.perf_counter() - started, first, audio)
 
 
-def warmed_up(speak: Speak, warm_up: int) -> Timed:
-    """The median of a few requests with no profiler, after `warm_up` that do not count."""
-    runs = [timed(speak) for _ in range(warm_up + UNPROFILED_RUNS)][warm_up:]
+def time_without_profiler(speak: Speak, warmup: int) -> Timed:
+    """The median of a few requests with no profiler, after `warmup` requests that do not count."""
+    runs = [time_request(speak) for _ in range(warmup + UNPROFILED_RUNS)][warmup:]
     return sorted(runs, key=lambda run: run.rtf)[len(runs) // 2]
 
 
 def parse(capture: Path) -> None:
-    """torch_npu leaves its data raw when it ran in a daemon process, as a server's worker may be."""
+    """Parses a raw capture. torch_npu does not do so in a daemon process, such as a server's worker."""
     if not is_parsed(capture):
         child.run([sys.executable, "-c", _ANALYSE, capture], stdout=sys.stderr, stderr=None)
     if not is_parsed(capture):

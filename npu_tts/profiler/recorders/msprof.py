@@ -10,6 +10,7 @@ from pathlib import Path
 
 from npu_tts.errors import InputError, NpuTtsError
 from npu_tts.platform import child
+from npu_tts.platform.outputs import whole_file
 from npu_tts.profiler.readers.layout import captures_in, is_parsed
 from npu_tts.tracing import notes
 from npu_tts.tracing.ranges import MSPROF_VARIABLE
@@ -19,14 +20,15 @@ _LAUNCHER = "command.sh"
 
 
 def record(command: Sequence[str], output: Path, delay: int | None, duration: int | None) -> list[Path]:
-    """A capture for each process that used the device. `delay` skips start-up, and both are in seconds."""
+    """Returns a capture for each process that used the device. `delay` and `duration` are in seconds."""
     if not (msprof := shutil.which("msprof")):
         raise InputError("msprof is not on the PATH. It comes with CANN's toolkit: source its set_env.sh.")
     if not shutil.which(command[0]):
         raise InputError(f"There is no command {command[0]!r} to run under msprof.")
     if not all(re.fullmatch(r"[\w@%+=:,./-]+", word, re.ASCII) for word in command):
         # msprof joins the command and splits it at spaces again, and refuses many characters.
-        (output / _LAUNCHER).write_text(f"exec {shlex.join(command)}\n", errors="surrogateescape")
+        with whole_file(output / _LAUNCHER) as file:
+            file.write(os.fsencode(f"exec {shlex.join(command)}\n"))
         command = ["bash", str(output / _LAUNCHER)]
     window = [f"--{name}={value}" for name, value in (("delay", delay), ("duration", duration)) if value]
     status, _ = child.run(

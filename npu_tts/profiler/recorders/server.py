@@ -14,7 +14,7 @@ from npu_tts.errors import InputError, NpuTtsError
 from npu_tts.platform.speech_client import Refused, SpeechClient, server_url
 from npu_tts.profiler.facts import Run
 from npu_tts.profiler.readers.layout import captures_in
-from npu_tts.profiler.recorders import parse, timed, warmed_up
+from npu_tts.profiler.recorders import parse, time_request, time_without_profiler
 from npu_tts.tracing import notes
 
 CAPTURE_SECONDS = 30  # how long a capture may take to appear, after the server says that it has stopped
@@ -26,9 +26,6 @@ def connect(url: str, api_key: str | None = None) -> SpeechClient:
     address = server_url(url)
     is_remote = address.host not in ("localhost", "127.0.0.1", "::1")
     return SpeechClient(address, api_key, _TIMEOUT, trust_env=is_remote)
-
-
-Server = connect
 
 
 @contextmanager
@@ -65,13 +62,13 @@ def _new_captures(folder: Path, before: list[Path], stage: int) -> list[Path]:
 
 
 def record(
-    client: SpeechClient, request: dict[str, Any], stage: int, source: Path, output: Path, warm_up: int
+    client: SpeechClient, request: dict[str, Any], stage: int, source: Path, output: Path, warmup: int
 ) -> list[Path]:
     """Copies each replica's new capture from `source`, the stage's torch_profiler_dir, to `output`."""
-    unprofiled = warmed_up(lambda: client.stream(request), warm_up)
+    unprofiled = time_without_profiler(lambda: client.stream(request), warmup)
     before = captures_in(source)
     with profiling(client, stage):
-        recorded = timed(lambda: client.stream(request))
+        recorded = time_request(lambda: client.stream(request))
     copies = []
     for number, capture in enumerate(_new_captures(source, before, stage)):
         copy = output / (capture.name if capture.is_dir() else f"process{number}")

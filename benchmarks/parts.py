@@ -1,4 +1,4 @@
-"""Who meets whom, on which models, and what npu-tts aims for."""
+"""The parts of the comparison: which programs run which models, and the speed-up that npu-tts aims for."""
 
 from dataclasses import dataclass
 
@@ -9,8 +9,8 @@ class Model:
     release: str
     frame_samples: int
     in_stock: bool  # vLLM-Omni 0.30 has dropped VoxCPM 1.x
-    gpu_rival: str
-    targets: dict[str, float]  # by part: how many times as fast as the rival
+    gpu_peer: str
+    targets: dict[str, float]  # by part: how many times as fast as the peer
 
 
 MODELS = {
@@ -25,8 +25,8 @@ MODELS = {
 }
 
 TITLES = {
-    "makers": "Makers' code",
-    "makers_compiled": "Makers' code, compiled",
+    "makers": "Reference implementation",
+    "makers_compiled": "Reference implementation, compiled",
     "faster": "faster-qwen3-tts",
     "stock": "Stock vLLM-Omni",
     "ours_served": "npu-tts, served",
@@ -40,14 +40,14 @@ class Part:
     device: str
     dtype: str
     size: str
-    frames: tuple[int, int]  # a frame is the difference between these two runs. Whole chunks of ours lie between
+    frames: tuple[int, int]  # the lengths of the short and the long run. They are a whole number of our chunks apart
 
-    def rival(self, model: Model) -> str:
-        return model.gpu_rival if self.name == "gpu" else "makers"
+    def peer(self, model: Model) -> str:
+        return model.gpu_peer if self.name == "gpu" else "makers"
 
     def contenders(self, model: Model) -> list[str]:
         served = ["stock", "ours_served"] if self.name == "host" and model.in_stock else []
-        return list(dict.fromkeys([*served, self.rival(model), "makers", "ours"]))
+        return list(dict.fromkeys([*served, self.peer(model), "makers", "ours"]))
 
 
 PARTS = {
