@@ -64,7 +64,7 @@ def test_a_new_family_is_one_row(checkpoint, tmp_path):
     _, report = dry_run(tmp_path, *NPU_TTS, *speak, chip="Z9", **here)
     assert (report["chip"], report["cpu_fallbacks"]) == ("Z9", 0)
     assert report["replays"]
-    assert {"aclnnScatterPaKvCache", "aclnnSwiGlu", "triton"} <= set(report["kernels"])
+    assert {"aclnnFusedInferAttentionScoreV3", "aclnnSwiGlu", "triton"} <= set(report["kernels"])
 
 
 def test_the_manual_shows_the_table():
