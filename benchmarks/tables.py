@@ -8,7 +8,8 @@ from benchmarks.parts import MODELS, PARTS, TITLES
 from npu_tts.bench.traces import Json
 
 _HEADINGS = {"host": "Host time, ms a frame", "cpu": "CPU, ms a frame", "gpu": "GPU, ms a frame"}
-_COUNTS = {"host_launches": "host launches", "device_kernels": "device kernels"}
+# Without values, stock's count of device kernels would lack the copies of non-contiguous inputs.
+_COUNTS = ("makers", "host_launches"), ("makers", "device_kernels"), ("stock", "host_launches")
 _LEAST_SHARE = 0.9  # of a core, which a contender that never waits gets on a quiet machine
 
 
@@ -50,7 +51,7 @@ def _launches(models: Json) -> list[str]:
 
         return _cells(models, name, show)
 
-    rows = {f"{TITLES[name]}: {text}": row(name, key) for name in ("makers", "stock") for key, text in _COUNTS.items()}
+    rows = {f"{TITLES[name]}: {key.replace('_', ' ')}": row(name, key) for name, key in _COUNTS}
     return _table("Per frame, and as a multiple of ours", models, rows)
 
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Records a model on its plain path and on its fast path, and compares the two stage by stage.
+# Records a model without and with its fast paths, and compares the two stage by stage.
 #   profiling/compare.sh MODEL FOLDER [options of `npu-tts profile record`]
 set -euo pipefail
 [ $# -ge 2 ] || { echo "Usage: $0 MODEL FOLDER [OPTIONS]" >&2; exit 2; }

@@ -8,7 +8,6 @@ from typing import Any
 from npu_tts.platform.imports import after_import
 
 
-@after_import("npu_tts.dryrun.shadow")
 @after_import("npu_tts.dryrun.dispatch")
 def _count_only(dispatch: Any) -> None:
     def attach() -> None:

@@ -10,7 +10,7 @@ import yaml
 from npu_tts.config import bundled, document, models
 from npu_tts.config.document import Place, Section, plain
 from npu_tts.config.omni import Flags, Overrides, deployment, options, schema
-from npu_tts.config.omni.case import PARALLEL_SIZES, devices_of
+from npu_tts.config.omni.effective import PARALLEL_SIZES, devices_of
 from npu_tts.config.omni.flags import FILE_KEYS
 from npu_tts.config.omni.startup import files_in
 from npu_tts.config.stock_pipelines import RUNTIME_CONFIG

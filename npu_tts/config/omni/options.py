@@ -38,6 +38,3 @@ def for_stock(overrides: Mapping[str, Any]) -> dict[str, Any]:
     if not (lora := lora_in(overrides)):
         return others
     return others | {RUNTIME_CONFIG: runtime_config(overrides) | {STARTUP_LORA: lora}}
-
-
-ENGINE = HF_OVERRIDES  # TEMPORARY
