@@ -16,13 +16,16 @@ TEXT = "Hello there, the user said: 你好世界!"
 LONG_TEXT = "The quick brown fox jumps over the lazy dog. " * 7  # a prompt of two prefill chunks
 GREEDY = {"do_sample": False, "subtalker_dosample": False}
 TOLERANCE = 2e-3
+SHORT = 24  # frames. Two tasks run for CLOCK frames instead, which is longer than the codec's window
 pytestmark = pytest.mark.heavy
 
 
 @pytest.fixture(scope="module")
 def reference(checkpoint):
     return functools.cache(
-        lambda name, dtype=torch.float32: Qwen3TTSModel.from_pretrained(checkpoint(name), dtype=dtype)
+        lambda name, dtype=torch.float32, frames=CLOCK: Qwen3TTSModel.from_pretrained(
+            checkpoint(name, frames=frames), dtype=dtype
+        )
     )
 
 
@@ -39,24 +42,24 @@ def their_audio(model, text, voice=None, whole_text=None, frames=None, **setting
 
 
 @pytest.mark.parametrize(
-    ("name", "text", "settings"),
+    ("name", "frames", "text", "settings"),
     [
-        ("customvoice", TEXT, {"voice": "Ryan", "language": "English"}),
-        ("customvoice", TEXT, {"voice": "eric"}),
-        ("customvoice-1b7", TEXT, {"voice": "vivian", "instruct": "Speak sadly."}),
-        ("voicedesign", TEXT, {"instruct": "A deep, slow voice.", "language": "German"}),
-        ("base", TEXT, {"ref_audio": True}),
-        ("base", TEXT, {"ref_audio": True, "ref_text": "A clip."}),
-        ("base-1b7", "Hi", {"ref_audio": True, "ref_text": "Yes", "language": "French"}),
+        ("customvoice", CLOCK, TEXT, {"voice": "Ryan", "language": "English"}),
+        ("customvoice", SHORT, TEXT, {"voice": "eric"}),
+        ("customvoice-1b7", SHORT, TEXT, {"voice": "vivian", "instruct": "Speak sadly."}),
+        ("voicedesign", SHORT, TEXT, {"instruct": "A deep, slow voice.", "language": "German"}),
+        ("base", SHORT, TEXT, {"ref_audio": True}),
+        ("base", CLOCK, TEXT, {"ref_audio": True, "ref_text": "A clip."}),
+        ("base-1b7", SHORT, "Hi", {"ref_audio": True, "ref_text": "Yes", "language": "French"}),
     ],
     ids=["preset", "dialect", "instruction", "design", "speaker vector", "transcript", "transcript under the clip"],
 )
-def test_each_task_to_its_own_end(reference, on_cpu, clip, name, text, settings):
+def test_each_task_to_its_own_end(reference, checkpoint, clip, name, frames, text, settings):
     settings = {key: clip if value is True else value for key, value in settings.items()}
-    speech = on_cpu(name).speak(text, greedy=True, **settings)
+    speech = npu_tts.load(checkpoint(name, frames=frames), device="cpu").speak(text, greedy=True, **settings)
     assert speech.finish == "stop"
-    assert 72 < speech.frames < CLOCK + 5
-    assert_same_audio(speech.audio, their_audio(reference(name), text, **settings), TOLERANCE)
+    assert frames - 18 < speech.frames < frames + 5, "a clip's 13 frames count too"
+    assert_same_audio(speech.audio, their_audio(reference(name, frames=frames), text, **settings), TOLERANCE)
 
 
 @pytest.mark.parametrize(
@@ -90,8 +93,9 @@ def test_clips_are_encoded_alike(reference, on_cpu, tmp_path, seconds, rate, cha
 
 
 def test_the_command_line(reference, checkpoint, tmp_path):
-    command("speak", checkpoint(), TEXT, "--voice", "sohee", "--greedy", "--device", "cpu", "-o", tmp_path / "a.wav")
-    assert_same_audio(read_wav(tmp_path / "a.wav"), their_audio(reference("customvoice"), TEXT, "sohee"), TOLERANCE)
+    folder, theirs = checkpoint(frames=SHORT), reference("customvoice", frames=SHORT)
+    command("speak", folder, TEXT, "--voice", "sohee", "--greedy", "--device", "cpu", "-o", tmp_path / "a.wav")
+    assert_same_audio(read_wav(tmp_path / "a.wav"), their_audio(theirs, TEXT, "sohee"), TOLERANCE)
 
 
 def test_the_weights_answer_to_every_input(on_cpu, clip, tmp_path):
