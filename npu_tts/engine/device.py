@@ -86,9 +86,7 @@ def with_defaults(options: Options) -> Options:
     return replace(options, device=str(place), dtype=dtype)
 
 
-def open_target(options: Options, policy: FastPathPolicy | None = None, *LEGACY: object, **MORE: object) -> Target:
-    if not isinstance(options, Options):  # TEMPORARY
-        options, policy = Options.of(device=options, dtype=policy, **MORE), None
+def open_target(options: Options, policy: FastPathPolicy | None = None) -> Target:
     options, policy = with_defaults(options), policy or FastPathPolicy()
     place, dtype = torch.device(str(options.device)), getattr(torch, str(options.dtype))
     hardware, _ = _hardware(place)
