@@ -1,4 +1,4 @@
-"""Voice cloning on a Base checkpoint."""
+"""Voice cloning on a Base checkpoint. This server has the defaults that a user gets, so it runs the self-check."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -51,14 +51,17 @@ def embedded(model, clip, long_clip, encoded, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(model, tmp_path_factory):
-    with serve(model, tmp_path_factory.mktemp("server")) as running:
+    with serve(model, tmp_path_factory.mktemp("server"), user_defaults=True) as running:
         yield running
 
 
-def test_with_no_flag_it_picks_our_config(server):
+def test_with_no_flag_it_picks_our_config_and_passes_the_self_check(server):
     assert "npu-tts serves qwen3_tts on Ascend910B3 with" in server.log
     assert "npu_fused_infer_attention_score" in server.log
     assert "16 x 4096 positions" in server.log and "25 graphs" in server.log
+    (saved,) = server.folder.glob(".cache/npu-tts/self-check/*/verdicts.json")
+    verdicts = json.loads(saved.read_text())
+    assert verdicts["complete"] and not verdicts["failed"]
 
 
 def test_cloned_requests_plain_streamed_and_at_once(server, embedded, clip, long_clip):

@@ -1,7 +1,6 @@
 """A trained voice under plain `vllm serve FOLDER --omni`, on the real torch-npu: the server returns speech."""
 
 import json
-import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -30,15 +29,8 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(folder, tmp_path_factory):
-    with serve(folder, tmp_path_factory.mktemp("server"), user_defaults=True) as started:
+    with serve(folder, tmp_path_factory.mktemp("server"), "--max-num-seqs 8") as started:
         yield started
-
-
-def test_with_a_users_defaults_it_passes_the_self_check(server):
-    assert re.search(r"self-check +passed in", server.log)
-    (saved,) = server.folder.glob(".cache/npu-tts/self-check/*/verdicts.json")
-    verdicts = json.loads(saved.read_text())
-    assert verdicts["complete"] and not verdicts["failed"]
 
 
 def test_eight_streams_at_once_reach_the_openai_client_as_speech(server, folder):
