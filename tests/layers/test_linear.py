@@ -68,6 +68,7 @@ def test_int8_costs_no_launch(checkpoint, name, passes):
     assert counts[1] == (counts[0][0], 4 * passes)
 
 
+@pytest.mark.heavy
 def test_int8_changes_the_predictors_logits_a_little(on_cpu, monkeypatch):
     """On dictated codes, so that the two runs cannot drift apart."""
     logits = []
@@ -88,6 +89,7 @@ def test_int8_changes_the_predictors_logits_a_little(on_cpu, monkeypatch):
     assert 1e-3 < min(errors[1:]) <= max(errors) < 0.03
 
 
+@pytest.mark.heavy
 def test_int8_changes_a_patch_a_little(on_cpu):
     """The first, before any rounding of the state can lead the two runs apart."""
     models = [on_cpu("voxcpm2", batch_size=1, max_length=256, int8=int8) for int8 in (True, False)]

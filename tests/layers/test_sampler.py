@@ -1,4 +1,4 @@
-"""The sampler's distribution against transformers' logits processors, which the makers use."""
+"""The sampler's distribution against transformers' logits processors, which the reference implementations use."""
 
 import pytest
 import torch

@@ -2,10 +2,13 @@
 
 from dataclasses import replace
 
+import cachetools
 import numpy as np
 import pytest
 import torch
+import triton
 from torch.utils._pytree import tree_leaves, tree_map_only
+from triton.runtime import interpreter
 
 from npu_tts import ops
 from npu_tts.engine import Engine, Synthesizer
@@ -18,6 +21,12 @@ from tests.support import assert_same_audio
 CPU = torch.device("cpu")
 PROGRAMS = 3  # fewer than most launches have items, and no divisor of them
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, about infinities that are meant
+
+# Two costs of the interpreter check nothing. It computes overflow conditions, and ignores them unless it is debugging.
+# Version 3.2 also patches the whole language again at each call of a device function, though it never undoes that.
+interpreter.interpreter_builder.options = replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
+if triton.__version__.startswith("3.2"):
+    interpreter._patch_lang = cachetools.cached({}, lambda fn: fn.__module__)(interpreter._patch_lang)
 
 
 def heads(q, kv, dim, **rest):
@@ -151,10 +160,11 @@ def test_a_kernel_that_fails_its_trial_is_switched_off_loudly(damage, reason, ca
 
 @pytest.mark.parametrize("name", ["customvoice", "voxcpm2"])
 def test_a_whole_model_speaks_the_same(checkpoint, on_cpu, monkeypatch, name):
-    want = on_cpu(name, fused=False, batch_size=1, max_length=256).speak("Hi", seed=3, max_frames=2)
+    options = {"batch_size": 1, "max_length": 256, "chunk_frames": 2} | ({"flow_steps": 3} if "vox" in name else {})
+    want = on_cpu(name, fused=False, **options).speak("Hi", seed=3, max_frames=2)
     monkeypatch.setattr("npu_tts.graph.buckets.SHORT_PREFILL", 16)
     folder, here = checkpoint(name), target()
-    engine = Engine(family_of(folder), folder, here, Options(batch_size=1, max_length=256))
+    engine = Engine(family_of(folder), folder, here, Options(**options))
     model = Synthesizer(family_of(folder).frontend(folder), engine)
     got = model.speak("Hi", seed=3, max_frames=2)
     assert not here.policy.fallbacks

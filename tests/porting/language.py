@@ -27,13 +27,13 @@ def padded_logits(model, hidden=slice(0, 3), **options):
 
 
 def trained(device="cpu"):
-    """SmolLM2 in float32, and a function that gives so many of its greedy tokens."""
+    """SmolLM2 in float32, and a function that returns a prompt and that number of greedy tokens."""
     model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32).to(device)
     prompt = transformers.AutoTokenizer.from_pretrained(SMOLLM)("The history of speech synthesis", return_tensors="pt")
     prompt = prompt.to(device)
 
     def greedy(steps):
         ids = model.generate(**prompt, do_sample=False, min_new_tokens=steps, max_new_tokens=steps)
-        return ids[0, prompt.input_ids.shape[1] :].tolist()
+        return prompt.input_ids[0].tolist(), ids[0, prompt.input_ids.shape[1] :].tolist()
 
     return model, greedy

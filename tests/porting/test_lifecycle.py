@@ -210,6 +210,7 @@ def test_a_large_model_gets_no_second_copy_of_its_weights():
     assert model[0].weight is model[0].weight and model[1].weight is not model[1].weight
 
 
+@pytest.mark.heavy
 def test_autocast_and_tracing_see_the_models_own_code(case):
     model, _, plain = case
     with torch.autocast("cpu"):

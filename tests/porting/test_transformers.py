@@ -8,7 +8,7 @@ import npu_tts
 from tests.porting.language import padded_logits, tiny, trained
 from tests.porting.parts import assert_all_ran, assert_close, optimized_beside, sample, shaken, swapped
 
-pytestmark = pytest.mark.usefixtures("no_grad")
+pytestmark = [pytest.mark.usefixtures("no_grad"), pytest.mark.heavy]
 ALL = {"rms_norm", "swiglu", "rope", "attention"}
 FAMILIES = {
     "llama": ({}, ALL),
@@ -25,11 +25,15 @@ FAMILIES = {
 
 
 def test_trained_weights_give_the_same_64_greedy_tokens():
+    """One forward pass of the plain model over those tokens shows which token it would choose after each."""
     model, greedy = trained()
-    want = greedy(64)
     report = npu_tts.optimize(model)
-    assert len(want) == 64 and len(set(want)) > 20
-    assert greedy(64) == want
+    prompt, got = greedy(64)
+    report.undo()
+    logits = model(torch.tensor([prompt + got[:-1]])).logits[0, len(prompt) - 1 :]
+    logits[:, model.generation_config.eos_token_id] = -torch.inf  # as `greedy` does
+    assert len(got) == 64 and len(set(got)) > 20
+    assert logits.argmax(1).tolist() == got
     assert (len(report.changed), report.skipped) == (30 * 5 + 1, [])
     assert_all_ran(report)
 

@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 
 from npu_tts import ops
-from npu_tts.dryrun import counting, faults, sabotage
+from npu_tts.dryrun import counting, faults, injection
 from npu_tts.engine.device import open_target, with_defaults
 from npu_tts.engine.selfcheck.journal import Disagreement, Journal
 from npu_tts.engine.selfcheck.trials import TrialPolicy
@@ -37,7 +37,7 @@ def examined(model, barred=()):
 
 
 def with_fault(fault, *args):
-    with mock.patch.object(sabotage, "_faults", [faults.parse(fault)]):
+    with mock.patch.object(injection, "_faults", [faults.parse(fault)]):
         return examined(*args)
 
 

@@ -68,7 +68,7 @@ def found_on_a_910b(model, folder, *names):
 
 @pytest.fixture(scope="module")
 def found(checkpoint, tmp_path_factory):
-    """With no clock, which takes over the attention of a tiny checkpoint's first layer."""
+    """The checkpoint has no stop frame, because counting frames would use the attention of its first layer."""
     names = "decode", "prefill replay", "kernels", "refusals"
     return found_on_a_910b(checkpoint(frames=0), tmp_path_factory.mktemp("long"), *names)
 

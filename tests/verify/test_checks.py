@@ -48,6 +48,7 @@ def decoder_of(checks):
 
 
 @BOTH
+@pytest.mark.heavy
 def test_a_right_engine_passes_every_case(checks_of, name):
     outcomes = {(case.check, case.name): case.run() for case in checks_of(name).cases()}
     voices = ["usual voice", "cloned", "cloned, other clip length"]
@@ -93,6 +94,7 @@ def test_a_fault_at_one_batch_size(checks_of, monkeypatch, name):
     assert outcome.measures["steps"].where.startswith("row 3, ")
 
 
+@pytest.mark.heavy
 def test_a_fault_at_one_kv_length(checks_of, monkeypatch):
     checks = checks_of("base")
     (cache,) = decoder_of(checks)._model.caches
@@ -128,6 +130,7 @@ def test_a_stream_that_repeats_its_last_chunk(checks_of, monkeypatch):
 
 
 @BOTH
+@pytest.mark.heavy
 def test_vocoder_state_that_leaks_between_requests(checks_of, monkeypatch, name):
     checks = checks_of(name)
     monkeypatch.setattr(decoder_of(checks), "_restore", lambda slot, state: None)
@@ -179,6 +182,7 @@ def test_one_click_fails_and_rounding_in_a_pause_does_not():
 
 @pytest.mark.device
 @BOTH
+@pytest.mark.heavy
 def test_replayed_graphs_are_what_is_judged(checks_of, monkeypatch, name):
     """In the device's half precision. Under the dry run, a graph that replays stale inputs is then planted."""
     checks = checks_of(name, device=None, batch_size=2, max_length=256)

@@ -44,6 +44,7 @@ def only_speeches(monkeypatch):
     monkeypatch.setattr(Checks, "cases", lambda self: [])
 
 
+@pytest.mark.heavy
 def test_a_passing_run(checkpoint, tmp_path):
     model = checkpoint("voicedesign")
     done = invoke(model, "-o", tmp_path, "--max-frames", 2, "--json")
@@ -67,6 +68,7 @@ def test_a_passing_run(checkpoint, tmp_path):
     assert keys <= set(re.findall(r"`(\w+)`", page))
 
 
+@pytest.mark.heavy
 def test_a_failure_is_reported_without_names_or_paths(checkpoint, tmp_path, monkeypatch, planted_names):
     model = shutil.copytree(checkpoint("voxcpm-1.5"), tmp_path / "Acme secret voices" / "v7 final")
     clip, output = write_clip(tmp_path / "the boss.wav", 0.5), tmp_path / "private results"
@@ -93,6 +95,7 @@ def test_a_failure_is_reported_without_names_or_paths(checkpoint, tmp_path, monk
     assert (seen[1]["complete"], seen[1]["passed"], seen[1]["running"]["case"]) == (False, False, "batch of 2")
 
 
+@pytest.mark.heavy
 def test_a_failed_check_exits_with_1(checkpoint, tmp_path):
     options = "-o", tmp_path, "--max-frames", 3, "--flow-steps", 2, "--tolerance", 1e-12, "--device", "cpu"
     done = run(*NPU_TTS, "verify", checkpoint("voxcpm-0.5b"), *QUICK, *options, check=False)
@@ -110,6 +113,7 @@ def test_a_name_is_only_taken_out_of_free_text(monkeypatch, planted_names):
     assert Scrubber([])(others) == others | {"cache": "<path>"}
 
 
+@pytest.mark.heavy
 def test_speech_that_never_ends_fails(checkpoint, tmp_path, only_speeches):
     done = invoke(checkpoint("voxcpm-0.5b", frames=0), "-o", tmp_path, "--speeches", 1, "--flow-steps", 2)
     assert type(done.exception) is NpuTtsError
@@ -152,13 +156,16 @@ def test_under_the_dry_run_the_clock_is_not_a_cards(checkpoint, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("chip", ["910B3", "A3", "310P"])
 def test_the_support_table(checkpoint, tmp_path, chip):
+    """Each model on random weights in the README's table."""
     names = "customvoice", "voicedesign", "base", "spark-tts", "voxcpm-0.5b", "voxcpm-1.5", "voxcpm2"
     short = "--max-frames", 2, "--speeches", 1
     calls = [[*map(str, (checkpoint(name), "-o", tmp_path / name, *QUICK, *short))] for name in names]
     calls[3] += ["--max-length", "512"]  # the random tokenizer spells bytes, and the lookahead takes room too
-    calls[3][0] = str(checkpoint("spark-tts", frames=0))  # at 50 frames a second, the clips outlast a clock
+    calls[3][0] = str(
+        checkpoint("spark-tts", frames=0)
+    )  # at 50 frames a second, the clips are longer than its stop frame
     for call in calls[4:]:
-        call += ["--flow-steps", "3"]
+        call += ["--flow-steps", "2"]
     program = f"from npu_tts.cli.verify import verify\nfor call in {calls}: verify(call, standalone_mode=False)"
     dry_run(tmp_path, sys.executable, "-c", program, chip=chip)
     for report in (report_in(tmp_path / name) for name in names):
@@ -174,6 +181,7 @@ def test_a_pickled_whisper_is_refused_where_unpickling_is_unsafe(tmp_path, monke
         Listener(str(tmp_path))
 
 
+@pytest.mark.heavy
 def test_an_adapter_reaches_both_paths_and_its_name_is_kept_out(checkpoint, tmp_path, monkeypatch, only_speeches):
     model, layer = checkpoint("voxcpm2"), "base_lm.layers.1.mlp.down_proj"
     outputs, inputs = load_file(model / "model.safetensors")[f"{layer}.weight"].shape

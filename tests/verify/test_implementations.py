@@ -52,12 +52,14 @@ def require_each_found(cases, monkeypatch):
         del OFF[path]
 
 
+@pytest.mark.heavy
 def test_each_implementation_on_the_cpu_in_bfloat16(checkpoint, monkeypatch):
     cases = cases_of(checkpoint(), device="cpu", dtype="bfloat16")
     assert {"attention:torch", "rms_norm:torch", "split_qkv:torch", "snake:addcmul"} <= set(cases)
     require_each_found(cases, monkeypatch)
 
 
+@pytest.mark.heavy
 def test_an_implementation_that_is_off_at_one_of_the_models_shapes(checkpoint, monkeypatch):
     monkeypatch.setitem(OFF, "rms_norm:torch", lambda args: args[0].shape[1] == 64)
     outcome = cases_of(checkpoint(), device="cpu", dtype="bfloat16")["rms_norm:torch"].run()

@@ -1,12 +1,13 @@
-"""The makers' own modules, on random weights."""
+"""The reference implementations of Qwen3-TTS and VoxCPM, on random weights."""
 
+import pytest
 import torch
-from qwen_tts import Qwen3TTSModel
-from voxcpm import VoxCPM
 
 import npu_tts
 from tests.porting.parts import swapped
 from tests.support import assert_same_audio
+
+pytestmark = pytest.mark.heavy
 
 
 def ran(report):
@@ -14,6 +15,8 @@ def ran(report):
 
 
 def test_qwen_tts(checkpoint):
+    from qwen_tts import Qwen3TTSModel
+
     theirs = Qwen3TTSModel.from_pretrained(checkpoint(), dtype=torch.float32)
 
     def speak():
@@ -28,6 +31,8 @@ def test_qwen_tts(checkpoint):
 
 
 def test_voxcpm(checkpoint):
+    from voxcpm import VoxCPM
+
     theirs = VoxCPM.from_pretrained(str(checkpoint("voxcpm-0.5b")), load_denoiser=False, optimize=False, device="cpu")
     model = theirs.tts_model.float()
     model.config.dtype = "float32"
