@@ -8,7 +8,7 @@ import sys
 
 import npu_tts
 from npu_tts.dryrun import counting
-from tests.budget import KEYS, per_frame
+from tests.budget import per_frame, per_frame_from_chunks
 
 
 def first_audio(model, **settings):
@@ -21,10 +21,9 @@ def first_audio(model, **settings):
 
 
 def frame_cost(model, batch, voice):
-    """The manual's figure: the count for 160 frames minus that for 60, over 100.
+    """Spark-TTS, the only model with a `voice` here, takes 101 steps to start.
 
-    That is 12 more chunks of 8 frames, and a last chunk of 8 in place of 4. Three short requests give those parts.
-    Spark-TTS, the only model given a voice here, takes 101 steps to start, so it runs two that are 100 frames apart.
+    So two requests are quicker than three.
     """
 
     def speak(frames):
@@ -36,8 +35,7 @@ def frame_cost(model, batch, voice):
 
     if voice:
         return per_frame(speak(4), speak(104))
-    four, eight, twelve = map(speak, (4, 8, 12))
-    return {key: (12 * (twelve[key] - four[key]) + eight[key] - four[key]) / 100 for key in KEYS}
+    return per_frame_from_chunks(*map(speak, (4, 8, 12)))
 
 
 def count(clip, folder, batches=(), clips=(), voice=None, max_length=256, triton=True):
