@@ -66,7 +66,8 @@ def _checkpoints(part: Part, models: Iterable[str], env: Environment, deadline: 
         folder = env.scratch / f"{model}-{part.size}"
         flags = "make-checkpoint", MODELS[model].release, str(folder), "--size", part.size, "--frames", "0"
         if not folder.exists():
-            status, output = child.run([sys.executable, "-m", "npu_tts", *flags], deadline - time.monotonic(), cwd=ROOT)
+            left = deadline - time.monotonic()
+            status, output = child.run([sys.executable, "-m", "npu_tts", *flags], left, foreground=True, cwd=ROOT)
             if status != 0:
                 raise NpuTtsError(f"The checkpoint of {model} was not made: {output[-2000:] or 'the time ran out.'}")
         return folder

@@ -19,22 +19,14 @@ _OPTIONS = [name for name in OPTIONS if name not in ("device", "dtype")]
 _BY_PROFILE = dict.fromkeys(("batch_size", "max_length", "chunk_frames"), "set by the profile")
 
 
-@click.command(context_settings={"ignore_unknown_options": True, "help_option_names": ["--help"]})
+@click.command(context_settings={"ignore_unknown_options": True, "help_option_names": ["--help"], "show_default": True})
 @click.argument("model")
 @click.argument("args", metavar="[VLLM ARGS]...", nargs=-1, type=click.UNPROCESSED)
 @click.option("--profile", type=click.Choice(PROFILES), help="[default: NPU_TTS_PROFILE, or latency]")
 @click.option("--devices", help="The devices to use, such as 0-7. [default: NPU_TTS_DEVICES, or 0]")
 @flags.start_flags(_OPTIONS, _BY_PROFILE)
-@click.option(
-    "--start-timeout", type=_SECONDS, default=Deadlines.start, show_default=True, help="Seconds for the start."
-)
-@click.option(
-    "--canary-timeout",
-    type=_SECONDS,
-    default=Deadlines.canary,
-    show_default=True,
-    help="Seconds for each test request.",
-)
+@click.option("--start-timeout", type=_SECONDS, default=Deadlines.start, help="Seconds for the server to start.")
+@click.option("--canary-timeout", type=_SECONDS, default=Deadlines.canary, help="Seconds for each test request.")
 @click.option("--no-preflight", is_flag=True, help="Skip doctor and lint. The plugin still checks the config.")
 @click.option("--no-fallback", is_flag=True, help="After a failure, do not try the safe profile.")
 def serve(

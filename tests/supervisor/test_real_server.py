@@ -11,12 +11,19 @@ from tests.support import free_port, serving_python, warm_caches
 
 pytestmark = [pytest.mark.server, pytest.mark.slow]
 
+# A canary is capped at 40 frames instead of 256, because stock takes most of a second for a frame under the dry run.
+SHORT_CANARIES = (
+    "import runpy; from npu_tts.supervisor import canary; canary._CAP_SECONDS, canary._CAP_FRAMES = 1, 40; "
+    "runpy.run_module('npu_tts', run_name='__main__')"
+)
+
 
 def supervise(model, folder, *args, when_ready=lambda url: None):
     """Its status and its log. Once it is ready, `when_ready` is called and it is stopped."""
     ours = [serving_python(), "-m", "npu_tts"]
     sizes = ["--max-num-seqs", 1, "--canary-timeout", 600]
-    command = [*ours, "dry-run", "--", *ours, "serve", model, "--port", free_port(), *sizes, *args]
+    command = [*ours, "dry-run", "--", ours[0], "-c", SHORT_CANARIES, "serve", model]
+    command += ["--port", free_port(), *sizes, *args]
     variables, log = os.environ | warm_caches() | {"HOME": str(folder), "OMP_NUM_THREADS": "1"}, []
     with (
         (folder / "log").open("w") as errors,
@@ -49,12 +56,12 @@ def test_stock_passes_the_canaries_without_remote_code_and_can_be_measured(check
     runs, args = [], ("--profile", "safe", "--no-trust-remote-code", "--shutdown-timeout", 5)
 
     def bench(url):
-        flags = "-c", 2, *SHORT, "--max-frames", 30, "--ref-audio", clip, "--body", '{"x_vector_only_mode": true}'
+        flags = "-c", 2, *SHORT, "--max-frames", 8, "--ref-audio", clip, "--body", '{"x_vector_only_mode": true}'
         runs.append(measured("--url", url, *flags)["runs"]["server"])
 
-    status, log = supervise(checkpoint("base"), tmp_path, *args, when_ready=bench)
+    status, log = supervise(checkpoint("base", frames=12), tmp_path, *args, when_ready=bench)
     assert status == 0 and "profile safe\n" in log and "Canary cloning, 3.2 s clip" in log, log[-6000:]
     (run,) = runs
-    assert [row["audio_s"] for row in run["levels"][0]["requests"]] == pytest.approx([29 * 0.08] * 2)
+    assert [row["audio_s"] for row in run["levels"][0]["requests"]] == pytest.approx([7 * 0.08] * 2)
     assert (run["evidence"], run["versions"]) == ("unknown", {"server": "0.30.0"})
-    assert run["model"] == str(checkpoint("base"))
+    assert run["model"] == str(checkpoint("base", frames=12))
