@@ -61,8 +61,8 @@ def next_token(
             chances = tl.where(scores >= cut, tl.exp(scores - top), 0.0)
             cut = tl.maximum(cut, _cut(scores, chances, p * tl.sum(chances, axis=0)))
 
-        luck = tl.load(noise + row * noise_stride + index, mask=index < VOCABULARY, other=0.0)
-        drawn = tl.where(scores >= cut, scores + luck, -float("inf"))
+        row_noise = tl.load(noise + row * noise_stride + index, mask=index < VOCABULARY, other=0.0)
+        drawn = tl.where(scores >= cut, scores + row_noise, -float("inf"))
         # Take the first best id. Even after NaN it must be valid, because the next kernel indexes a table with it.
         best = tl.where(drawn >= tl.max(drawn, axis=0), index.to(tl.float32), VOCABULARY - 1.0)
         tl.store(ids + row, tl.min(best, axis=0).to(tl.int32).to(tl.int64))
