@@ -1,10 +1,13 @@
 """A residual add and the LayerNorm after it, over the last dimension. Sizes: `width`."""
 
+from collections.abc import Iterator
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from npu_tts.ops.contract import EVERY_ASCEND, Call, Draw, Examples, Implementation, Operator
+from npu_tts.ops.contract import EVERY_ASCEND, Call, Draw, Implementation, Operator
 from npu_tts.ops.rms_norm import WIDE_ROWS
 
 
@@ -16,7 +19,7 @@ def ascend(x: Tensor, residual: Tensor, gain: Tensor, bias: Tensor, eps: float) 
     return torch.ops.npu.npu_add_layer_norm(x, residual, gain, bias, eps)[0]
 
 
-def examples(c: Call, draw: Draw) -> Examples:
+def examples(c: Call, draw: Draw) -> Iterator[tuple[Any, ...]]:
     yield 0.01 * draw(2, 2, c.width), 0.01 * draw(2, 2, c.width) + 0.01, draw(c.width), draw(c.width), 1e-4
 
 

@@ -1,21 +1,13 @@
 """A residual add and the RMSNorm after it. Returns (normalised sum, sum). Sizes: `width`."""
 
+from collections.abc import Iterator
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from npu_tts.ops import rms_norm
-from npu_tts.ops.contract import (
-    CUDA,
-    EVERY_ASCEND,
-    NOT_ASCEND,
-    Call,
-    Draw,
-    Examples,
-    Implementation,
-    Launch,
-    Operator,
-    tile,
-)
+from npu_tts.ops.contract import CUDA, EVERY_ASCEND, NOT_ASCEND, Call, Draw, Implementation, Launch, Operator, tile
 
 
 def reference(x: Tensor, residual: Tensor, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
@@ -39,7 +31,7 @@ def plan(x: Tensor, residual: Tensor, gain: Tensor, eps: float) -> Launch:
     return Launch("elementwise.add_rms_norm", x.numel() // width, args, {"WIDTH": width, "TILE": tile(width)}, results)
 
 
-def examples(c: Call, draw: Draw) -> Examples:
+def examples(c: Call, draw: Draw) -> Iterator[tuple[Any, ...]]:
     yield 0.01 * draw(2, 2, c.width), 0.01 * draw(2, 2, c.width), draw(c.width), 1e-4
 
 

@@ -5,24 +5,14 @@ q is (batch, tokens, heads, dim), keys and values are (pages, page size, kv head
 (batch, tokens, heads * dim).
 """
 
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from npu_tts.ops.contract import (
-    CUDA,
-    HALF,
-    NOT_ASCEND,
-    Call,
-    Draw,
-    Examples,
-    Implementation,
-    Launch,
-    Operator,
-    on_ascend,
-)
+from npu_tts.ops.contract import CUDA, HALF, NOT_ASCEND, Call, Draw, Implementation, Launch, Operator, on_ascend
 
 PAGE = 128  # the one page size that Ascend's attention takes for both prefill and decode
 
@@ -143,7 +133,7 @@ def plan(q: Tensor, keys: Tensor, values: Tensor, view: CacheView) -> Launch:
     return Launch("cuda.paged_attention", batch * heads, args, sizes, out)
 
 
-def examples(c: Call, draw: Draw) -> Examples:
+def examples(c: Call, draw: Draw) -> Iterator[tuple[Any, ...]]:
     """With pages, the first row sees part of its second page, and the second row sees nothing of its first page."""
     if c.paged:
         page, places = PAGE, torch.arange(2 * PAGE) - torch.arange(c.tokens)[:, None]

@@ -17,7 +17,6 @@ Dtypes = dict[str, tuple[torch.dtype, ...]]  # by hardware, which is the name of
 Kernel = Callable[..., Any]
 Call = SimpleNamespace  # has `hardware`, `dtype`, and the sizes that the docstring of the operator's module lists
 Draw = Callable[..., Tensor]  # takes a shape, and returns seeded normal noise on the host in the call's dtype
-Examples = Iterable[tuple[Any, ...]]  # each is the arguments of one call
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -97,7 +96,7 @@ class Operator:
     reference: Kernel
     implementations: tuple[Implementation, ...]  # the best comes first
     parts: Callable[[Callable[..., Kernel], Call], Kernel] | None = None
-    examples: Callable[[Call, Draw], Examples] = lambda call, draw: ()
+    examples: Callable[[Call, Draw], Iterable[tuple[Any, ...]]] = lambda call, draw: ()
     writes: tuple[int, ...] = ()  # the arguments in which it stores results
     overwrites: tuple[int, ...] = ()  # the arguments that an implementation may destroy
 

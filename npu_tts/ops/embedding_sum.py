@@ -4,11 +4,14 @@ ids is (..., groups). `offsets` (groups,) says where each codebook starts, or is
 start. `addend`, if any, is shaped like the result: (..., width).
 """
 
+from collections.abc import Iterator
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from npu_tts.ops.contract import TRITON, Call, Draw, Examples, Implementation, Launch, Operator, pieces
+from npu_tts.ops.contract import TRITON, Call, Draw, Implementation, Launch, Operator, pieces
 
 _TILE = 512
 
@@ -27,7 +30,7 @@ def plan(ids: Tensor, table: Tensor, offsets: Tensor | None, addend: Tensor | No
     return Launch("elementwise.embedding_sum", work, args, {"GROUPS": groups, "WIDTH": width, "TILE": _TILE}, out)
 
 
-def examples(c: Call, draw: Draw) -> Examples:
+def examples(c: Call, draw: Draw) -> Iterator[tuple[Any, ...]]:
     ids, table, offsets = draw(2, 1, c.groups, 5).argmax(3), draw(5 * c.groups, c.width), 5 * torch.arange(c.groups)
     yield ids, table, offsets, draw(2, 1, c.width)
     yield ids, table, offsets, None

@@ -4,10 +4,13 @@ velocity is (2 * batch, size), with the conditional rows first. Its rows may be 
 is (batch,), both fp32. It returns the new x twice: in fp32, and in the dtype of velocity.
 """
 
+from collections.abc import Iterator
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from npu_tts.ops.contract import TRITON, Call, Draw, Examples, Implementation, Launch, Operator, tile
+from npu_tts.ops.contract import TRITON, Call, Draw, Implementation, Launch, Operator, tile
 
 
 def reference(velocity: Tensor, x: Tensor, guidance: Tensor, step: float) -> tuple[Tensor, Tensor]:
@@ -26,7 +29,7 @@ def plan(velocity: Tensor, x: Tensor, guidance: Tensor, step: float) -> Launch:
     return Launch("elementwise.flow_step", len(x), args, {"SIZE": size, "TILE": tile(size)}, results)
 
 
-def examples(c: Call, draw: Draw) -> Examples:
+def examples(c: Call, draw: Draw) -> Iterator[tuple[Any, ...]]:
     velocity = draw(2, 3, c.size) + draw(3, c.size)  # the branches are alike, as a model's are
     yield velocity.flatten(0, 1), draw(3, c.size).float(), torch.tensor([2.0, 1.0, 0.3]).float(), 0.4
 

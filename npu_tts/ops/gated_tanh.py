@@ -3,9 +3,12 @@
 x is (batch, steps, 2 * width). bias is (batch, 2 * width), and its rows may be strided.
 """
 
+from collections.abc import Iterator
+from typing import Any
+
 from torch import Tensor
 
-from npu_tts.ops.contract import TRITON, Call, Draw, Examples, Implementation, Launch, Operator, pieces, tile
+from npu_tts.ops.contract import TRITON, Call, Draw, Implementation, Launch, Operator, pieces, tile
 
 _TILE = 2048
 
@@ -23,7 +26,7 @@ def plan(x: Tensor, bias: Tensor) -> Launch:
     return Launch("convolution.gated_tanh", batch * pieces(steps, rows), args, constants | {"ROWS": rows}, out)
 
 
-def examples(c: Call, draw: Draw) -> Examples:
+def examples(c: Call, draw: Draw) -> Iterator[tuple[Any, ...]]:
     yield 2 * draw(2, _TILE // tile(c.width) + 3, 2 * c.width), draw(2, 2 * c.width)
 
 

@@ -4,10 +4,13 @@ uniform is (batch, width) fp32 in [0, 1), and its rows may be strided. `noisy` i
 0 for a greedy row. A greedy row gets no noise, so it takes the first of tied tokens, as argmax does.
 """
 
+from collections.abc import Iterator
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from npu_tts.ops.contract import TRITON, Call, Draw, Examples, Implementation, Launch, Operator, pieces
+from npu_tts.ops.contract import TRITON, Call, Draw, Implementation, Launch, Operator, pieces
 
 _TILE = 1024
 
@@ -23,7 +26,7 @@ def plan(uniform: Tensor, noisy: Tensor) -> Launch:
     return Launch("sampling.gumbel", batch * pieces(width, _TILE), args, {"WIDTH": width, "TILE": _TILE}, out)
 
 
-def examples(c: Call, draw: Draw) -> Examples:
+def examples(c: Call, draw: Draw) -> Iterator[tuple[Any, ...]]:
     uniform = draw(2, c.width).float().sigmoid()
     uniform[:, 0] = 0
     yield uniform, torch.tensor([0.0, 1.0]).float()

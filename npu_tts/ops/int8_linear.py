@@ -3,11 +3,14 @@
 weight is (outputs, inputs) int8. scale is (outputs,), in the dtype of x. Activations are not quantised.
 """
 
+from collections.abc import Iterator
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from npu_tts.ops.contract import HALF, Call, Draw, Examples, Implementation, Launch, Operator, on_ascend, pieces
+from npu_tts.ops.contract import HALF, Call, Draw, Implementation, Launch, Operator, on_ascend, pieces
 
 _TILE = {"ROWS": 16, "COLUMNS": 32, "DEPTH": 128}
 
@@ -40,7 +43,7 @@ def plan(x: Tensor, weight: Tensor, scale: Tensor) -> Launch:
     return Launch("cuda.int8_linear", work, (x.contiguous(), weight, scale, out, tokens), sizes, out)
 
 
-def examples(c: Call, draw: Draw) -> Examples:
+def examples(c: Call, draw: Draw) -> Iterator[tuple[Any, ...]]:
     yield draw(2, 9, c.inputs), *quantise(draw(c.outputs, c.inputs), c.dtype)
 
 

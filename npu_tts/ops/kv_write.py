@@ -4,11 +4,14 @@ k and v are (tokens, heads, dim), and the caches are (pages, page size, heads, d
 positions across all pages. No cell may appear twice.
 """
 
+from collections.abc import Iterator
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from npu_tts.ops.attention import PAGE
-from npu_tts.ops.contract import FLOATS, Call, Draw, Examples, Implementation, Operator, on_ascend
+from npu_tts.ops.contract import FLOATS, Call, Draw, Implementation, Operator, on_ascend
 
 
 def reference(k: Tensor, v: Tensor, keys: Tensor, values: Tensor, cells: Tensor) -> None:
@@ -27,7 +30,7 @@ def scatter(k: Tensor, v: Tensor, keys: Tensor, values: Tensor, cells: Tensor) -
     torch.ops.npu.npu_scatter_nd_update_(values.flatten(0, 1), cells[:, None], v)
 
 
-def examples(c: Call, draw: Draw) -> Examples:
+def examples(c: Call, draw: Draw) -> Iterator[tuple[Any, ...]]:
     """The caches hold small values, so that one write in the wrong cell gives a large error."""
     caches = (0.01 * draw(2, PAGE, 2, 128) for _ in "kv")
     yield draw(3, 2, 128), draw(3, 2, 128), *caches, torch.tensor([2 * PAGE - 1, 0, 77])

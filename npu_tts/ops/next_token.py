@@ -5,14 +5,14 @@ logits is (batch, vocabulary) in the model's dtype. factors and bans are fp32 te
 """
 
 import functools
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from npu_tts.ops import sampling
-from npu_tts.ops.contract import TRITON, Call, Draw, Examples, Implementation, Kernel, Launch, Operator, tile
+from npu_tts.ops.contract import TRITON, Call, Draw, Implementation, Kernel, Launch, Operator, tile
 
 
 class Settings(NamedTuple):
@@ -57,7 +57,7 @@ def plan(logits: Tensor, settings: Settings, noise: Tensor, guards: Guards | Non
     return Launch("sampling.next_token", batch, args, {"VOCABULARY": vocabulary, "TILE": tile(vocabulary)}, ids)
 
 
-def examples(c: Call, draw: Draw) -> Examples:
+def examples(c: Call, draw: Draw) -> Iterator[tuple[Any, ...]]:
     """The noise is so large that a wrong top-k or top-p cut would change the sampled id."""
     shape = 4, c.vocabulary
     top_k = torch.tensor([1, 3, 5, 0 if c.guarded else 50], dtype=torch.int32)

@@ -1,21 +1,14 @@
 """RMSNorm over the last dimension. Sizes: `width`."""
 
 import functools
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from npu_tts.ops.contract import (
-    EVERY_ASCEND,
-    NOT_ASCEND,
-    Call,
-    Draw,
-    Examples,
-    Implementation,
-    Operator,
-    on_reduced_chips,
-)
+from npu_tts.ops.contract import EVERY_ASCEND, NOT_ASCEND, Call, Draw, Implementation, Operator, on_reduced_chips
 
 
 def reference(x: Tensor, gain: Tensor, eps: float) -> Tensor:
@@ -46,7 +39,7 @@ def native(x: Tensor, gain: Tensor, eps: float) -> Tensor:
     return F.rms_norm(x, gain.shape, gain, eps) if gain.dim() == 1 else F.rms_norm(x, x.shape[-1:], None, eps) * gain
 
 
-def examples(c: Call, draw: Draw) -> Examples:
+def examples(c: Call, draw: Draw) -> Iterator[tuple[Any, ...]]:
     yield 0.01 * draw(2, 2, c.width), draw(c.width), 1e-4
 
 

@@ -4,11 +4,14 @@ q and k are (batch, tokens, heads, dim) and may be overwritten. cos and sin are 
 real batch size: the Ascend kernel does not broadcast them.
 """
 
+from collections.abc import Iterator
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from npu_tts.ops.attention import COMMON_HEADS
-from npu_tts.ops.contract import EVERY_ASCEND, Call, Draw, Examples, Implementation, Operator
+from npu_tts.ops.contract import EVERY_ASCEND, Call, Draw, Implementation, Operator
 
 
 def reference(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
@@ -24,7 +27,7 @@ def ascend(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tens
     return torch.ops.npu.npu_apply_rotary_pos_emb(q, k, cos, sin, "BSND", "half")
 
 
-def examples(c: Call, draw: Draw) -> Examples:
+def examples(c: Call, draw: Draw) -> Iterator[tuple[Any, ...]]:
     angles = draw(2, 3, 1, c.head_dim // 2).repeat(1, 1, 1, 2)
     yield draw(2, 3, 4, c.head_dim), draw(2, 3, 2, c.head_dim), angles.cos(), angles.sin()
 

@@ -9,11 +9,14 @@ rounds: it picks a group of ids, and then one id in that group. A row of noise t
 the probabilities are the same.
 """
 
+from collections.abc import Iterator
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from npu_tts.ops.contract import FLOATS, Call, Draw, Examples, Implementation, Operator, on_ascend
+from npu_tts.ops.contract import FLOATS, Call, Draw, Implementation, Operator, on_ascend
 
 MAX_TOP_K = 1024  # the limit of npu_top_k_top_p. Every device uses it, so all accept the same requests
 ONE_ROUND = 4096  # the largest vocabulary that gets one noise value for each id
@@ -61,7 +64,7 @@ def on_host(logits: Tensor, top_k: Tensor | None, top_p: Tensor, noise: Tensor) 
     return _draw(logits.masked_fill(logits < lowest, -torch.inf), noise)
 
 
-def examples(c: Call, draw: Draw) -> Examples:
+def examples(c: Call, draw: Draw) -> Iterator[tuple[Any, ...]]:
     """The noise is so large that a wrong top-k or top-p cut would change the sampled id."""
     for top_k in (torch.tensor([1, 3, 5, 50], dtype=torch.int32), None):
         yield 3 * draw(4, 2048), top_k, torch.tensor([1.0, 1.0, 0.7, 0.3]).float(), 100 * draw(4, 2048)

@@ -6,14 +6,15 @@ With a cache, attention is causal, row i uses page i, and the new tokens are the
 With no cache, each token sees its whole row. It returns (batch, tokens, heads * dim).
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from npu_tts.ops import attention, split_qkv
 from npu_tts.ops.attention import CacheView
-from npu_tts.ops.contract import TRITON, Call, Draw, Examples, Implementation, Kernel, Launch, Operator, tile
+from npu_tts.ops.contract import TRITON, Call, Draw, Implementation, Kernel, Launch, Operator, tile
 from npu_tts.ops.split_qkv import Heads, Pair
 
 MAX_POSITIONS = 16
@@ -53,7 +54,7 @@ def scratch_view(rows: int, capacity: int, start: int, tokens: int) -> CacheView
     return CacheView(cells.flatten(), start + tokens, hidden if tokens > 1 else None, None)
 
 
-def examples(c: Call, draw: Draw) -> Examples:
+def examples(c: Call, draw: Draw) -> Iterator[tuple[Any, ...]]:
     for start, tokens in ((0, 2), (c.positions - 2, 1)) if c.cached else ((0, c.positions),):
         cache = tuple(draw(2, c.positions, c.kv_heads, c.head_dim) for _ in "kv") if c.cached else None
         view = scratch_view(2, c.positions, start, tokens) if c.cached else CacheView(None, tokens, None, None)

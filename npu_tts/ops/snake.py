@@ -3,21 +3,13 @@
 x is (batch, channels, time). frequency and gain are (channels, 1), computed once at load.
 """
 
+from collections.abc import Iterator
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from npu_tts.ops.contract import (
-    EVERY_ASCEND,
-    NOT_ASCEND,
-    TRITON,
-    Call,
-    Draw,
-    Examples,
-    Implementation,
-    Launch,
-    Operator,
-    pieces,
-)
+from npu_tts.ops.contract import EVERY_ASCEND, NOT_ASCEND, TRITON, Call, Draw, Implementation, Launch, Operator, pieces
 
 _TILE = 2048
 _COLUMNS = (32, 256, _TILE)  # a vocoder has both short and long channels. Each tile shape is compiled separately
@@ -42,7 +34,7 @@ def plan(x: Tensor, frequency: Tensor, gain: Tensor) -> Launch:
     return Launch("elementwise.snake", work, args, {"ROWS": rows, "COLUMNS": columns}, out)
 
 
-def examples(c: Call, draw: Draw) -> Examples:
+def examples(c: Call, draw: Draw) -> Iterator[tuple[Any, ...]]:
     """There is one example for each tile shape. Its channels and its time both end in the middle of a tile."""
     for columns in _COLUMNS:
         channels = _TILE // columns + 1

@@ -8,25 +8,14 @@ attend to. Those are the cache after the write at `cells`. With no cache, they a
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from npu_tts.ops import kv_write, rms_norm, rope
 from npu_tts.ops.attention import COMMON_HEADS
-from npu_tts.ops.contract import (
-    NOT_ASCEND,
-    TRITON,
-    Call,
-    Draw,
-    Examples,
-    Implementation,
-    Kernel,
-    Launch,
-    Operator,
-    tile,
-)
+from npu_tts.ops.contract import NOT_ASCEND, TRITON, Call, Draw, Implementation, Kernel, Launch, Operator, tile
 
 Pair = tuple[Tensor, Tensor]
 Split = tuple[Tensor, Tensor, Tensor]
@@ -137,7 +126,7 @@ def head_examples(c: Call, draw: Draw, batch: int, tokens: int) -> Iterator[tupl
         yield qkv, Heads(c.heads, c.kv_heads, c.head_dim, 0.1, gains), rotation
 
 
-def examples(c: Call, draw: Draw) -> Examples:
+def examples(c: Call, draw: Draw) -> Iterator[tuple[Any, ...]]:
     cache = tuple(draw(2, 8, c.kv_heads, c.head_dim) for _ in "kv"), torch.tensor([15, 3, 4, 0])
     for start in head_examples(c, draw, 2, 2):
         yield *start, *(cache if c.cached else (None, None))

@@ -1,5 +1,8 @@
 """SwiGLU over a merged projection whose first half is the gate. Sizes: `width`, of both halves together."""
 
+from collections.abc import Iterator
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -35,7 +38,7 @@ def plan(gate_up: Tensor) -> Launch:
     return Launch("elementwise.swiglu", work, (gate_up.contiguous(), out), {"WIDTH": width, "TILE": _TILE}, out)
 
 
-def examples(c: Call, draw: Draw) -> Examples:
+def examples(c: Call, draw: Draw) -> Iterator[tuple[Any, ...]]:
     yield (3 * draw(2, 2, c.width),)
 
 

@@ -9,13 +9,14 @@ taps read, oldest first, after a leaky ReLU. With a `lag`, it also returns the i
 which a residual branch is added.
 """
 
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from npu_tts.ops.contract import TRITON, Call, Draw, Examples, Implementation, Launch, Operator, pieces, tile
+from npu_tts.ops.contract import TRITON, Call, Draw, Implementation, Launch, Operator, pieces, tile
 
 _TILE = 2048
 
@@ -55,7 +56,7 @@ def plan(x: Tensor, mask: Tensor, past: Tensor, kept: Tensor, taps: Taps) -> Lau
     return Launch("convolution.unfold", batch * pieces(span + steps, rows), (*args, *sizes), constants, results)
 
 
-def examples(c: Call, draw: Draw) -> Examples:
+def examples(c: Call, draw: Draw) -> Iterator[tuple[Any, ...]]:
     """The first chunk is shorter than its past. The second ends in the middle of its second tile."""
     longer = _TILE // tile(c.channels) + 3
     for steps, taps in ((3, Taps(3, 4, c.width, 0.125, 5)), (longer, Taps(2, 1, c.width))):
