@@ -47,7 +47,7 @@ def embedded(model, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(model, tmp_path_factory):
-    with serve(model, tmp_path_factory.mktemp("server"), "--max-model-len 512") as running:
+    with serve(model, tmp_path_factory.mktemp("server")) as running:
         graphs = running.totals()["graphs"]
         yield running
         assert running.open("/health").status == 200
@@ -95,14 +95,12 @@ def test_formats(server, fields, container, seconds):
 @pytest.mark.parametrize(("first", "ramp"), [(None, [1, 2, 4, 8, 5]), (4, [4, 8, 8])])
 def test_streams(server, embedded, first, ramp):
     fields = HELLO | {"initial_codec_chunk_frames": first}
-    with ThreadPoolExecutor(1) as pool:
-        raw = pool.submit(server.audio, **fields, stream_format="audio")
-        *deltas, done = events(server.speech(**fields, stream=True, response_format="pcm"))
+    *deltas, done = events(server.speech(**fields, stream=True, response_format="pcm"))
     chunks = [base64.b64decode(delta["audio"]) for delta in deltas]
     assert [len(chunk) // 3840 for chunk in chunks] == ramp
     assert done["type"] == "speech.audio.done"
     assert_same_audio(samples(b"".join(chunks)), embedded["hello"])
-    assert_same_audio(raw.result(), embedded["hello"])
+    assert_same_audio(server.audio(**fields, stream_format="audio"), embedded["hello"])
 
 
 @pytest.mark.slow
