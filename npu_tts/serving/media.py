@@ -41,6 +41,8 @@ class _Connector(MediaConnector):
         except InputError:
             raise
         except Exception as error:  # each scheme and decoder has its own errors, and most would be answered with 500
+            if isinstance(error.__cause__, addresses.Refused):  # vLLM 0.28 replaces its message by "Invalid URL"
+                raise error.__cause__ from None
             raise InputError(f"{_NAME} cannot be read: {str(error) or type(error).__name__}") from error
 
 
