@@ -91,7 +91,7 @@ class Options:
     def of(cls, **keywords: Any) -> "Options":
         """None is the same as left out. A keyword overrides its variable, but either can switch a fast path off."""
         given = {name: _plain(name, value) for name, value in keywords.items() if value is not None}
-        from_variables = {
+        from_variables: dict[str, Any] = {
             name: setting
             for name, option in OPTIONS.items()
             if option.kind is bool and option.variable and (setting := _read_flag(option.variable)) is not None

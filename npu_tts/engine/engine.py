@@ -14,7 +14,7 @@ import torch
 
 from npu_tts.engine.device import on_device
 from npu_tts.engine.job import Job
-from npu_tts.engine.parts import Script
+from npu_tts.engine.parts import PromptSequence
 from npu_tts.engine.summary import describe, setup
 from npu_tts.errors import InputError, SynthesisError
 from npu_tts.graph import Buckets, GraphPool
@@ -71,14 +71,14 @@ class Engine:
         """How many requests hold a slot or wait for one."""
         return len(self._running) + len(self._waiting)
 
-    def submit(self, prompt: Prompt | Script, first_chunk: int | None = None) -> Job:
+    def submit(self, prompt: Prompt | PromptSequence, first_chunk: int | None = None) -> Job:
         """Queue a request. A stream asks for a small `first_chunk`; its chunks then double up to the steady size."""
-        script = prompt if isinstance(prompt, Script) else Script(prompt.split())
-        for each in script.prompts:
+        sequence = prompt if isinstance(prompt, PromptSequence) else PromptSequence(prompt.split())
+        for each in sequence.prompts:
             each.check_fits(self.buckets.capacity)
         with self._lock:
             self._facts_recorded = False  # a new recording may have begun since the last step
-            self._waiting.append(job := Job(script, first_chunk, self.buckets.capacity))
+            self._waiting.append(job := Job(sequence, first_chunk, self.buckets.capacity))
         return job
 
     def cancel(self, *jobs: Job) -> None:

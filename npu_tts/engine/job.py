@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from npu_tts.engine.parts import Script
+from npu_tts.engine.parts import PromptSequence
 from npu_tts.models import Chunk, Prompt
 
 _AUDIBLE = 1e-3  # -60 dB. Speech whose loudest sample is below this is no speech
@@ -13,9 +13,9 @@ _AUDIBLE = 1e-3  # -60 dB. Speech whose loudest sample is below this is no speec
 
 @dataclass(eq=False)
 class Job:
-    """It makes one pass for each part of its script, and another for a part that has to be made again."""
+    """It makes one pass for each prompt of its sequence, and another for a part that has to be made again."""
 
-    script: Script
+    sequence: PromptSequence
     first_chunk: int | None  # frames that a stream will wait for its first audio; None if the audio is wanted whole
     capacity: int  # of a slot
     frames: int = 0
@@ -27,18 +27,18 @@ class Job:
 
     def __post_init__(self) -> None:
         self._voice: np.ndarray | None = None  # the first part's latents, if the others continue it
-        self._begin(self.script.prompts[0])
+        self._begin(self.sequence.prompts[0])
 
     def _begin(self, prompt: Prompt) -> None:
         self.prompt, self.audible = prompt, False
         self._before = self.frames, len(self.chunks), len(self.latents)
         most = prompt.max_frames or self.frames + prompt.runaway_frames
         room = self.frames + self.capacity - prompt.overhead
-        self.limit = min(most, room, self.script.cap or most)  # `frames` at which this pass ends
+        self.limit = min(most, room, self.sequence.cap or most)  # `frames` at which this pass ends
 
     @property
     def capped(self) -> bool:
-        return self.frames in (self.prompt.max_frames, self.script.cap)
+        return self.frames in (self.prompt.max_frames, self.sequence.cap)
 
     @property
     def ran_away(self) -> bool:
@@ -50,7 +50,7 @@ class Job:
 
     @property
     def parts(self) -> int:
-        return len(self.script.prompts)
+        return len(self.sequence.prompts)
 
     def add(self, chunk: Chunk) -> bool:
         """Keep as much as the limit allows. True if the model ended its speech within that."""
@@ -60,7 +60,7 @@ class Job:
             self.chunks.append(audio.ravel()[: audio.size - chunk.padding * whole])
             self.frames += len(audio)
             self.audible = self.audible or bool(np.abs(audio).max() >= _AUDIBLE)
-        if self.first_chunk is None or (self.script.continues_first and not self.part):
+        if self.first_chunk is None or (self.sequence.continues_first and not self.part):
             self.latents.append(chunk.latents[:room])
         return chunk.ended and whole
 
@@ -71,8 +71,8 @@ class Job:
         self._begin(prompt)
 
     def next_part(self) -> None:
-        if self.script.continues_first and not self.part:
+        if self.sequence.continues_first and not self.part:
             self._voice = np.concatenate(self.latents)
         self.part += 1
-        prompt = self.script.prompts[self.part]
+        prompt = self.sequence.prompts[self.part]
         self._begin(prompt if self._voice is None else prompt.after(self._voice))

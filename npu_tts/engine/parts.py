@@ -15,14 +15,13 @@ _MOST_OPENING_TOKENS = 128  # a few sentences: enough to set a voice, and every 
 
 
 @dataclass(frozen=True)
-class Script:
-    """All the passes of one request."""
+class PromptSequence:
+    """The prompts of one request, one for each part of its text."""
 
     prompts: tuple[Prompt, ...]
     continues_first: bool = False  # the later prompts still lack the first one's speech, which sets their voice
-    cap: int | None = (
-        None  # frames over all parts. Unlike a request's `max_frames`, it keeps the guard against runaways
-    )
+    # The most frames over all parts. Unlike a request's `max_frames`, it keeps the check for speech that never ends.
+    cap: int | None = None
 
 
 def cut(frontend: Frontend, request: Request, tokens: int) -> list[str]:
@@ -38,18 +37,18 @@ def cut(frontend: Frontend, request: Request, tokens: int) -> list[str]:
     return texts
 
 
-def plan(frontend: Frontend, request: Request, capacity: int) -> Script:
+def plan(frontend: Frontend, request: Request, capacity: int) -> PromptSequence:
     """One pass if a slot of `capacity` positions holds the prompt and its speech at a slow pace, or else several.
 
     Where neither a preset nor a clip fixes the voice, each pass would make up its own. There every later part is
     spoken as the continuation of the first: the model reads both texts, and the first one's speech.
     """
     if passes := by_sentence.prompts(frontend, request, capacity):
-        return Script(passes, continues_first=len(passes) > 1 and not frontend.fixes_voice(request))
+        return PromptSequence(passes, continues_first=len(passes) > 1 and not frontend.fixes_voice(request))
     whole = frontend.prepare(request)
     frames = frontend.frames_per_token * frontend.count_tokens(request.text)
     if whole.overhead + max(2, min(frames, request.max_frames or frames)) <= capacity:
-        return Script(whole.split())
+        return PromptSequence(whole.split())
 
     def prompt(text: str, number: int = 0) -> Prompt:
         return frontend.prepare(replace(request, text=text.strip(), seed=whole.seed + number))
@@ -57,13 +56,13 @@ def plan(frontend: Frontend, request: Request, capacity: int) -> Script:
     tokens = (capacity - prompt(".").overhead - _SLACK) // (1 + _MARGIN * frontend.frames_per_token)
     if tokens < _FEWEST_TOKENS:
         whole.check_fits(capacity)
-        return Script(whole.split())
+        return PromptSequence(whole.split())
     texts = cut(frontend, request, tokens)
     prompts = [prompt(text, number) for number, text in enumerate(texts)]
     if frontend.fixes_voice(request):
-        return Script(tuple(prompts))
+        return PromptSequence(tuple(prompts))
     later = (
         replace(prompt(texts[0] + texts[number], number), runaway_frames=prompts[number].runaway_frames)
         for number in range(1, len(texts))
     )
-    return Script((prompts[0], *later), continues_first=True)
+    return PromptSequence((prompts[0], *later), continues_first=True)

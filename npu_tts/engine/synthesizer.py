@@ -11,7 +11,7 @@ import numpy as np
 from npu_tts.engine.audio import read_clip, write_audio
 from npu_tts.engine.engine import Engine
 from npu_tts.engine.job import Job
-from npu_tts.engine.parts import Script, plan
+from npu_tts.engine.parts import PromptSequence, plan
 from npu_tts.errors import InputError, NpuTtsError, SynthesisError
 from npu_tts.models import EncodedClip, Frontend, Prompt, Request
 
@@ -116,7 +116,7 @@ class Synthesizer:
         """The audio of given latents, such as `Speech.latents`, from a vocoder in its initial state."""
         return self.engine.decode(np.asarray(latents))
 
-    def plan(self, text: str | Request, **settings: Any) -> Script:
+    def plan(self, text: str | Request, **settings: Any) -> PromptSequence:
         """The checked prompts of a request, for `engine.submit`. There are several if its text has to be split."""
         if isinstance(text, Request) and settings:
             raise InputError(f"A Request holds its own settings. Move {', '.join(settings)} into it.")
@@ -131,10 +131,10 @@ class Synthesizer:
             return SynthesisError(job.error)
         assert job.finish
         audio, latents = np.concatenate(job.chunks), np.concatenate(job.latents)
-        return Speech(audio, self.sample_rate, job.frames, job.script.prompts[0].seed, job.finish, latents, job.parts)
+        return Speech(audio, self.sample_rate, job.frames, job.sequence.prompts[0].seed, job.finish, latents, job.parts)
 
-    def _chunks(self, script: Script) -> Iterator[np.ndarray]:
-        job = self.engine.submit(script, first_chunk=1)
+    def _chunks(self, sequence: PromptSequence) -> Iterator[np.ndarray]:
+        job = self.engine.submit(sequence, first_chunk=1)
         yield from self.engine.stream(job)
         if job.finish == "max_frames":
             logger.warning("%s", capped(job.frames))

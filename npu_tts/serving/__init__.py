@@ -60,7 +60,3 @@ def watch_configs() -> None:
         from npu_tts.serving import entries
 
         entries.watch()
-
-
-def prepare_dry_run() -> None:
-    """The dry run now installs its own patches. This function goes away with its entry point."""

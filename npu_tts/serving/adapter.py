@@ -53,11 +53,11 @@ class EngineAdapter(ARTTSAdapter):
         seed = defaults.seed if request.seed is None else request.seed
         translated = replace(await self.translate(request, defaults), seed=seed)
         # This runs in a thread, because encoding a new clip takes a while.
-        script = await asyncio.to_thread(plan, self._frontend, translated, self._config.max_model_len)
-        script = replace(script, cap=request.max_new_tokens)
+        sequence = await asyncio.to_thread(plan, self._frontend, translated, self._config.max_model_len)
+        sequence = replace(sequence, cap=request.max_new_tokens)
         first_chunk = (request.initial_codec_chunk_frames or 1) if request.is_streaming() else None
-        parameters = self.usage_details(script.prompts[0]) | {finish.KEY: "stop"}
-        return PreparedRequest(wire.pack(script, first_chunk), parameters, self.name)
+        parameters = self.usage_details(sequence.prompts[0]) | {finish.KEY: "stop"}
+        return PreparedRequest(wire.pack(sequence, first_chunk), parameters, self.name)
 
     def validate_generation(self, tts_params: Any, *, stage0_finish_reason: str | None, output_tokens: int) -> None:
         """Record how the request ended. There is nothing to validate, because the engine reports its own failures."""

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from npu_tts.engine.parts import Script
+from npu_tts.engine.parts import PromptSequence
 from npu_tts.models import Prompt
 
 # vLLM counts tokens, so the worker reports one for each frame. The last one of a request is END_TOKEN.
@@ -14,19 +14,19 @@ FRAME_TOKEN, END_TOKEN = 0, 1
 _KEY = "npu_tts"
 
 
-def pack(script: Script, first_chunk: int | None) -> dict[str, Any]:
+def pack(sequence: PromptSequence, first_chunk: int | None) -> dict[str, Any]:
     """Build a vLLM prompt. Its one token is a placeholder, and the real prompts are attached as JSON and tensors."""
     prompts = []
     information: dict[str, Any] = {}
-    for part, prompt in enumerate(script.prompts):
+    for part, prompt in enumerate(sequence.prompts):
         arrays = {name: value for name, value in vars(prompt).items() if isinstance(value, np.ndarray)}
         prompts.append([{name: value for name, value in vars(prompt).items() if name not in arrays}, list(arrays)])
         information |= {f"{_KEY}_{part}_{name}": torch.tensor(array) for name, array in arrays.items()}
-    payload = json.dumps([prompts, script.continues_first, script.cap, first_chunk])
+    payload = json.dumps([prompts, sequence.continues_first, sequence.cap, first_chunk])
     return {"prompt_token_ids": [FRAME_TOKEN], "additional_information": information | {_KEY: [payload]}}
 
 
-def unpack(information: dict[str, Any], kind: type[Prompt]) -> tuple[Script, int | None] | None:
+def unpack(information: dict[str, Any], kind: type[Prompt]) -> tuple[PromptSequence, int | None] | None:
     """Return None for a request that did not come through our adapter."""
     if _KEY not in information:
         return None
@@ -35,4 +35,4 @@ def unpack(information: dict[str, Any], kind: type[Prompt]) -> tuple[Script, int
         kind(**plain, **{name: information[f"{_KEY}_{part}_{name}"].numpy() for name in arrays})
         for part, (plain, arrays) in enumerate(packed)
     )
-    return Script(tuple(prompts), continues_first, cap), first_chunk
+    return PromptSequence(tuple(prompts), continues_first, cap), first_chunk

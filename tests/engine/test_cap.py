@@ -1,4 +1,4 @@
-"""A script's cap, which is a server's `max_new_tokens`, leaves the guard against runaways and the retry in place."""
+"""A request's cap, which is a server's `max_new_tokens`, leaves the guard against runaways and the retry in place."""
 
 from dataclasses import replace
 

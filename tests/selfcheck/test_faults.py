@@ -69,7 +69,7 @@ def bad_operators(starts):
 
 
 @pytest.mark.parametrize("fault", OPERATOR_FAULTS)
-def test_a_bad_form_gives_way_to_the_next(bad_operators, assert_right, fault):
+def test_a_bad_implementation_gives_way_to_the_next(bad_operators, assert_right, fault):
     first, (operator, reason) = bad_operators[0], OPERATOR_FAULTS[fault]
     assert re.match(reason, row(first, operator))
     assert_right(first)
@@ -113,7 +113,7 @@ def crowded(starts, tmp_path_factory):
     ("name", "reason"),
     [("swiglu", "ran out of memory"), ("snake", "was killed"), ("prefill", "eager: needs 2 of the 2 graphs allowed")],
 )
-def test_a_passing_cause_gives_a_fallback_and_no_verdict(crowded, assert_right, name, reason):
+def test_a_transient_fault_gives_a_fallback_and_no_verdict(crowded, assert_right, name, reason):
     outcome, stored = crowded
     assert reason in row(outcome, name)
     assert (row(outcome, "frame"), stored["failed"], stored["complete"]) == ("1 graph", {}, False)
@@ -144,19 +144,19 @@ def test_a_wrong_replay_is_caught(starts, assert_right, name):
 
 @slow
 @pytest.mark.parametrize(
-    ("fault", "form", "children"), [("drop:attention.mask@512", "pse_shift", 2), ("drop:attention@512", "reference", 3)]
+    ("fault", "used", "children"), [("drop:attention.mask@512", "pse_shift", 2), ("drop:attention@512", "reference", 3)]
 )
-def test_attention_that_drops_keys_past_512_gives_way(starts, fault, form, children):
+def test_attention_that_drops_keys_past_512_gives_way(starts, fault, used, children):
     short, long = starts([fault], {"dtype": None, "max_length": 512}, {"dtype": None, "max_length": 768})
     assert row(short, "self-check").startswith("passed in")
-    assert re.match(rf"{form}: npu_fused_infer_attention_score failed .* over 768 keys", row(long, "attention"))
+    assert re.match(rf"{used}: npu_fused_infer_attention_score failed .* over 768 keys", row(long, "attention"))
     assert (long["children"], row(long, "frame")) == (children, "3 graphs")
-    assert form != "pse_shift" or long["audio"] == short["audio"]
+    assert used != "pse_shift" or long["audio"] == short["audio"]
 
 
 @slow
 @pytest.mark.parametrize("kind", ["wrong", "exception"])
-def test_a_form_that_fails_only_in_a_larger_batch(starts, assert_right, kind):
+def test_an_implementation_that_fails_only_in_a_larger_batch(starts, assert_right, kind):
     (outcome,) = starts([f"{kind}:npu_swiglu@3"], {"batch_size": 3})
     assert "at the shape (3, " in row(outcome, "swiglu")
     assert_right(outcome)
