@@ -136,6 +136,7 @@ def statuses(name, deadline=None):
         ("spark-tts", spark_as_a_pickle_with_a_slow_tokenizer),
     ],
 )
+@pytest.mark.heavy
 def test_what_the_reference_loader_takes_speaks_the_same(checkpoint, on_cpu, tmp_path, name, change):
     change(folder := shutil.copytree(checkpoint(name), tmp_path / "model"))
     assert_same_audio(npu_tts.load(folder, **SMALL).speak(REQUEST).audio, on_cpu(name).speak(REQUEST).audio)
@@ -148,6 +149,7 @@ def test_what_the_reference_loader_takes_speaks_the_same(checkpoint, on_cpu, tmp
             npu_tts.load(folder, **SMALL)
 
 
+@pytest.mark.heavy
 def test_a_fine_tune_that_kept_its_speaker_encoder_and_added_a_tag(checkpoint, tmp_path):
     from qwen_tts import Qwen3TTSModel
 
@@ -164,6 +166,7 @@ def test_a_fine_tune_that_kept_its_speaker_encoder_and_added_a_tag(checkpoint, t
     assert ours.frontend.count_tokens("[laugh]") == 1 < ours.frontend.count_tokens("<marker151675>")
 
 
+@pytest.mark.heavy
 def test_doctor_refuses_the_tensors_that_the_loader_refuses(checkpoint, tmp_path):
     folder = shutil.copytree(checkpoint("voxcpm2"), tmp_path / "model")
     resave(folder / "model.safetensors", drop="stop_head")

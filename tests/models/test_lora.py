@@ -18,6 +18,8 @@ from npu_tts.models.voxcpm import tensors as vox
 from npu_tts.models.voxcpm.config import read_config as vox_config
 from tests.support import assert_same_audio, clear_of_ties, differ
 
+pytestmark = pytest.mark.heavy
+
 SMALL = {"device": "cpu", "batch_size": 1, "max_length": 256}
 LAYER = "base_lm.layers.1.self_attn.q_proj"
 
@@ -119,8 +121,8 @@ def test_a_wrong_path_or_model_names_its_cause(checkpoint, vox_tuned, tmp_path):
     for model, lora, cause in (
         (checkpoint("voxcpm2"), tmp_path / "typo", "does not exist"),
         (checkpoint("voxcpm2"), tmp_path, "holds no adapter"),
-        (checkpoint("voxcpm2"), "", "must be the path"),
-        (checkpoint("voxcpm2"), True, "must be the path"),
+        (checkpoint("voxcpm2"), "", "must be a path"),
+        (checkpoint("voxcpm2"), True, "must be a path"),
         (checkpoint(), vox_tuned[1], "the model that it was trained on"),
         (vox_tuned[1], None, "is a LoRA adapter.*--lora"),
     ):

@@ -33,6 +33,7 @@ def test_what_has_been_read_of_a_file_does_not_stay_in_memory(tmp_path, file):
 
 
 @pytest.mark.parametrize("name", ["customvoice", "voxcpm2"])
+@pytest.mark.heavy
 def test_a_vocoder_that_takes_a_batch_in_turns_makes_the_same_audio(checkpoint, monkeypatch, name):
     texts, runs = ["One", "Number two", "Three, the last"], []
     for samples in (1 << 30, 1):
@@ -63,6 +64,7 @@ def test_the_host_takes_only_the_kv_cache_over_a_long_speech(checkpoint, name):
     assert max(memory["trace"]) - memory["trace"][10] < memory["kv"] + (8 << 20)
 
 
+@pytest.mark.heavy
 def test_attention_reads_the_smallest_kv_bucket_that_holds_the_speech(on_cpu, monkeypatch):
     model, view, seen = on_cpu(batch_size=1, max_length=1024), PagedCache.view, []
 

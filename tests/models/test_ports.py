@@ -57,6 +57,7 @@ print(*model.checks(sys.argv[1]))
 
 
 @pytest.mark.parametrize("dry", [False, pytest.param(True, marks=pytest.mark.dryrun)], ids=["CPU", "dry run"])
+@pytest.mark.heavy
 def test_every_command_takes_it(outside, tmp_path, dry):
     model, variables = outside
     command, options = (sys.executable, "-c", EVERY_COMMAND, model), {"env": os.environ | variables, "cwd": tmp_path}

@@ -18,6 +18,8 @@ from npu_tts.ops import Target
 from tests.models.piper.export import export_x_low
 from tests.support import assert_same_audio, differ, piper_voice
 
+pytestmark = pytest.mark.heavy
+
 TEXT = "Is it far? No, just two miles."
 STILL = {"noise_scale": 0, "noise_w": 0}
 

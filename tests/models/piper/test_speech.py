@@ -20,6 +20,7 @@ def model():
     return npu_tts.load(piper_voice(), device="cpu", batch_size=3)
 
 
+@pytest.mark.heavy
 def test_a_seed_gives_one_speech_alone_streamed_and_among_others(model):
     texts = ["Yes. Yes.", "A longer sentence falls into the second bucket.", "No.", "Maybe so.", "Go on."]
     together = model.speak_many(texts, seed=3)
@@ -32,6 +33,7 @@ def test_a_seed_gives_one_speech_alone_streamed_and_among_others(model):
     assert differ(together[0].audio[len(once) :], once), "each sentence has its own noise"
 
 
+@pytest.mark.heavy
 def test_a_request_that_joins_late_changes_nothing_for_either(model):
     texts = "The first one is well under way.", "Here I am."
     first = model.stream(texts[0], seed=1)
@@ -41,6 +43,7 @@ def test_a_request_that_joins_late_changes_nothing_for_either(model):
     assert_same_audio(second.audio, model.speak(texts[1], seed=2).audio)
 
 
+@pytest.mark.heavy
 def test_chunks_limits_and_latents(model):
     text = "This one is long enough for several chunks."
     whole = model.speak(text, greedy=True)
@@ -52,6 +55,7 @@ def test_chunks_limits_and_latents(model):
     assert_same_audio(capped.audio, whole.audio[: 5 * 2048])
 
 
+@pytest.mark.heavy
 def test_the_vocoder_is_spared_the_flows_silent_start(model, monkeypatch):
     vocode, counts = model.engine._decoder._vocode, []
     fetch = vocode.fetch
@@ -100,6 +104,7 @@ def test_what_it_would_ignore_is_refused(model, settings, message):
     assert model.plan("Hi.", voice="LJSpeech", language="en_us", seed=0) == model.plan("Hi.", seed=0)
 
 
+@pytest.mark.heavy
 def test_speak_bench_and_profile(model, tmp_path):
     voice = piper_voice(), "--device", "cpu"
     command("speak", *voice, "Hello.", "--seed", 1, "--option", "length_scale=1.2", "-o", tmp_path / "a.wav")
@@ -114,6 +119,7 @@ def test_speak_bench_and_profile(model, tmp_path):
     assert {"text preparation", "prefill", "chunk", "vocoder"} <= set(report["stages"])
 
 
+@pytest.mark.heavy
 def test_verify_passes_it_and_finds_a_fault_in_each_stage(monkeypatch):
     options = {"device": "cpu", "batch_size": 2, "chunk_frames": 4}
     fast = Recorded(piper_voice(), **options)

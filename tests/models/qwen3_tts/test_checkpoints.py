@@ -45,6 +45,7 @@ def test_every_published_tensor_is_accounted_for():
         assert ours == {name: tuple(shape) for name, (_, shape) in published.items()}
 
 
+@pytest.mark.heavy
 def test_the_reference_models_have_exactly_our_tensors(checkpoint):
     from qwen_tts import Qwen3TTSModel
 
@@ -57,6 +58,7 @@ def test_the_reference_models_have_exactly_our_tensors(checkpoint):
         assert all(t.float().std() > 0 for name, t in ours.items() if t.numel() > 1), "a constant tensor hides faults"
 
 
+@pytest.mark.heavy
 def test_inference_reads_every_tensor_but_the_two_for_training(checkpoint, clip, monkeypatch):
     folder, seen, read = checkpoint("base-1b7"), set(), files.Weights.__call__
     monkeypatch.setattr(files.Weights, "__call__", lambda self, name: seen.add(name) or read(self, name))
@@ -65,6 +67,7 @@ def test_inference_reads_every_tensor_but_the_two_for_training(checkpoint, clip,
     assert stored - seen == {f"decoder.quantizer.rvq_{part}.input_proj.weight" for part in ("first", "rest")}
 
 
+@pytest.mark.heavy
 def test_a_seed_gives_the_same_files(checkpoint, tmp_path):
     done = run(*NPU_TTS, "make-checkpoint", "Qwen/Qwen3-TTS-12Hz-0.6B-CustomVoice", tmp_path / "same", "--frames", 90)
     assert done.stdout.strip() == str(tmp_path / "same")
@@ -113,6 +116,7 @@ def edit_text(old, new):
         ("merges.txt", lambda p: p.write_text("no such merge"), "does not fit its vocab.json"),
     ],
 )
+@pytest.mark.heavy
 def test_a_damaged_folder_is_refused_with_the_cause(checkpoint, tmp_path, name, damage, message):
     folder = shutil.copytree(checkpoint(), tmp_path / "model")
     damage(folder / name)
@@ -120,6 +124,7 @@ def test_a_damaged_folder_is_refused_with_the_cause(checkpoint, tmp_path, name, 
         npu_tts.load(folder, batch_size=1, max_length=256)
 
 
+@pytest.mark.heavy
 def test_a_folder_saved_on_windows_speaks_the_same(checkpoint, on_cpu, tmp_path):
     folder = shutil.copytree(checkpoint(), tmp_path / "model")
     for name in (*CONFIGS, "vocab.json", "merges.txt"):

@@ -77,6 +77,7 @@ def test_a_clip_is_encoded_once_and_known_by_its_content(on_cpu, tmp_path, monke
     assert len(calls) == 4, "two parts of two clips"
 
 
+@pytest.mark.heavy
 def test_a_clone_that_runs_away_is_made_once_more_with_another_seed(checkpoint, on_cpu, clip, monkeypatch):
     model = npu_tts.load(checkpoint("base", frames=3), device="cpu", batch_size=1, max_length=256)
     decoder, request = model.engine._decoder, Request("Hi", ref_audio=clip, seed=7)

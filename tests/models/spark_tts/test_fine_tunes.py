@@ -41,6 +41,7 @@ def test_the_prompt_is_unsloths(tuned, spell, voice, prefix):
     assert spell(prompt) == trained_on(f"{prefix}Hi. I am here.")
 
 
+@pytest.mark.heavy
 def test_a_speakers_number_speaks_as_sunbirds_guide_does(tuned, spell):
     script = tuned.plan(Request.of("Oli otya? Ndi bulungi. ...", voice="248", voice_codes=CODES))
     assert [*map(spell, script.prompts)] == [
@@ -65,6 +66,7 @@ def test_a_sentence_too_long_for_a_slot_is_cut(tuned, spell):
     )
 
 
+@pytest.mark.heavy
 def test_only_the_release_describes_a_voice_unasked(checkpoint, tuned, tmp_path):
     release, request = checkpoint("spark-tts"), Request("Hi")
     assert all(SparkFrontend(folder).prepare(request).style for folder in (release, release / "LLM"))
@@ -82,6 +84,7 @@ def test_a_name_in_use_is_the_models_own(checkpoint):
     assert [frontend.owns_voice(name) for name in ("elise", "248", "Male", "ann")] == [True, True, True, False]
 
 
+@pytest.mark.heavy
 def test_a_folder_with_only_its_language_model_takes_the_codec_of_the_variable(
     checkpoint, tuned, tmp_path, monkeypatch
 ):

@@ -7,6 +7,8 @@ import npu_tts
 from tests.models.spark_tts.reference import CASES, FILE, FRAMES, TEXT, settings_of
 from tests.support import assert_same_audio
 
+pytestmark = pytest.mark.heavy
+
 
 def check(checkpoint, tmp_path, case):
     model = npu_tts.load(checkpoint("spark-tts", CASES[case][0], FRAMES), device="cpu", batch_size=1, max_length=512)

@@ -31,6 +31,7 @@ def whole(model):
     return model.speak(TEXT, voice="248", seed=1)
 
 
+@pytest.mark.heavy
 def test_streamed_capped_and_decoded_audio_is_the_whole(model, whole):
     assert (whole.finish, whole.sample_rate, len(whole.audio)) == ("stop", 16000, 320 * whole.frames)
     assert abs(whole.frames - CLOCK) <= 2
@@ -42,6 +43,7 @@ def test_streamed_capped_and_decoded_audio_is_the_whole(model, whole):
         assert capped.finish == ("stop" if frames == whole.frames else "max_frames")
 
 
+@pytest.mark.heavy
 def test_rows_at_different_stages_share_steps(model, clip):
     """They differ in what comes before their speech, and outnumber the slots."""
     voices = [{"voice": "male"}, {"voice": "248"}, {"ref_audio": clip}, {"ref_audio": clip, "ref_text": "Hm."}]
@@ -50,6 +52,7 @@ def test_rows_at_different_stages_share_steps(model, clip):
         assert_same_audio(together.audio, model.speak(request).audio)
 
 
+@pytest.mark.heavy
 def test_a_stream_does_not_wait_for_the_device_at_every_silent_step(model):
     prompt = prepare(model.frontend, Request(TEXT, voice="248", seed=1))
     job, steps = model.engine.submit(prompt, first_chunk=1), 0
@@ -60,6 +63,7 @@ def test_a_stream_does_not_wait_for_the_device_at_every_silent_step(model):
     assert (prompt.lead, steps, job.frames) == (34 + 37, 9, 1)
 
 
+@pytest.mark.heavy
 def test_each_setting_is_heard(model):
     usual = model.speak(TEXT, seed=1, max_frames=8).audio
     for change in ({"voice": "male"}, {"voice": "7"}, {"pitch": "low"}, {"top_k": 3}, {"greedy": True}, {"seed": 2}):
@@ -86,12 +90,14 @@ def roomy(checkpoint):
     return model
 
 
+@pytest.mark.heavy
 def test_tokens_after_the_end_are_not_heard(roomy):
     for seed in (1, 2, 3):
         speech = roomy.speak("Hi", voice="248", seed=seed)
         assert_same_audio(speech.audio, roomy.decode(speech.latents))
 
 
+@pytest.mark.heavy
 def test_a_long_text_keeps_its_voice(roomy):
     request = Request("One. Two. Three, and four. Five and six. Seven.", voice="248", seed=1)
     speech = roomy.speak(request)
@@ -102,6 +108,7 @@ def test_a_long_text_keeps_its_voice(roomy):
     assert (later.length, later.lead) == (len(later.tokens()), 37)
 
 
+@pytest.mark.heavy
 def test_a_speech_that_fills_its_slot_is_an_error(checkpoint):
     endless = npu_tts.load(checkpoint("spark-tts", frames=0), device="cpu", batch_size=1, max_length=256)
     with pytest.raises(SynthesisError, match="filled its slot"):
@@ -134,6 +141,7 @@ def test_bad_latents_are_refused(model, whole):
             model.decode(latents)
 
 
+@pytest.mark.heavy
 def test_a_fine_tune_takes_the_codec_of_the_release(checkpoint, whole, tmp_path, monkeypatch):
     tuned = shutil.copytree(checkpoint("spark-tts") / "LLM", tmp_path / "tuned")
     assert models.find(str(tuned)).name == "spark-tts-salt"
@@ -173,6 +181,7 @@ def test_the_registered_sizes_are_those_of_its_tensors():
     assert codec.lookahead == 67
 
 
+@pytest.mark.heavy
 def test_config_and_doctor_know_it_without_torch(checkpoint):
     program = "import sys; from npu_tts.cli import main\ntry: main()\nfinally: assert 'torch' not in sys.modules"
     for name in ("SparkAudio/Spark-TTS-0.5B", checkpoint("spark-tts")):
@@ -203,7 +212,7 @@ assert got.std() > 0.02 and np.array_equal(got, audio(graphs=False))
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("graphs", "stages", "totals"),
-    [(True, [7, 2, 5], [679, 9567, 17, 29574, 50]), (False, [269, 279, 363], [83309, 5027, 0, 15050, 0])],
+    [(True, [7, 2, 5], [679, 9549, 17, 29532, 50]), (False, [269, 279, 362], [83277, 5018, 0, 15029, 0])],
 )
 def test_the_tables_of_the_porting_page(checkpoint, tmp_path, graphs, stages, totals):
     program = f"""

@@ -29,6 +29,7 @@ def test_real_size_configs_are_the_published_ones_but_for_the_rope_factors(name)
 
 
 @pytest.mark.parametrize("name", RELEASES.values())
+@pytest.mark.heavy
 def test_the_reference_model_has_exactly_our_tensors(checkpoint, name):
     """Their loader passes over missing tensors, so loading alone would prove nothing."""
     config = read_config(checkpoint(name))
@@ -41,6 +42,7 @@ def speak(folder):
     return npu_tts.load(folder, device="cpu", batch_size=1, max_length=256).speak("Hi", seed=1, max_frames=2).audio
 
 
+@pytest.mark.heavy
 def test_every_file_format_gives_the_same_audio(checkpoint, tmp_path, caplog):
     folder = shutil.copytree(checkpoint("voxcpm2"), tmp_path / "model")
     save_file(torch.load(folder / "audiovae.pth")["state_dict"], folder / "audiovae.safetensors")
