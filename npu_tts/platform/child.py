@@ -129,7 +129,8 @@ class Child(subprocess.Popen[bytes]):
 def run(command: Command, seconds: float | None = None, **options: Any) -> tuple[int | None, str]:
     """The return code of a command, and its stdout and stderr together. The code is None if it ran out of time."""
     with tempfile.TemporaryFile() as output:  # a pipe would stay open in any process that the command left behind
-        child = Child(command, **{"stdout": output, "stderr": output} | options)
+        options = {"stdout": output, "stderr": output} | options
+        child = Child(command, **options)
         try:
             code = child.wait_for(seconds)
         finally:
