@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import AsyncIterator
-from contextlib import aclosing
+from contextlib import aclosing, asynccontextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -27,6 +27,17 @@ class _Outcome:
 _outcome: ContextVar[_Outcome] = ContextVar("outcome")
 
 
+@asynccontextmanager
+async def _as_server_errors() -> AsyncIterator[None]:
+    """A request that the watchdog ends raises a plain RuntimeError, which vLLM-Omni 0.28 would answer with 400."""
+    try:
+        yield
+    except RuntimeError as error:
+        if type(error) is not RuntimeError:
+            raise
+        raise TTSGenerationError(str(error)) from error
+
+
 class Reporter(Middleware):
     def __init__(self, app: Any, speech: Any) -> None:
         super().__init__(app)
@@ -36,7 +47,7 @@ class Reporter(Middleware):
     async def _generate(self, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
         """Raise an error for an aborted or failed request. Upstream can treat these like finished ones."""
         outcome, usage = _outcome.get(_Outcome()), SpeechOutputTokenCounter()
-        async with aclosing(self._stock_generate(*args, **kwargs)) as results:
+        async with aclosing(self._stock_generate(*args, **kwargs)) as results, _as_server_errors():
             async for result in results:
                 for output in result.outputs or ():
                     if output.finish_reason in ("error", "abort"):
