@@ -102,7 +102,7 @@ class Server:
         while (response := self.open("/health")).status != status:
             assert time.monotonic() < deadline, self.log[-4000:]
             time.sleep(0.1)
-        return json.load(response)
+        return json.loads(response.read() or "{}")  # a healthy 0.28 sends no body
 
     def upload(self, fields, files=None):
         parts = [(f'name="{name}"\r\n', value.encode()) for name, value in fields.items()]
