@@ -92,7 +92,7 @@ class MatmulTimeline(Timeline):
 
     def _causal(self, weight: Tensor, bias: Tensor | None, taps: ops.Taps, carried: int = 0) -> Branch:
         unfold = self._unfold(taps.width + carried, (taps.kernel - 1) * taps.dilation, taps)
-        product = _product(self._target, self._site, weight, bias, taps.dilation)
+        product = _product(self._target, self._site, weight, bias, taps.dilation, min(256, 32 * self.rate))
 
         def run(x: Tensor, now: Moment) -> list[Tensor]:
             columns, *late = unfold(x, now)
@@ -107,7 +107,7 @@ def reach(weight: Tensor, dilation: int = 1) -> int:
 
 
 def _product(
-    target: ops.Target, site: str, weight: Tensor, bias: Tensor | None, dilation: int
+    target: ops.Target, site: str, weight: Tensor, bias: Tensor | None, dilation: int, usual_steps: int
 ) -> Callable[[Tensor], Tensor]:
     """Return a function that turns the columns of `unfold` into the result of the convolution."""
     on_cpu = target.hardware == "cpu" and target.dtype == torch.float32 and target.fused
@@ -117,7 +117,8 @@ def _product(
 
     # Copying the columns would take the CPU as long as multiplying them, so oneDNN reads their window directly.
     geometry, span = ([0, 0], [1, 1], [1, dilation], 1), (weight.shape[2] - 1) * dilation
-    usual = [1, weight.shape[1], 1, 256 + span]  # without an input shape, oneDNN repacks the weight at each call
+    # oneDNN chooses the weight's layout for this shape. It repacks the weight at each call that needs another layout.
+    usual = [1, weight.shape[1], 1, usual_steps + span]
     packed = torch.ops.mkldnn._reorder_convolution_weight(weight[:, :, None].contiguous(), *geometry, usual)
     added = None if bias is None else target.put(bias)
     target.note("weights", site, "packed for oneDNN")

@@ -117,7 +117,7 @@ class EngineAdapter(ARTTSAdapter):
         return fields.options(request, self.port.title, self.request_options, self.other_names)
 
     def transcript(self, request: Any) -> str | None:
-        """The clip's transcript, for a model other than Qwen3-TTS. Call it after `take_uploaded_voice`."""
+        """Return the clip's transcript. Call it after `take_uploaded_voice`."""
         fields.refuse(request, self.port.title, "speaker_embedding", "non_streaming_mode")
         needs = {"Base": "ref_audio", "VoiceDesign": "instructions"}.get(request.task_type)
         if needs and not getattr(request, needs):
