@@ -3,7 +3,9 @@ import json
 import os
 import shutil
 from collections import Counter
+from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from filelock import FileLock
@@ -43,20 +45,40 @@ def shared_folder(tmp_path_factory):
     return folder
 
 
+@contextmanager
+def qwen_with(codebooks):
+    """Each codebook is a step of Qwen3-TTS's code predictor, so a frame with 4 costs a third of one with 16."""
+    from npu_tts.models.qwen3_tts import synthetic
+
+    def files(*args, of_release=synthetic.config_files):
+        made = of_release(*args)
+        talker, codec = made["config.json"]["talker_config"], made["speech_tokenizer/config.json"]
+        talker["num_code_groups"] = talker["code_predictor_config"]["num_code_groups"] = codebooks
+        codec["encoder_valid_num_quantizers"] = codec["decoder_config"]["num_quantizers"] = codebooks
+        return made
+
+    with mock.patch.object(synthetic, "config_files", files):
+        yield
+
+
 @pytest.fixture(scope="session")
 def checkpoint(shared_folder):
-    """Gives the folder of a random checkpoint, which is made on first use. Copy it before you change it."""
+    """Gives the folder of a random checkpoint, which is made on first use. Copy it before you change it.
+
+    Qwen3-TTS has the 16 codebooks of its releases, except that a tiny one has 4 unless its name ends in 1b7.
+    """
     from npu_tts.models import make_checkpoint
     from tests.support import CLOCK, VOX_CLOCK
 
-    def folder(name="customvoice", size="tiny", frames=None):
+    def folder(name="customvoice", size="tiny", frames=None, codebooks=None):
         if frames is None:
             frames = VOX_CLOCK if name.startswith("voxcpm") else CLOCK
-        path = shared_folder / f"{name}-{size}-{frames}"
-        with FileLock(f"{path}.lock"):
+        qwen = not name.startswith(("voxcpm", "spark"))
+        codebooks = codebooks or (4 if size == "tiny" and not name.endswith("1b7") else 16)
+        path = shared_folder / (f"{name}-{size}-{frames}" + f"-{codebooks}" * qwen)
+        with FileLock(f"{path}.lock"), qwen_with(codebooks):
             if not path.exists():
-                release = name if name.startswith(("voxcpm", "spark")) else f"qwen-{name}"
-                make_checkpoint(release, path, size, frames=frames)
+                make_checkpoint("qwen-" * qwen + name, path, size, frames=frames)
         return path
 
     return folder

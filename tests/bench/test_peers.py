@@ -162,7 +162,7 @@ print(json.dumps([worker._timed(speak, frames) for frames in (2, 2, 5)][1:]))
 @pytest.mark.dryrun
 @pytest.mark.parametrize(("model", "name"), [("qwen", "customvoice"), ("voxcpm2", "voxcpm2")])
 def test_the_reference_takes_the_same_path_with_values_off(checkpoint, tmp_path, model, name):
-    folder, soon = checkpoint(name, frames=0), time.monotonic() + 900
+    folder, soon = checkpoint(name, frames=0, codebooks=16), time.monotonic() + 900
     on = json.loads(dry_run(tmp_path, sys.executable, "-c", WITH_VALUES, folder, cwd=ROOT)[0].stdout.splitlines()[-1])
     with closing(
         ContenderProcess("makers", model, PARTS["host"], folder, Environment(tmp_path, SERVING_ENV, FASTER))
@@ -200,7 +200,7 @@ def test_the_gpu_peers_take_our_calls_and_checkpoints(checkpoint, contender, nam
     if contender == "faster" and not FASTER.is_dir():
         pytest.skip("benchmarks/faster-qwen3-tts.txt is not installed in .venv-faster")
     paths = python_path(ROOT, *[FASTER] * (contender == "faster"))
-    command = sys.executable, "-m", "tests.bench.without_a_gpu", contender, checkpoint(name, frames=0)
+    command = sys.executable, "-m", "tests.bench.without_a_gpu", contender, checkpoint(name, frames=0, codebooks=16)
     assert json.loads(run(*command, env=os.environ | {"PYTHONPATH": paths}).stdout.splitlines()[-1]) == [
         3 * frame,
         7 * frame,

@@ -152,7 +152,7 @@ def waits_in_loops(report):
 
 def test_the_per_frame_syncs_of_qwen_tts(checkpoint, tmp_path):
     """Five steps of the talker make four frames, and a frame is 15 steps of the predictor."""
-    _, report = dry_run(tmp_path, sys.executable, "-c", QWEN, checkpoint())
+    _, report = dry_run(tmp_path, sys.executable, "-c", QWEN, checkpoint(codebooks=16))
     finished, unpadded = "elif this_peer_finished:", "if not _is_torch_xpu_available or query_length == 1"
     assert waits_in_loops(report) == {
         ("predictor_result = self.code_predictor.generate(", finished): 60,

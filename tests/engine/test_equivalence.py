@@ -42,7 +42,7 @@ MODELS = {
 
 class Bench:
     def __init__(self, checkpoint, model):
-        self.model, self._checkpoint = model, checkpoint
+        self.model, self._checkpoint = model, functools.partial(checkpoint, codebooks=4)
         self.load, self.numbered = functools.cache(self._load), functools.cache(self._numbered)
 
     def _load(self, name=None, batch_size=8, max_length=768, **options):

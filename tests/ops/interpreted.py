@@ -158,7 +158,7 @@ def test_a_kernel_that_fails_its_trial_is_switched_off_loudly(damage, reason, ca
     assert "A kernel for flow_step is switched off" in caplog.text
 
 
-@pytest.mark.parametrize("name", ["customvoice", "voxcpm2"])
+@pytest.mark.parametrize("name", ["customvoice-1b7", "voxcpm2"])
 def test_a_whole_model_speaks_the_same(checkpoint, on_cpu, monkeypatch, name):
     options = {"batch_size": 1, "max_length": 256, "chunk_frames": 2} | ({"flow_steps": 3} if "vox" in name else {})
     want = on_cpu(name, fused=False, **options).speak("Hi", seed=3, max_frames=2)

@@ -31,12 +31,14 @@ def as_request(body):
 
 @pytest.fixture(scope="module")
 def model(checkpoint, poisoned):
-    return poisoned(checkpoint("customvoice", "deep", frames=180))
+    return poisoned(checkpoint("customvoice", frames=180))
 
 
 @pytest.fixture(scope="module")
 def embedded(model, tmp_path_factory):
     requests = {
+        "cost": {"text": "Hello", "seed": 1},
+        "whole": {"text": "To its own end", "seed": 1},
         "hello": as_request(HELLO),
         "tuned": as_request(HELLO | BRIEF) | TUNED | {"instruct": "Sad", "force_instruct": True, "whole_text": False},
         "first part": as_request(HELLO | BRIEF | {"input": SENTENCE}),
@@ -54,16 +56,18 @@ def server(model, tmp_path_factory):
         assert running.totals()["graphs"] == graphs, "a graph was captured during a request"
 
 
-def test_a_served_frame_meets_the_budget(server):
+def test_a_served_frame_costs_what_an_embedded_one_does(server, embedded):
+    """tests/models/test_launches.py has the embedded engine's counts at the real depth."""
     cost = quick_frame_cost(server, input="Hello", seed=1)
-    assert_within_budget(cost, "customvoice")
-    assert cost == exact("customvoice")
+    assert [*cost.values()] == [*embedded["cost"]]
+    assert cost == exact("customvoice") | {"device_kernels": cost["device_kernels"]}
 
 
 @pytest.mark.slow
-def test_long_requests_meet_the_budget_plain_and_streamed(server):
-    assert frame_cost(server, input="Hello", seed=1) == exact("customvoice")
-    assert_within_budget(frame_cost(server, input="Hello", seed=1, stream_format="audio"), "customvoice")
+def test_long_requests_meet_the_budget_at_the_real_depth(checkpoint, tmp_path):
+    with serve(checkpoint("customvoice", "deep", frames=180), tmp_path, "--max-num-seqs 1") as server:
+        assert frame_cost(server, input="Hello", seed=1) == exact("customvoice")
+        assert_within_budget(frame_cost(server, input="Hello", seed=1, stream_format="audio"), "customvoice")
 
 
 def test_plain_requests(server, embedded):
@@ -103,10 +107,8 @@ def test_streams(server, embedded, first, ramp):
     assert_same_audio(server.audio(**fields, stream_format="audio"), embedded["hello"])
 
 
-@pytest.mark.slow
-def test_a_speech_to_its_own_end(server, model, tmp_path):
-    whole = embedded_audio(model, tmp_path, {"whole": {"text": "To its own end", "seed": 1}}, max_length=512)["whole"]
-    assert_same_audio(server.audio(input="To its own end", seed=1), whole)
+def test_a_speech_to_its_own_end(server, embedded):
+    assert_same_audio(server.audio(input="To its own end", seed=1), embedded["whole"])
 
 
 def test_a_client_is_told_of_a_cap(server):

@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from tests.budget import assert_within_budget, exact
+from tests.budget import exact
 from tests.serving.server import embedded_audio, events, inline, quick_frame_cost, samples, serve
 from tests.support import ROOT, assert_same_audio
 
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.server
 FRAME = {"voxcpm-0.5b": 1280, "voxcpm-1.5": 7056, "voxcpm2": 7680}
 SAY = {"input": "Hello there", "seed": 7, "max_new_tokens": 12}
 SAID = {"text": "Hello there", "seed": 7, "max_frames": 12}
-LONG = "This text is long enough for the 180 patches that a checkpoint of real depth makes."
+LONG = "This text is long enough for the 180 patches that this checkpoint makes."
 
 
 @pytest.fixture(
@@ -30,12 +30,13 @@ def name(request):
 
 @pytest.fixture(scope="module")
 def model(checkpoint, poisoned, name):
-    return poisoned(checkpoint(name, "deep", frames=180))
+    return poisoned(checkpoint(name, frames=180))
 
 
 @pytest.fixture(scope="module")
 def embedded(model, name, clip, tmp_path_factory):
     requests = {
+        "cost": {"text": LONG, "seed": 1},
         "plain": SAID,
         "guided": SAID | {"guidance": 3.0},
         "cloned": SAID | {"ref_audio": clip, "ref_text": "Words"},
@@ -55,10 +56,11 @@ def server(model, embedded, tmp_path_factory):
         assert running.open("/health").status == 200
 
 
-def test_a_served_patch_meets_the_budget(server, name):
+def test_a_served_patch_costs_what_an_embedded_one_does(server, embedded, name):
+    """tests/models/test_launches.py has the embedded engine's counts at the real depth."""
     cost = quick_frame_cost(server, FRAME[name], input=LONG, seed=1)
-    assert_within_budget(cost, name)
-    assert cost == exact(name)
+    assert [*cost.values()] == [*embedded["cost"]]
+    assert cost == exact(name) | {"device_kernels": cost["device_kernels"]}
 
 
 def test_plain_and_cloned_requests(server, embedded, name, clip):

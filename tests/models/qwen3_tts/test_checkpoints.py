@@ -74,7 +74,7 @@ def test_a_seed_gives_the_same_files(checkpoint, tmp_path):
     make_checkpoint("qwen-customvoice", tmp_path / "other", seed=1, frames=90)
     for path in (tensors.MODEL_FILE, tensors.CODEC_FILE):
         same, other = ((tmp_path / name / path).read_bytes() for name in ("same", "other"))
-        assert same == (checkpoint() / path).read_bytes() != other
+        assert same == (checkpoint(codebooks=16) / path).read_bytes() != other
 
 
 def test_make_checkpoint_overwrites_nothing_and_lists_the_releases(tmp_path):

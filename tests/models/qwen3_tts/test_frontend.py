@@ -44,7 +44,7 @@ VECTOR = {"speaker": np.zeros(128)}
         ("base", {"ref_audio": EncodedClip(VECTOR), "ref_text": "Words"}, "needs the clip's codes"),
         (
             "base",
-            {"ref_audio": EncodedClip(VECTOR | {"codes": np.full((1, 16), 2048)}), "ref_text": "A"},
+            {"ref_audio": EncodedClip(VECTOR | {"codes": np.full((1, 4), 2048)}), "ref_text": "A"},
             "codes from 0 to 2047",
         ),
     ],
