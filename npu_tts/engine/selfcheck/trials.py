@@ -1,6 +1,8 @@
 """Runs in the self-check's child process. It builds the engine, tries every fast path, and stops at the first fault."""
 
-from collections.abc import Callable, Hashable, Iterable
+import gc
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -41,7 +43,7 @@ class TrialPolicy(FastPathPolicy):
         self._journal.write(path=UNKNOWN, doing="loading the model")
         self._most_graphs = GraphPool(device, policy=self).limit if spec.options.graphs else 0
         if self._most_graphs:
-            with self._journal.trial(GRAPHS, "capturing a sum"):
+            with self._trial_with_graphs(GRAPHS, "capturing a sum"):
                 graphs.try_any_graph(device)
         engine = spec.build(target)
         # Graphs are checked after all captures, because a later capture could corrupt the memory of an earlier graph.
@@ -58,7 +60,7 @@ class TrialPolicy(FastPathPolicy):
     def admit(self, operator: Operator, implementation: Implementation, call: Call, kernel: Kernel) -> Kernel:
         path = implementation_path(operator, implementation)
         if self._is_new(path, repr(call)):
-            with self._journal.trial(path, "running its examples"):
+            with self._trial_with_graphs(path, "running its examples"):
                 # Without this replay, a kernel that cannot be captured would switch off the graphs of a whole frame.
                 replay = self._replay if self._most_graphs and implementation.in_graphs else None
                 require(try_examples(operator, kernel, call, self._device, replay))
@@ -85,7 +87,7 @@ class TrialPolicy(FastPathPolicy):
         while self._paged_calls:  # do this before the function's captures, which may use up the device's graphs
             path, kernel, (q, keys, values, view) = self._paged_calls.pop()
             replayed = self._journal.entry.graphs < self._most_graphs
-            with self._journal.trial(path, f"attending to {view.length} keys"):
+            with self._trial_with_graphs(path, f"attending to {view.length} keys"):
                 require(attention.over_all_keys(kernel, q, keys, values, view, replayed))
         return bucket
 
@@ -106,6 +108,13 @@ class TrialPolicy(FastPathPolicy):
             # Replay first, so that it cannot read what the eager step cached. Some faults show only in a second replay.
             first, want, second = state.after(bucket.replay), eager(), state.after(bucket.replay)
             graphs.require_agreement([first, second], want, eager)
+
+    @contextmanager
+    def _trial_with_graphs(self, path: str, doing: str) -> Iterator[None]:
+        """Frees the trial's own graphs at its end. Each holds a stream, and the model's graphs need those."""
+        with self._journal.trial(path, doing):
+            yield
+        gc.collect()  # a graph and its function refer to each other
 
     def _replay(self, step: Callable[[], Any]) -> Any:
         return Graphed(step, [()], pool=GraphPool(self._device))()
