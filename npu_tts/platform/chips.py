@@ -11,6 +11,24 @@ from npu_tts.errors import InputError
 ChipGroup = tuple[str, int, float | None, list[str]]
 
 
+@dataclass(frozen=True)
+class Speed:
+    """What the cost model knows of a chip. Cores, clocks and caches are from hicann/runtime, platform_config/*.ini."""
+
+    cube_cores: int
+    vector_cores: int
+    mhz: int
+    l2_mib: int
+    bandwidth: float  # bytes a second. It is a guess where the chip's row has None
+    overhead: float = 1  # a kernel's fixed cost, relative to that on a 910B3
+    doubt: float = 1  # widens each range by this factor at both ends, where few kernels or none were measured
+    convolution_layouts: bool = True  # whether CANN converts a convolution's operands at every call
+
+    def peak(self, unit: str) -> float:
+        """Relative units, for comparing chips."""
+        return self.mhz * (self.cube_cores if unit == "cube" else self.vector_cores)
+
+
 @dataclass(frozen=True, eq=False)
 class ChipFamily:
     """Chips that share their operators. Other code reads these columns, and does not test for a family's name."""
@@ -28,11 +46,14 @@ class ChipFamily:
     operators: Literal["full", "reduced", "none"] = "full"
     triton: bool = False  # true only if `kernels/compile_check.py` passes for it
     nz: bool = False  # whether weights get the tiled NZ layout by default, as they do in vllm-ascend
+    nz_competes: bool = False  # otherwise: whether the self-check times that layout, and takes it if it is faster
     fp8: bool = False
     # vLLM-Omni's own stages. "patched" needs its patches for 310P: from 0.24, and for Qwen3-TTS only.
     stock: Literal["supported", "patched", "unsupported"] = "supported"
     sglang_graphs: bool = False  # whether sglang-omni's graphs have been tried on it
     smallest_gib: int | None = None  # if its cards differ in memory: what to plan for when there is no card to ask
+    static_kernels: bool = False  # whether CANN's op_compiler can compile kernels for fixed shapes
+    speeds: Mapping[str, Speed] = field(default_factory=dict)  # by short name, for estimates
 
     @property
     def plain(self) -> bool:
@@ -63,7 +84,16 @@ FAMILIES = (
         ),
         aliases={"910B": "910B3", "A2": "910B3"},
         triton=True,
+        nz_competes=True,
         sglang_graphs=True,
+        static_kernels=True,
+        speeds={
+            "910B1": Speed(24, 48, 1850, 192, _HBM),
+            **dict.fromkeys(("910B2", "910B2C"), Speed(24, 48, 1800, 192, _HBM)),
+            "910B3": Speed(20, 40, 1800, 192, _HBM),
+            "910B4": Speed(20, 40, 1500, 96, _HBM / 2),
+            "910B4-1": Speed(20, 40, 1500, 168, _HBM),
+        },
     ),
     ChipFamily(
         "A3",  # one die. npu-smi calls every model Ascend910
@@ -71,7 +101,10 @@ FAMILIES = (
         aliases={"910C": "A3", "910": "A3"},
         series=("910_93",),
         triton=True,
+        nz_competes=True,
         sglang_graphs=True,
+        static_kernels=True,
+        speeds={"A3": Speed(24, 48, 1800, 192, _HBM)},
     ),
     ChipFamily(
         "950",  # it has graph capture, and as many streams as those two (hicann/runtime, docs/zh/api_ref)
@@ -93,6 +126,10 @@ FAMILIES = (
         aliases={"A5": "950PR", "950": "950PR"},
         series=("950PR", "950DT"),
         fp8=True,
+        speeds={  # the overhead is from hicann/cann-bench's times on a 950PR. Nothing was measured on a 950DT
+            "950PR": Speed(28, 56, 1650, 128, 1.4 * 2**40, 0.5, 1.25, False),
+            "950DT": Speed(28, 56, 1650, 128, 2.8 * 2**40, 0.5, 1.6, False),
+        },
     ),
     ChipFamily(
         "310P",
@@ -103,6 +140,7 @@ FAMILIES = (
         nz=True,
         stock="patched",
         smallest_gib=21,  # as npu-smi shows an Atlas 300I Pro
+        speeds={"310P": Speed(8, 7, 1060, 16, 204e9, overhead=1.7, doubt=1.8)},  # no kernel's time is published
     ),
 )
 # The first Ascend 910 has no bfloat16 (torch-npu, NpuVariables.cpp). The B of its "910B" is only a grade.
@@ -131,6 +169,11 @@ class Chip:
     family: ChipFamily = field(repr=False)
     memory_gib: int
     bandwidth: float | None = None  # the peak of its memory, in bytes a second; None if that is not published
+
+    @property
+    def speed(self) -> Speed:
+        """A chip whose row gives none is taken for a 910B3, with much doubt."""
+        return self.family.speeds.get(self.name) or replace(FAMILIES[0].speeds["910B3"], doubt=3)
 
 
 def _chips_of(*families: ChipFamily) -> tuple[Chip, ...]:

@@ -18,7 +18,7 @@ from npu_tts.profiler.intervals import groups, joint_key
 
 Headers = Mapping[str, tuple[str, ...]]  # each column's names in the various releases, lower case and without spaces
 
-_KERNEL_HEADERS: Headers = {
+KERNEL_HEADERS: Headers = {
     "start": ("starttime(us)", "taskstarttime(us)", "taskstarttime"),
     "duration": ("duration(us)", "taskduration(us)"),
     "name": ("name", "opname"),
@@ -135,7 +135,7 @@ def _starts(table: CsvTable, cells: Sequence[str]) -> np.ndarray:
 
 
 def _read_one(path: Path, capture: Capture) -> Iterator[np.ndarray]:
-    for cells in (table := CsvTable(path, _KERNEL_HEADERS, 3)).batches():
+    for cells in (table := CsvTable(path, KERNEL_HEADERS, 3)).batches():
         rows = blank(len(cells["start"]))
         rows["start"], durations = _starts(table, cells["start"]), table.times(cells["duration"], "duration")
         rows["end"] = rows["start"] + durations
