@@ -16,6 +16,10 @@ class Range(NamedTuple):
     def times(self, factor: float) -> "Range":
         return Range(self.low * factor, self.mid * factor, self.high * factor)
 
+    def minus(self, part: "Range") -> "Range":
+        """What is left of a sum without one of its parts."""
+        return Range(self.low - part.low, self.mid - part.mid, self.high - part.high)
+
     def as_json(self, digits: int = 3) -> dict[str, float]:
         return {end: round(value, digits) for end, value in zip(ENDS, self, strict=True)}
 

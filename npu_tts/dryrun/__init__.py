@@ -7,6 +7,8 @@ In each Python process of the command, `boot` calls `startup`, which installs th
 mode gives each operator its values (`values`, `data_dependent`, `generators`, `vendor`), and `capture` replays graphs.
 `transfer` runs programs that were written for CUDA, and `vllm_patches` lets vLLM start. `antipatterns`, `limits`,
 `frozen_values` and `cuda_imports` record `findings`. `injection` causes the `faults` that the user asked for.
+`clock` estimates the time of each kernel in the `launch_log`, and adds it to the `accounts`. `no_values` takes the
+place of the dispatch mode where only counts and times are wanted.
 """
 
 from npu_tts.dryrun.counters import counting

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_tts.dryrun import ai_cpu, capture, data_dependent, frames, reported_faults, runtime
+from npu_tts.dryrun import ai_cpu, capture, clock, data_dependent, data_shapes, frames, reported_faults, runtime
 from npu_tts.dryrun.findings import Progress, note
 from npu_tts.dryrun.vendor.registry import FULL_CHIPS
 
@@ -36,8 +36,8 @@ def _waited(op: Any, seen: int) -> None:
     if seen & runtime.SIZED or op.overloadpacket in data_dependent.READ_BACK:
         is_a_read = op.overloadpacket in (aten.equal, aten.allclose)
         note("blocking_call", name, _READ if is_a_read else _SIZED, back_to_back=True)
-        if not is_a_read and not capture.capturing():
-            note("not_for_graphs", f"{name} would stop a capture of this loop", _SIZED, only_in_loop=True)
+        if not is_a_read:
+            data_shapes.found(name)
     elif op.overloadpacket is aten._local_scalar_dense:
         note("blocking_call", f"{name} (item, int or if)", _READ, back_to_back=True)
     elif seen & runtime.DOWNLOADED:
@@ -61,6 +61,7 @@ def after_torch_npu(op: Any, seen: int) -> None:
             "not_for_graphs",
             f"{op._schema.name} runs as a legacy operator, which a capture refuses",
             _LEGACY,
+            eager=True,
             only_in_loop=True,
         )
 
@@ -81,8 +82,10 @@ def _on_ai_cpu(op: Any, args: Any, kwargs: dict[str, Any]) -> None:
     if known := ai_cpu.BY_DTYPE.get(op.overloadpacket):
         dtype = kwargs.get("dtype") or getattr(args[0], "dtype", None)
         if dtype in known.dtypes:
+            clock.operator.on_ai_cpu = True
             note("ai_cpu", f"{op._schema.name} on {dtype} (source: {known.source})", known.fix)
     elif op.overloadpacket is not aten.index and data_dependent.masks(op, args) and args[2].numel() > 1:
+        clock.operator.on_ai_cpu = True
         note("ai_cpu", f"{op._schema.name} with a mask (source: {ai_cpu.MASKED_WRITE.source})", ai_cpu.MASKED_WRITE.fix)
 
 
@@ -105,7 +108,7 @@ def in_call(op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
     if op in _NOT_CAPTURED:
         inside = capture.capturing()
         outlook = "is reported to fail in a graph" if packet is aten.multinomial else "would stop a capture"
-        note("not_for_graphs", f"{op._schema.name} {outlook}", _NOISE, only_in_loop=not inside)
+        note("not_for_graphs", f"{op._schema.name} {outlook}", _NOISE, eager=not inside, only_in_loop=not inside)
 
 
 def is_an_integer_window(op: Any, result: Any) -> bool:

@@ -25,7 +25,7 @@ KERNEL_LIST = "kernels.txt"  # the name of each counter after the totals
 _CHECKSUM = "checksum"
 _RUNTIME = Path(__file__).with_name("runtime.c")
 _EMPTY_LIBRARIES = (
-    *("acl_op_compiler", "acl_tdt_channel", "ge_runner", "graph", "hccl", "nnopbase", "opapi"),
+    *("acl_op_compiler", "acl_tdt_channel", "ge_runner", "graph", "hccl", "nnopbase", "opapi", "ascendsk"),
     *("ascend_hal", "msprofiler"),  # for torch-npu's profiler, which then records the host's side alone
 )
 _HANDLES = ("Scalar", "IntArray", "FloatArray", "BoolArray", "ScalarList")
@@ -41,6 +41,8 @@ _LOOKED_UP = (
     *("aclrtSetStreamFailureMode", "aclrtSetStreamOverflowSwitch", "aclrtSetStreamAttribute"),
     *("aclrtSetOpWaitTimeout", "aclrtSetOpExecuteTimeOut", "aclrtSetOpExecuteTimeOutV2"),
     *("aclrtSetSysParamOpt", "aclrtCtxSetSysParamOpt"),
+    *("aclopStartDumpArgs", "aclopStopDumpArgs", "aclnnReselectStaticKernel", "aclnnReselectStaticKernelWithPath"),
+    *("aclskScopeBegin", "aclskScopeEnd", "aclskOptimize"),
     *(f"aclprof{step}" for step in ("Init", "SetConfig", "Start", "Stop", "DestroyConfig", "Finalize")),
 )
 _PACKAGES = "torch", "torch_npu"
@@ -129,16 +131,17 @@ def _build(wheel: Path, folder: Path) -> None:
     operators = sorted(name for name in named if not name.startswith("aclnnNpuFormatCast"))
     linked = _tool("nm", "--dynamic", "--undefined-only", *sorted(wheel.glob("*.so")))
     no_ops = {*re.findall(r" U ((?:acl|rt[A-Z]|Hccl|Msprof|_ZNK?2ge)\w*)$", linked, re.MULTILINE), *_LOOKED_UP}
-    no_ops |= {f"{name}GetWorkspaceSize" for name in operators}
     no_ops |= {name.decode() for name in re.findall(rb"(aclnn\w+GetMaxWorkspaceSize)\0", binary)}
 
     runtime = _RUNTIME.read_text()
-    no_ops -= {*re.findall(r"\b(acl\w+)\(", runtime), *_CREATORS, *operators}
+    sizers = [f"{name}GetWorkspaceSize" for name in operators]
+    no_ops -= {*re.findall(r"\b(acl\w+)\(", runtime), *_CREATORS, *operators, *sizers}
     counters = ", ".join(name.upper() for name in (*TOTALS, *OTHER_KERNELS))
     source = [
-        f"enum {{ {counters}, OPERATORS, COUNTERS = OPERATORS + {len(operators)} }};",
+        f"enum {{ {counters}, OPERATORS, TIMES = OPERATORS + {len(operators)}, COUNTERS = TIMES + 3 }};",
         runtime,
         *(f"int {name}(void) {{ return launch_for_torch_npu(OPERATORS + {i}); }}" for i, name in enumerate(operators)),
+        *(f'int {name}(void *first, ...) __attribute__((alias("take_arguments")));' for name in sizers),
         *(f"void *{name}(void) {{ return new_handle(); }}" for name in _CREATORS),
         *(f"int {name}(void) {{ return OK; }}" for name in sorted(no_ops)),
     ]

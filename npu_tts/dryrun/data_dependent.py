@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_tts.dryrun import runtime, values
+from npu_tts.costmodel.work import of_kernel
+from npu_tts.dryrun import clock, launch_log, runtime, values
 from npu_tts.dryrun.values import leaves, on_host
 
 aten = torch.ops.aten
@@ -45,7 +46,7 @@ def prepare(op: Any, args: Any, kwargs: dict[str, Any]) -> Callable[..., None] |
 
 def _launch_and_wait(*args: Any, **kwargs: Any) -> None:
     """Counts one launch and one sync, which is the least that such an operator can cost."""
-    runtime.count_launch()
+    clock.launch("stand_in", of_kernel("sum", launch_log.operands_of(args)))
     stream = torch.get_device_module("npu").current_stream()
     super(type(stream), stream).synchronize()  # the plain method would be a finding of its own
 

@@ -13,14 +13,20 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from npu_tts.costmodel.work import of_triton
 from npu_tts.dryrun import (
     above_autograd,
     antipatterns,
     capture,
+    clock,
     data_dependent,
+    data_shapes,
     findings,
+    frames,
     generators,
     injection,
+    keyed_counts,
+    launch_log,
     limits,
     runtime,
     step_counts,
@@ -30,7 +36,7 @@ from npu_tts.dryrun import (
 )
 from npu_tts.dryrun.hooks import after_call
 from npu_tts.dryrun.values import leaves, on_device, on_host
-from npu_tts.platform import chips
+from npu_tts.platform import chips, host
 from npu_tts.platform.imports import after_import
 
 aten = torch.ops.aten
@@ -141,7 +147,17 @@ class DryRunMode(TorchDispatchMode):
         return False
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
-        kwargs = kwargs or {}
+        try:
+            result = self._dispatch(op, types, args, kwargs or {})
+        finally:
+            clock.settle()
+        if op is aten._local_scalar_dense.default and on_device(args):
+            data_shapes.number_read(result)
+        elif data_shapes.read.left:
+            data_shapes.after_operator(op, args, result)
+        return result
+
+    def _dispatch(self, op: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         route, captured = _route(op), capture.inputs()
         subclassed = types and any(kind is not Tensor for kind in types)
         if (route is _Route.UNTOUCHED and not captured) or subclassed or not on_device((*args, *kwargs.values())):
@@ -162,24 +178,24 @@ class DryRunMode(TorchDispatchMode):
         return result
 
 
-def _launch(kind: str, kernel: Callable[..., object], *args: Any, **kwargs: Any) -> None:
+def _launch(kind: str, items: int, kernel: Callable[..., object], *args: Any, **kwargs: Any) -> None:
     """Stand in for a device kernel from outside torch-npu. `kernel` writes its results into its arguments."""
-    runtime.count_launch(kind)
+    clock.launch(kind, of_triton(kernel.__name__, launch_log.operands_of(args), items))
     with _disable_current_modes():
         capture.issue(functools.partial(kernel, *on_host(args), **kwargs))
 
 
-launch = functools.partial(_launch, "stand_in")
+launch = functools.partial(_launch, "stand_in", 0)
 
 
-def launch_triton(kernel: Callable[..., object], *args: Any) -> None:
+def launch_triton(kernel: Callable[..., object], *args: Any, items: int = 0) -> None:
     """Stand in for one of our Triton kernels. On a card it would read a host tensor's address as a device address."""
     if runtime.chip_family not in _TRITON_CHIPS or any(isinstance(arg, Tensor) and arg.is_cpu for arg in args):
         message = f"a Triton kernel needs one of the chips {', '.join(_TRITON_CHIPS)}, and every tensor on it"
         findings.note("contract_violation", message)
         raise vendor.ContractError(f"dry run: {message}")
     wrong = injection.inject(f"triton.{kernel.__name__}", injection.rows(args), capture.capturing())
-    _launch("triton", kernel, *args)
+    _launch("triton", items, kernel, *args)
     if wrong:
         with _disable_current_modes():
             capture.issue(functools.partial(injection.corrupt, on_host(args[-1:]), ()))
@@ -207,6 +223,10 @@ def attach() -> tuple[DryRunMode, torch.library.Library]:
     if hasattr(TorchDispatchMode, "_should_skip_dynamo"):  # 2.10 hides no mode from dynamo
         after_import("torch._dynamo")(_hide_from_dynamo)
     npu = torch.get_device_module("npu")
+    clock.attach(npu)
+    clock.line = lambda: ((keyed_counts.LINE, *frames.here()),)
+    findings.blame = lambda key, kinds: clock.operator.blamed.update({key: kinds})
+    host.triton_launcher = launch_triton
     capture.attach(npu, antipatterns.capture_ends)
     generators.attach(npu)
     limits.attach()

@@ -88,6 +88,10 @@ def location_of(lines: Iterable[tuple[FrameType, int]]) -> Location:
     return Location(*via or here)
 
 
+def here() -> Location:
+    return location_of((frame, frame.f_lineno) for frame in stack())
+
+
 def _sets_up(frame: FrameType) -> bool:
     name = frame.f_code.co_name
     if name == "__enter__":  # each capture begins with a wait

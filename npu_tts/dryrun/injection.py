@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from npu_tts.dryrun import faults
+from npu_tts.dryrun import clock, faults
 from npu_tts.dryrun.runtime import library
 
 _CAPTURE_ERRORS = {"refuse": 207000, "streams": 207008}  # CANN's codes for "not supported" and "no stream resource"
@@ -30,6 +30,8 @@ def inject(place: str, size: int, capturing: bool = False) -> bool:
         elif kind == "exception":  # as after an AI Core's error, the device does nothing more for this process
             _device_error.append(f"dry run: an injected fault: the device failed in {place}")
             raise RuntimeError(_device_error[0])
+        elif kind == "slow" and place != faults.REPLAY:  # the clock looks for that one by itself
+            clock.operator.slow = True
         elif kind == "memory":
             torch.empty(1 << 40, dtype=torch.uint8, device="npu")
         elif kind in ("crash", "kill"):

@@ -1,4 +1,4 @@
-"""Counts for findings, steps and modules. They are in mapped files, so they survive however a process ends.
+"""Counts for findings, steps, modules and lines. They are in mapped files, so they outlast a killed process.
 
 Each process has two files. One holds its keys, as a line of JSON each. The other holds a row of counts for each key.
 """
@@ -18,7 +18,10 @@ from npu_tts.dryrun.counters import run_folder
 Key = tuple[Any, ...]
 
 STEPS_VARIABLE = "NPU_TTS_DRY_RUN_STEPS"  # the names given to --step
-FINDING, MODULE, STEP = "finding", "module", "step"  # the first item of a key
+FINDING, MODULE, STEP, LINE = "finding", "module", "step", "line"  # the first item of a key
+# One of these before such a key gives the row of its time: a count, then the three ends of the range in nanoseconds.
+# OWN_TIME leaves out inner steps or modules.
+TIME, OWN_TIME = "time", "own time"
 OWN_TRANSFER = "own transfer"  # a key which says that the program imports transfer_to_npu by itself
 WIDTH = 4  # counts in a row
 _ROWS = 2048  # that are mapped at a time

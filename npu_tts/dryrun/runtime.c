@@ -2,12 +2,14 @@
  * counted, not run. build.py appends an entry point for each operator and a no-op for every other symbol. */
 #define _GNU_SOURCE
 #include <fcntl.h>
+#include <stdarg.h>
 #include <stdbool.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <time.h>
 #include <unistd.h>
 
 enum { OK = 0, BAD_ARGUMENT = 100000, NO_CONTEXT = 107002, STREAM_CAPTURED = 107027, COPY_IN_CAPTURE = 107030,
@@ -21,7 +23,7 @@ enum { PAGE = 4096 };
 static int64_t *counters;
 static bool attached;
 static __thread const char *last_error = "";
-static __thread struct { int64_t launches, syncs; } mine; /* this thread's share, which its steps and modules read */
+static __thread struct { int64_t launches, syncs, logged; } mine; /* this thread's share, and the words in its log */
 
 void *standin_mine(void) { return &mine; }
 
@@ -37,6 +39,43 @@ __attribute__((constructor)) static void map_counters(void) {
     counters = mmap(NULL, sizeof unshared, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
     if (counters == MAP_FAILED) counters = unshared;
     if (file >= 0) close(file);
+}
+
+void standin_add_time(int64_t low, int64_t mid, int64_t high) {
+    add(TIMES, low);
+    add(TIMES + 1, mid);
+    add(TIMES + 2, high);
+}
+
+/* ---- The log, from which clock.py takes each thread's kernels, copies and waits. launch_log.py gives its format. */
+
+enum { LOG_WAIT = -1, LOG_TRANSFER = -2, LOG_COPY = -3 };
+static bool keeps_log, timing_only;
+static __thread int64_t *log_words, log_room, unpaid_ns;
+
+void standin_keep_log(void) { keeps_log = true; }
+void standin_skip_values(void) { timing_only = true; }
+
+/* This thread's CPU time, without what the stand-in spent on the work of a card. */
+int64_t standin_host_ns(void) {
+    struct timespec now = {0, 0};
+    if (timing_only) clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
+    return now.tv_sec * 1000000000 + now.tv_nsec - unpaid_ns;
+}
+
+int64_t *standin_log(void) { return log_words; }
+
+static void log_word(int64_t word) {
+    if (!keeps_log) return;
+    if (mine.logged == log_room) log_words = realloc(log_words, (log_room = 2 * log_room + 512) * sizeof word);
+    log_words[mine.logged++] = word;
+}
+
+static void log_entry(int64_t what, int64_t number, int64_t words) {
+    log_word(words);
+    log_word(standin_host_ns());
+    log_word(number);
+    log_word(what);
 }
 
 /* ---- Graphs and launches. A graph is the counts that its replay adds. */
@@ -134,6 +173,61 @@ void standin_enter(bool values_follow) {
 
 int standin_leave(void) { entered = cpu_computes = false; answers_held = answers_given = 0; return seen; }
 
+/* The tensors of the next launch. torch-npu makes them in any order, and the call that asks for the size of the
+ * workspace then gets them in the operator's own order. */
+
+typedef struct { int64_t dtype, format, address; uint64_t rank; int64_t sizes[]; } Shape; /* strides follow sizes */
+enum { MOST_MADE = 256, MOST_ARGUMENTS = 64 };
+static __thread struct { void *pointer; bool is_list; } made[MOST_MADE];
+static __thread Shape *operands[MOST_MADE];
+static __thread int made_count, operand_count;
+
+static void remember(void *pointer, bool is_list) {
+    if (made_count == MOST_MADE) return;
+    made[made_count].pointer = pointer;
+    made[made_count++].is_list = is_list;
+}
+
+static void take_argument(void *pointer) {
+    for (int i = 0; pointer && i < made_count; i++) {
+        if (made[i].pointer != pointer) continue;
+        made[i].pointer = NULL;
+        if (!made[i].is_list) operands[operand_count++] = pointer;
+        else for (Shape **each = pointer; *each; each++) take_argument(*each);
+    }
+}
+
+/* Every GetWorkspaceSize is this function. It reads words past its real arguments, and those match no new tensor. */
+static int take_arguments(void *first, ...) {
+    va_list rest;
+    va_start(rest, first);
+    operand_count = 0;
+    take_argument(first);
+    for (int i = 1; i < MOST_ARGUMENTS; i++) take_argument(va_arg(rest, void *));
+    va_end(rest);
+    made_count = 0;
+    return OK;
+}
+
+static int64_t elements(const Shape *shape) {
+    int64_t count = 1;
+    for (uint64_t i = 0; i < shape->rank; i++) count *= shape->sizes[i];
+    return count;
+}
+
+static void log_launch(int kernel) {
+    int64_t words = 0;
+    for (int i = 0; i < operand_count; i++) words += 3 + 2 * operands[i]->rank;
+    int weight = operand_count > 3 && elements(operands[2]) > elements(operands[1]) ? 2 : 1; /* addmm has it third */
+    log_entry(kernel, weight < operand_count ? operands[weight]->address : 0, words);
+    for (int i = 0; i < operand_count; i++) {
+        log_word(operands[i]->dtype);
+        log_word(operands[i]->format);
+        log_word(operands[i]->rank);
+        for (uint64_t j = 0; j < 2 * operands[i]->rank; j++) log_word(operands[i]->sizes[j]);
+    }
+}
+
 /* Outside enter and leave, nothing computes a kernel's result. The next operator reports that. */
 static int launch_for_torch_npu(int kernel) {
     unseen_launch |= !entered;
@@ -142,7 +236,8 @@ static int launch_for_torch_npu(int kernel) {
         refused_kernel = kernel;
         refused_dtypes = dtypes;
     }
-    dtypes = 0;
+    if (!updating) log_launch(kernel);
+    dtypes = operand_count = 0;
     return standin_launch(kernel);
 }
 
@@ -152,20 +247,22 @@ int aclopCompileAndExecuteV2(void) { return aclopCompileAndExecute(); }
 /* After a kernel such as nonzero, torch-npu asks how much of the result it filled. The answer is all of it, unless
  * dispatch.py has given the last dimension of each such result. */
 
-typedef struct { uint64_t rank; int64_t sizes[]; } Shape;
 void *_Znam(size_t size); /* C++'s new[], because torch-npu frees the answer with delete[] */
 
 void standin_expect(int64_t size) { if (answers_held < MOST_MASKS) answers[answers_held++] = size; }
 
-Shape *aclCreateTensor(const int64_t *sizes, uint64_t rank, unsigned dtype) {
+Shape *aclCreateTensor(const int64_t *sizes, uint64_t rank, unsigned dtype, const int64_t *strides, int64_t offset,
+                       int format, const int64_t *storage, uint64_t storage_rank, void *data) {
     if (dtype < 64) dtypes |= 1ull << dtype;
-    Shape *shape = malloc(sizeof(Shape) + rank * sizeof *sizes);
-    shape->rank = rank;
+    Shape *shape = calloc(1, sizeof(Shape) + 2 * rank * sizeof *sizes);
+    *shape = (Shape){dtype, format, (int64_t)data + offset, rank};
     if (rank) memcpy(shape->sizes, sizes, rank * sizeof *sizes);
+    if (rank && strides) memcpy(shape->sizes + rank, strides, rank * sizeof *sizes);
+    remember(shape, false);
     return shape;
 }
 
-int aclDestroyTensor(Shape *shape) { free(shape); return OK; }
+int aclDestroyTensor(Shape *shape) { made_count = operand_count = 0; free(shape); return OK; }
 
 int aclGetViewShape(const Shape *shape, int64_t **sizes, uint64_t *rank) {
     *rank = shape->rank;
@@ -180,10 +277,12 @@ Shape **aclCreateTensorList(Shape **tensors, uint64_t count) {
     Shape **list = calloc(count + 1, sizeof *list), **end = list;
     for (uint64_t i = 0; i < count; i++)
         if (tensors[i]) *end++ = tensors[i];
+    remember(list, true);
     return list;
 }
 
 int aclDestroyTensorList(Shape **list) {
+    made_count = operand_count = 0;
     for (Shape **each = list; each && *each; each++) free(*each);
     free(list);
     return OK;
@@ -195,6 +294,7 @@ static int wait_for(void *stream, int code) {
     if (!just_waited || stream) {
         add(SYNCS, 1);
         mine.syncs++;
+        log_entry(LOG_WAIT, 0, 0);
     }
     just_waited = stream != NULL;
     seen |= WAITED;
@@ -210,7 +310,7 @@ int aclrtSynchronizeEvent(void) { return aclrtSynchronizeDevice(); }
 int aclrtQueryEventStatus(void *event, int *complete) { *complete = 1; return OK; }
 int aclrtQueryEventWaitStatus(void *event, int *waiting) { *waiting = 0; return OK; }
 int aclrtStreamQuery(void *stream, int *busy) { *busy = 0; return OK; }
-int aclrtEventElapsedTime(float *milliseconds) { *milliseconds = 0; return OK; }
+int aclrtEventElapsedTime(float *milliseconds) { *milliseconds = 0; return OK; } /* clock.py gives the time */
 
 /* ---- Memory. Each block starts with a page that holds its size. Pages cost nothing until they are written. */
 
@@ -252,7 +352,15 @@ int aclrtMemcpyAsync(void *to, size_t room, const void *from, size_t size, int d
     if (direction == HOST_TO_DEVICE && (seen & DOWNLOADED)) seen |= ROUND_TRIP;
     if (direction == DEVICE_TO_HOST) seen |= DOWNLOADED;
     bool to_host = direction == DEVICE_TO_HOST || direction == HOST_TO_HOST;
-    if (!capturing && (to_host || !cpu_computes)) memmove(to, from, size);
+    if (direction != HOST_TO_HOST) log_entry(direction == DEVICE_TO_DEVICE ? LOG_COPY : LOG_TRANSFER, size, 0);
+    if (capturing) return OK;
+    if (timing_only && direction == DEVICE_TO_HOST) { /* no value was computed, so all are zero */
+        int64_t before = standin_host_ns();
+        memset(to, 0, size);
+        unpaid_ns += standin_host_ns() - before;
+    } else if (to_host || !(cpu_computes || timing_only)) {
+        memmove(to, from, size);
+    }
     return OK;
 }
 
@@ -264,7 +372,8 @@ int aclrtMemcpy(void *to, size_t room, const void *from, size_t size, int direct
 
 int aclrtMemset(void *to, size_t room, int value, size_t size) {
     issue();
-    if (!capturing && !cpu_computes) memset(to, value, size);
+    log_entry(LOG_COPY, size / 2, 0);
+    if (!capturing && !cpu_computes && !timing_only) memset(to, value, size);
     return OK;
 }
 

@@ -22,9 +22,8 @@ def _skip_the_search_for_cann(collect_env: Any) -> None:
 
 
 def _attach(torch_npu: Any) -> None:
-    dispatch = importlib.import_module("npu_tts.dryrun.dispatch")
-    dispatch.attach()
-    host.triton_launcher = dispatch.launch_triton
+    mode = "no_values" if os.environ.get(counters.NO_VALUES_VARIABLE) else "dispatch"
+    importlib.import_module(f"npu_tts.dryrun.{mode}").attach()
     gc.freeze()  # otherwise each full collection, and the one at exit, visits all the objects of torch's modules
 
 

@@ -1,4 +1,4 @@
-"""Counts launches by module and by step. Each counts what its own thread issued while it ran."""
+"""Counts launches by module and by step, and opens their accounts of time. Each counts its own thread's work."""
 
 import functools
 import inspect
@@ -8,7 +8,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import FrameType
 from typing import Any
 
@@ -16,7 +16,7 @@ import torch
 from torch.nn import Module
 from torch.utils.weak import WeakIdKeyDictionary
 
-from npu_tts.dryrun import keyed_counts
+from npu_tts.dryrun import accounts, clock, findings, keyed_counts
 from npu_tts.dryrun.keyed_counts import MODULE, STEP, STEPS_VARIABLE
 from npu_tts.dryrun.runtime import this_thread
 from npu_tts.tracing import ranges
@@ -34,10 +34,24 @@ _parents, _names = WeakIdKeyDictionary(), WeakIdKeyDictionary()
 
 
 @contextmanager
+def _account(*key: str) -> Iterator[None]:
+    launches = this_thread.issued[0]
+    clock.settle()
+    with accounts.opened(*key):
+        try:
+            yield
+        finally:
+            clock.settle()
+            if len(accounts.thread.open) == 1:
+                findings.outermost_ends(this_thread.issued[0] - launches)
+
+
+@contextmanager
 def _step(name: str) -> Iterator[None]:
     launches, syncs = this_thread.issued
     try:
-        yield
+        with _account(STEP, name), findings.muted() if name == ranges.DEVICE_WAIT else nullcontext():
+            yield
     finally:
         counts = keyed_counts.row(STEP, name, this_thread.issued[0] - launches)
         counts[1] += this_thread.issued[1] - syncs
@@ -72,7 +86,8 @@ def _count_modules() -> None:
         issued = this_thread.issued
         launches, syncs, siblings, _open.in_children = issued[0], issued[1], _open.in_children, 0
         try:
-            return real(self, *args, **kwargs)
+            with _account(MODULE, _name(self), type(self).__name__):
+                return real(self, *args, **kwargs)
         finally:
             if launches := issued[0] - launches:
                 counts = keyed_counts.row(MODULE, _name(self), type(self).__name__)
@@ -115,8 +130,12 @@ def _count_functions(names: list[str]) -> None:
     sys.setprofile(on_event)
 
 
-def attach() -> None:
+def count_stages() -> None:
     ranges.stage_counters.append(lambda label: _step(label.removeprefix(ranges.STAGE_PREFIX)))
+
+
+def attach() -> None:
+    count_stages()
     _count_modules()
     if names := os.environ.get(STEPS_VARIABLE, "").split():
         _count_functions(names)

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_tts.dryrun import dispatch, runtime, vendor
+from npu_tts.costmodel.work import of_triton
+from npu_tts.dryrun import clock, dispatch, launch_log, vendor
 from npu_tts.dryrun.vendor.elementwise import normalise, rotate
 from npu_tts.platform.imports import after_import
 
@@ -30,7 +31,7 @@ class _Triton:
 
 def _operator(namespace: str, schema: str, allocate: Callable[..., Any], formula: Callable[[Any], Any]) -> Any:
     def launch(*args: Any) -> Any:
-        runtime.count_launch()
+        clock.launch("stand_in", of_triton(schema, launch_log.operands_of(args), 0))
         return allocate(*args)
 
     _libraries.append(library := torch.library.Library(namespace, "FRAGMENT"))

@@ -1,14 +1,17 @@
-"""Formats a report for the terminal: what to fix first, where the launches are, and whether the budgets are met."""
+"""Formats a report for the terminal: what to fix first, where the time goes, and whether the budgets are met."""
 
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from npu_tts.costmodel.ranges import as_text
+from npu_tts.dryrun.counters import TIME
+
 Json = dict[str, Any]
 
 _WIDTH = 116
-_FINDINGS, _STEPS, _MODULES = 12, 12, 6  # rows shown; the report file has them all
+_FINDINGS, _STEPS, _MODULES, _LINES = 12, 12, 6, 6  # rows shown; the report file has them all
 
 
 def _where(place: Json) -> str:
@@ -21,7 +24,7 @@ def _findings(title: str, found: list[Json]) -> Iterator[str]:
         yield f"\n{title}"
     fixes: dict[str, int] = {}
     for number, each in enumerate(found[:_FINDINGS], 1):
-        cost = f", cost {each['cost']:,}" * bool(each["cost"])
+        cost = f", {as_text(each['time_us'], 'ms', 1e-3)}" * bool(each["cost"])
         yield f"{number:>3}. {_where(each)}: {each['kind']} x{each['count']:,}{cost}: {each['detail']}"
         if each["via"]:
             yield f"     in {_where(each['via'])}"
@@ -33,12 +36,40 @@ def _findings(title: str, found: list[Json]) -> Iterator[str]:
 
 
 def _table(title: str, columns: Json, rows: list[Json], most: int) -> Iterator[str]:
+    def cell(value: Any) -> str:
+        return as_text(value, factor=1e-3) if isinstance(value, dict) else f"{value:,}" if type(value) is int else value
+
+    shown = [[*columns, title], *([cell(row[key] or 0) for key in (*columns.values(), "name")] for row in rows[:most])]
+    widths = [max(8, *map(len, column)) + 2 for column in zip(*shown, strict=True)][:-1]
     if rows:
-        yield "\n" + "".join(f"{heading:>10}" for heading in columns) + f"  {title}"
-    for row in rows[:most]:
-        yield "".join(f"{row[key]:>10,}" for key in columns.values()) + f"  {row['name']}"
+        yield "\n" + "\n".join("".join(map(str.rjust, row, widths)) + f"  {row[-1]}" for row in shown)
     if len(rows) > most:
-        yield " " * 10 * len(columns) + f"  and {len(rows) - most} more, which --report lists"
+        yield " " * sum(widths) + f"  and {len(rows) - most} more, which --report lists"
+
+
+def _times(report: Json) -> Iterator[str]:
+    device, host = report[TIME], report["host_time_us"]
+    sure = host["low"] > device["high"] or device["low"] > host["high"]
+    yield (
+        f"Estimated time: {as_text(device, 'ms', 1e-3)} on the device, and {as_text(host, 'ms', 1e-3)} on the host. "
+        f"The {report['limit']} is {'' if sure else 'probably '}the limit."
+    )
+
+
+def _tables(report: Json) -> Iterator[str]:
+    counts, time = {"calls": "calls", "launches": "host_launches"}, "estimated device ms"
+    sizes = {"median": "median_launches", "most": "max_launches", "syncs": "syncs"}
+    steps = [step for step in report["steps"] if step["host_launches"] or step["syncs"]]
+    steps = [step | {"limit": step["limit"] or "-"} for step in steps]
+    yield from _table("step", counts | sizes | {time: TIME, "limit": "limit"}, steps, _STEPS)
+    modules = sorted(report["modules"], key=lambda module: -module[f"own_{TIME}"]["mid"])
+    own = {"its own": "own_launches", "syncs": "syncs", f"its own {time}": f"own_{TIME}"}
+    yield from _table("module", counts | own, modules, _MODULES)
+    places = [
+        line | {"name": _where(line) + (f", in {_where(line['via'])}" if line["via"] else "")}
+        for line in report["lines"]
+    ]
+    yield from _table("line", {time: TIME}, places, _LINES)
 
 
 def _verdict(budget: Json, steps: list[Json]) -> str:
@@ -56,6 +87,8 @@ def _verdict(budget: Json, steps: list[Json]) -> str:
 def lines(report: Json, totals: dict[str, int], status: int = 0) -> Iterator[str]:
     counts = ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in totals.items())
     yield f"Dry run for {report['chip']}: {counts}."
+    if report["limit"]:
+        yield from _times(report)
     errors, costs, notes = ([f for f in report["findings"] if f["severity"] == s] for s in ("error", "warning", "note"))
     failed = f"failed with exit status {status}"
     if not totals["host_launches"] and status > 128:  # a signal ended it
@@ -67,15 +100,10 @@ def lines(report: Json, totals: dict[str, int], status: int = 0) -> Iterator[str
     elif not errors and not costs:
         yield f"No findings to fix, up to where the command {failed}." if status else "No findings to fix."
     yield from _findings("Fix these before you use a card:", errors)
-    yield from _findings("Costs, the highest first (a launch counts 1 and a wait 10; these are not times):", costs)
+    yield from _findings("Costs, by their estimated time on the host and the device:", costs)
     if notes:
         yield f"\nBlocking calls outside any loop, such as uploads of weights: {sum(f['count'] for f in notes):,}."
-    steps = {"calls": "calls", "launches": "host_launches", "median": "median_launches", "most": "max_launches"}
-    yield from _table(
-        "step", steps | {"syncs": "syncs"}, [s for s in report["steps"] if s["host_launches"] or s["syncs"]], _STEPS
-    )
-    modules = {"calls": "calls", "launches": "host_launches", "its own": "own_launches", "syncs": "syncs"}
-    yield from _table("module", modules, report["modules"], _MODULES)
+    yield from _tables(report)
     if totals["host_launches"]:
         yield "\n" + textwrap.fill(f"A dry run cannot see {'; '.join(report['cannot_see'])}.", _WIDTH)
     for budget in report["budgets"]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from npu_tts.tracing import stage
+from npu_tts.tracing.ranges import DEVICE_WAIT
 
 _ALIGNMENT = 512  # what the device allocators give a tensor of its own
 
@@ -38,6 +39,6 @@ def download(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
     if device.type == "cpu":
         return [tensor.clone() for tensor in tensors]
     copies = [torch.empty(t.shape, dtype=t.dtype, pin_memory=True).copy_(t, non_blocking=True) for t in tensors]
-    with stage("device wait"):
+    with stage(DEVICE_WAIT):
         torch.get_device_module(device).current_stream(device).synchronize()
     return copies

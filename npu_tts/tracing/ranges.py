@@ -17,6 +17,7 @@ from typing import Any
 from npu_tts.tracing import notes
 
 STAGE_PREFIX = "stage:"
+DEVICE_WAIT = "device wait"  # the stage of the one wait that each step of the engine is meant to have
 REQUEST = "npu-tts-request"
 MSPROF_VARIABLE = "NPU_TTS_MSPROF"  # `profile record -- COMMAND` sets it to its output folder
 _MAX_MSTX_NAME = 128  # each CANN release limits a name's length. Stages and step notes fit in every release

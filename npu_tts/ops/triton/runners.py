@@ -49,8 +49,8 @@ class StandIn:
 
     def bind(self, operator: Operator, implementation: Implementation) -> Kernel:
         def run(*args: Any) -> Any:
-            result = implementation.kernel(*args).result
-            leaves, structure = tree_flatten((args, result))
+            launch = implementation.kernel(*args)
+            leaves, structure = tree_flatten((args, launch.result))
 
             def step(*on_host: Any) -> None:
                 inputs, places = tree_unflatten(on_host, structure)
@@ -59,8 +59,8 @@ class StandIn:
                         place.copy_(value)
 
             step.__name__ = operator.name
-            self._launch(step, *leaves)
-            return result
+            self._launch(step, *leaves, items=launch.work)
+            return launch.result
 
         return run
 
