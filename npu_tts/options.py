@@ -54,7 +54,7 @@ class Options:
         server_key="dtype",
         changes_audio=True,
     )
-    batch_size: int = _option(8, range(1, 257), "How many requests run at once.", server_key="max_num_seqs")
+    batch_size: int = _option(8, range(1, 1025), "How many requests run at once.", server_key="max_num_seqs")
     max_length: int = _option(
         4096, range(1, 32769), "How many positions a request has for its prompt and speech.", server_key="max_model_len"
     )

@@ -1,6 +1,8 @@
 """Sends a benchmark's requests to an engine in this process."""
 
+import heapq
 import logging
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -34,17 +36,22 @@ class Embedded:
 
     def serve(self, load: Load) -> None:
         running: dict[Job, RequestTrace] = {}
+        idle = sorted(load.due(None) for _ in range(load.streams))  # a heap of the times when clients will send
         try:
             while not load.done:
-                # Clients send at the same moment, so each waits for the others' prompts too.
-                for trace in [load.send() for _ in range(load.streams - len(running))]:
+                if not running:
+                    time.sleep(max(0, idle[0] - load.clock()) if idle[0] else 0)
+                # Clients that send at the same moment wait for each other's prompts too.
+                now = load.clock()
+                for trace in [load.send(heapq.heappop(idle)) for _ in range(sum(due <= now for due in idle))]:
                     running[self._engine.submit(self._prompt(trace.index), first_chunk=1)] = trace
                 self._engine.step()
                 for job in running:
                     while job.chunks:
                         load.receive(running[job], job.chunks.popleft().size / self._engine.sample_rate)
                 for job in [job for job in running if job.finish]:
-                    load.end(running.pop(job), job.error)
+                    load.end(trace := running.pop(job), job.error)
+                    heapq.heappush(idle, load.due(trace))
         finally:
             for job in running:
                 self._engine.cancel(job)

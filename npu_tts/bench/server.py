@@ -1,6 +1,7 @@
 """Sends a benchmark's requests to a server: npu-tts, stock vLLM-Omni, or another that streams WAV."""
 
 import asyncio
+import resource
 from contextlib import AsyncExitStack
 from dataclasses import replace
 
@@ -60,6 +61,9 @@ class Server:
         """A client cannot count them."""
 
     def serve(self, load: Load) -> None:
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 <= soft < (files := 2 * load.streams + 256):  # each stream has a socket, and the usual limit is 1,024
+            resource.setrlimit(resource.RLIMIT_NOFILE, (files if hard < 0 else min(files, hard), hard))
         asyncio.run(self._serve(load))
 
     async def _serve(self, load: Load) -> None:
@@ -80,8 +84,11 @@ class Server:
                 await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _send_requests(self, connection: httpx.AsyncClient, load: Load) -> None:
+        trace = None
         while not load.done:
-            trace, failure = load.send(), None
+            if due := load.due(trace):
+                await asyncio.sleep(due - load.clock())
+            trace, failure = load.send(due), None
             text, fields = replace(self.work, settings=self._fields).request(trace.index)
             try:
                 async for seconds in self._client.stream_async(connection, {"input": text} | fields | self._extra):

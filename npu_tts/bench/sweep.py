@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
-from npu_tts.bench.traces import AUDIBLE_GAP, Json, Load
+from npu_tts.bench.traces import AUDIBLE_GAP, Json, Load, Pace
 from npu_tts.bench.work import Backend
 from npu_tts.errors import SynthesisError
 from npu_tts.tracing import facts
 
-MAX_STREAMS = 256
+MAX_STREAMS = 1024
 
 # It takes a title and a number of requests, and yields a function to call when each request ends.
 Progress = Callable[[str, int], AbstractContextManager[Callable[[], object]]]
@@ -23,6 +23,8 @@ class SweepSettings:
     warmup: int = 1  # unmeasured requests per stream before each load
     max_first_packet_s: float = 0.8
     max_gap_s: float = AUDIBLE_GAP
+    arrival_rate: float | None = None  # as in `Pace`
+    talk_ratio: float | None = None
 
     def count(self, streams: int) -> int:
         return max(self.requests, streams) if self.requests else max(16, 4 * streams)
@@ -41,11 +43,14 @@ def bounds(levels: list[Json]) -> tuple[int, int | None]:
     return max(held, default=0), missed
 
 
-def _search(levels: list[Json], most: int) -> Iterator[int]:
-    """Doubles until a load misses, then halves the difference. The caller adds each load to `levels`."""
+def search(levels: list[Json], most: int, precision: float = 0) -> Iterator[int]:
+    """Doubles until a load misses, then halves the difference, until that is 1 or `precision` of the streams.
+
+    The caller adds each load to `levels`.
+    """
     while True:
         held, missed = bounds(levels)
-        if held == most or missed == held + 1:
+        if held >= most or (missed is not None and missed - held <= max(1, precision * held)):
             return
         yield min(most, max(1, 2 * held)) if missed is None else (held + missed) // 2
 
@@ -57,9 +62,9 @@ def _quiet(title: str, count: int) -> AbstractContextManager[Callable[[], object
 def measure(backend: Backend, settings: SweepSettings, progress: Progress = _quiet) -> Iterator[Json]:
     """Yields the results so far after each load, so that an interrupt loses no finished load."""
 
-    def serve(title: str, streams: int, count: int) -> Load:
+    def serve(title: str, streams: int, count: int, pace: Pace | None = None) -> Load:
         with progress(title, count) as advance:
-            backend.serve(load := Load(streams, count, advance))
+            backend.serve(load := Load(streams, count, advance, pace=pace))
         return load
 
     run, levels = backend.facts(), list[Json]()
@@ -69,10 +74,11 @@ def measure(backend: Backend, settings: SweepSettings, progress: Progress = _qui
         raise SynthesisError(f"The first request failed: {cold.errors[0]}")
     run |= {"cold": cold.traces[0].figures(), "levels": [], "streams": None, "per_frame": None}
     yield run
-    for streams in settings.concurrency or _search(levels, settings.max_streams):
+    for streams in settings.concurrency or search(levels, settings.max_streams):
         # A server may compile or capture the first time that it sees a batch size.
         warming = serve(f"Warm-up at {streams}", streams, settings.warmup * streams).errors if settings.warmup else []
-        level = serve(f"Load of {streams}", streams, settings.count(streams)).figures()
+        pace = Pace(settings.arrival_rate, settings.talk_ratio)
+        level = serve(f"Load of {streams}", streams, settings.count(streams), pace).figures()
         level |= {"failed": level["failed"] + len(warming), "errors": list(dict.fromkeys(warming + level["errors"]))}
         levels.append(level | {"misses": settings.misses(level)})
         shown = levels if judged else [level | {"misses": None} for level in levels]

@@ -21,7 +21,7 @@ def subject(run: Json) -> str:
     return f"{run['model']} on {'a stand-in for ' * stand_in}{run['chip']}, {run['config']['dtype']}"
 
 
-def _named(misses: list[str]) -> str:
+def named(misses: list[str]) -> str:
     return ", ".join(_MISSES[miss] for miss in misses)
 
 
@@ -35,7 +35,7 @@ def answer(run: Json) -> str:
         return f"Real-time streams: at least {held}, the most that were tried."
     misses = next(level["misses"] for level in run["levels"] if level["streams"] == missed)
     number = held if missed == held + 1 else f"{held} to {missed - 1}"
-    return f"Real-time streams: {number}. At {missed}: {_named(misses)}."
+    return f"Real-time streams: {number}. At {missed}: {named(misses)}."
 
 
 def _row(level: Json) -> tuple[str, ...]:
@@ -44,7 +44,7 @@ def _row(level: Json) -> tuple[str, ...]:
             return "-"
         return f"{level[key][statistic]:.3f}" if key == "rtf" else f"{1000 * level[key][statistic]:,.0f}"
 
-    verdict = f"no: {_named(level['misses'])}" if level["misses"] else "yes"
+    verdict = f"no: {named(level['misses'])}" if level["misses"] else "yes"
     return (
         str(level["streams"]),
         *(cell(key, statistic) for key in ("rtf", "first_packet_s") for statistic in ("median", "p95")),
@@ -55,7 +55,7 @@ def _row(level: Json) -> tuple[str, ...]:
     )
 
 
-def _table(rows: list[tuple[str, ...]]) -> list[str]:
+def table(rows: list[tuple[str, ...]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join([*map(str.rjust, row[:-1], widths), row[-1]]).rstrip() for row in rows]
 
@@ -77,7 +77,7 @@ def _section(name: str, run: Json) -> list[str]:
     loading = "" if "url" in run else f"loaded in {sum(run['config']['cold_start'].values()):.1f} s, then "
     lines = [f"{name.capitalize()}: {subject(run)}", *_setup(run), *[DRY_RUN_WARNING] * dry]
     lines += [f"Cold: {loading}first packet after {1000 * cold['first_packet_s']:,.0f} ms, RTF {cold['rtf']:.3f}", ""]
-    lines += [*_table([*_HEADINGS, *map(_row, run["levels"])]), ""]
+    lines += [*table([*_HEADINGS, *map(_row, run["levels"])]), ""]
     for level in run["levels"]:
         lines += [f"At {level['streams']}, {level['failed']} failed: {error}" for error in level["errors"][:1]]
     if run["per_frame"]:

@@ -9,7 +9,9 @@ import click
 from npu_tts import __version__
 from npu_tts.errors import InputError, NpuTtsError
 
-_COMMANDS = ("serve", "speak", "config", "doctor", "verify", "profile", "bench", "dry-run", "make-checkpoint")
+_COMMANDS = (
+    *("serve", "speak", "config", "doctor", "verify", "profile", "bench", "estimate", "dry-run", "make-checkpoint"),
+)
 
 
 class _Commands(click.Group):

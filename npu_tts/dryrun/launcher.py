@@ -13,11 +13,12 @@ from npu_tts.dryrun import build, counters, faults, keyed_counts, transfer, whee
 from npu_tts.dryrun.budget import Budget
 from npu_tts.dryrun.report import Reader, Report
 from npu_tts.errors import InputError
-from npu_tts.platform import host, outputs
+from npu_tts.platform import child, host, outputs
 from npu_tts.platform.child import Child, handling_signals
 from npu_tts.platform.chips import Chip
 
 _REFRESH_SECONDS = 0.25
+_BOOT = Path(__file__).with_name("boot")
 
 
 def _environment(libraries: Path, run: Path, chip: Chip, injected: Sequence[str]) -> dict[str, str]:
@@ -30,7 +31,7 @@ def _environment(libraries: Path, run: Path, chip: Chip, injected: Sequence[str]
         "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
         **{name: value for name, value in os.environ.items() if name != "TORCH_DEVICE_BACKEND_AUTOLOAD"},
         "LD_LIBRARY_PATH": first_in("LD_LIBRARY_PATH", libraries),
-        "PYTHONPATH": first_in("PYTHONPATH", Path(__file__).with_name("boot")),
+        "PYTHONPATH": first_in("PYTHONPATH", _BOOT),
         host.DRY_RUN_VARIABLE: str(run),
         "NPU_TTS_DRY_RUN_SOC": chip.soc,
         "NPU_TTS_DRY_RUN_GIB": str(chip.memory_gib),
@@ -92,13 +93,26 @@ def run(
         counters.create(Path(folder), (libraries / build.KERNEL_LIST).read_text().split())
         reader, written = Reader(Path(folder), chip.name, budgets), None
         variables = _environment(libraries, Path(folder), chip, injected) | options
-        with Child(command, foreground=True, env=variables) as child, handling_signals(child.forward_signal):
-            while child.returncode is None:
+        with Child(command, foreground=True, env=variables) as process, handling_signals(process.forward_signal):
+            while process.returncode is None:
                 if live and (current := reader.read()) != written:
                     current.write(live)
                     written = current
-                child.wait_for(_REFRESH_SECONDS)
+                process.wait_for(_REFRESH_SECONDS)
         totals = reader.read()
     if report:
         totals.write(live or report)
-    return child.shell_status or 0, totals
+    return process.shell_status or 0, totals
+
+
+def run_without_values(command: Sequence[str], chip: Chip, given: dict[str, str]) -> tuple[int | None, str]:
+    """Returns the command's exit status and its output. It gets the `given` variables, and never sees a real CANN."""
+    libraries = build.stand_in()
+    with tempfile.TemporaryDirectory(prefix="npu-tts-") as folder:
+        counters.create(Path(folder), (libraries / build.KERNEL_LIST).read_text().split())
+        variables = _environment(libraries, Path(folder), chip, ()) | given | {counters.NO_VALUES_VARIABLE: "1"}
+        variables["PYTHONPATH"] = os.pathsep.join([str(_BOOT), variables["PYTHONPATH"]])
+        searched = variables["LD_LIBRARY_PATH"].split(os.pathsep)[1:]
+        others = [entry for entry in searched if "ascend" not in entry.lower() and "cann" not in entry.lower()]
+        variables["LD_LIBRARY_PATH"] = os.pathsep.join([str(libraries), *others])
+        return child.run(command, env={name: value for name, value in variables.items() if "ASCEND" not in name})

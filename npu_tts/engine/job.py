@@ -30,7 +30,7 @@ class Job:
         self._begin(self.sequence.prompts[0])
 
     def _begin(self, prompt: Prompt) -> None:
-        self.prompt, self.audible = prompt, False
+        self.prompt, self.audible = prompt, bool(prompt.fixed_frames)
         self._before = self.frames, len(self.chunks), len(self.latents)
         most = prompt.max_frames or self.frames + prompt.runaway_frames
         room = self.frames + self.capacity - prompt.overhead

@@ -10,8 +10,10 @@ import sys
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -40,6 +42,8 @@ Pair = tuple[Tensor, Tensor]  # usually a weight and its bias
 logger = logging.getLogger(__name__)
 
 PICKLES_ARE_SAFE = unpickles_safely(str(torch.__version__))
+# `npu-tts estimate` sets this. Then `Weights` opens no file, and every tensor is zeros.
+WITHOUT_WEIGHTS: ContextVar[bool] = ContextVar("without_weights", default=False)
 _MAPPED_BYTES = 32 << 20
 # These names belong to an adapter or to quantised weights. A layer would be wrong if they were ignored.
 _CHANGES_A_LAYER = re.compile(r"\.(lora_|weight_scale|weight_zero|weight_offset|scales$|SCB$)")
@@ -163,6 +167,16 @@ class TensorFile:
         return tensor
 
 
+class _Zeros:
+    """Takes the place of a `TensorFile`. numpy's zeros take no memory until they are written."""
+
+    def __init__(self, shapes: Shapes) -> None:
+        self.shapes = shapes
+
+    def __call__(self, name: str) -> Tensor:
+        return torch.from_numpy(np.zeros(self.shapes[name], np.int16)).view(torch.bfloat16)
+
+
 class Weights:
     """The tensors of `expected`, from a file or from the shards of an index. Call it with a name to read one.
 
@@ -177,7 +191,8 @@ class Weights:
         def needed(name: str) -> bool:
             return not (unused and re.match(unused, name))
 
-        self._sources = {name: (file, name) for file in map(TensorFile, shards_of(path)) for name in file.shapes}
+        files = [_Zeros(expected)] if WITHOUT_WEIGHTS.get() else map(TensorFile, shards_of(path))
+        self._sources = {name: (file, name) for file in files for name in file.shapes}
         for second, first in (ties or {}).items():
             if source := self._sources.get(first) or self._sources.get(second):
                 self._sources[first] = self._sources[second] = source

@@ -198,6 +198,7 @@ class Decoder:
                 if not np.isfinite(result).all():
                     stream.finite, stream.end = False, 0
                 elif (samples := self.prompt_stage.finish(stream, result)) is not None:
+                    samples = (stream.prompt.fixed_frames or 0) * self.frame_samples or samples
                     stream.end, stream.padding = -(-samples // self.frame_samples), -samples % self.frame_samples
 
     def leave(self, slot: int) -> None:
@@ -291,8 +292,12 @@ class Decoder:
 
     def _look_for_end(self, stream: Stream, frames: np.ndarray, status: np.ndarray) -> None:
         """The frame that ends a speech has to be finite too. Those after it do not count."""
-        if stream.end is None and (spoken := self._spoken(stream, frames, status)) is not None:
-            stream.end = stream.frames + spoken
+        if stream.end is None:
+            spoken = self._spoken(stream, frames, status)
+            if fixed := stream.prompt.fixed_frames:
+                left = fixed + max(0, stream.prompt.lead - self._lookahead) - stream.frames
+                spoken = left if left < len(frames) else None
+            stream.end = None if spoken is None else stream.frames + spoken
         finite = np.isfinite(status).all(1)
         stream.finite &= bool(finite[: None if stream.end is None else max(0, stream.end + 1 - stream.frames)].all())
         stream.tainted |= not finite.all()

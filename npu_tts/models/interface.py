@@ -95,6 +95,8 @@ class Prompt:
     max_frames: int | None  # the caller's cap: reaching it is no failure
     runaway_frames: int  # without such a cap, speech that goes on past this has failed
     lead: int = field(default=0, kw_only=True)  # frames that are made before the first one sounds
+    # For a run with no weights: the speech ends after this many frames, whatever the model gives.
+    fixed_frames: int | None = field(default=None, kw_only=True)
 
     @property
     def overhead(self) -> int:
@@ -154,3 +156,5 @@ class Family:
     long_prompt_options: Mapping[str, Any] = field(default_factory=dict)  # with which a long text fills the KV cache
     releases: Mapping[str, str] = field(default_factory=dict)  # for `make-checkpoint`: each name, and a short one
     synthesise_checkpoint: Callable[[str, Path, str, int, int | None], None] | None = None
+    # For `estimate`: writes a release's configs and a tokenizer, but no weights, into a folder.
+    write_configs: Callable[[str, Path], None] | None = None

@@ -50,7 +50,7 @@ def using_policy(kind: type[FastPathPolicy]) -> Iterator[None]:
 def run_self_check(spec: EngineSpec) -> CheckResult:
     """Call it before any weights are on the device. The child loads the model, and has ended when this returns."""
     options, deadline = spec.options, _deadline()
-    _check_names(options.off)
+    check_names(options.off)
     off = dict.fromkeys(options.off, "is switched off")
     if options.device == "cpu" or not options.self_check:
         summary = "not needed on cpu" if options.device == "cpu" else switched_off("self_check")
@@ -100,7 +100,7 @@ def _keep_kernels_in(folder: Path) -> None:
         _our_kernel_folders.add(str(folder))
 
 
-def _check_names(paths: tuple[str, ...]) -> None:
+def check_names(paths: tuple[str, ...]) -> None:
     """The names of graphs depend on the model, so `EngineSpec.build` checks those."""
     operators = [value for value in vars(ops).values() if isinstance(value, Operator)]
     pairs = [(operator, each) for operator in operators for each in operator.implementations]

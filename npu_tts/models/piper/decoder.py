@@ -13,7 +13,9 @@ from torch import Tensor
 from npu_tts.errors import InputError
 from npu_tts.graph import Buckets, GraphPool
 from npu_tts.layers.streaming import StreamState
+from npu_tts.models.checkpoint import WITHOUT_WEIGHTS
 from npu_tts.models.decoder import Decoder
+from npu_tts.models.piper.blank import blank_voice
 from npu_tts.models.piper.frontend import PiperPrompt
 from npu_tts.models.piper.onnx_file import read_onnx
 from npu_tts.models.piper.phonemes import MAX_IDS
@@ -123,7 +125,8 @@ class PiperDecoder(Decoder):
         if target.int8:
             raise InputError("Piper reads no weight twice in a step, so int8 would gain nothing. Leave it out.")
         voice = read_voice(checkpoint)
-        read, slots = VitsWeights(*read_onnx(voice)), buckets.slots
+        contents = blank_voice(voice) if WITHOUT_WEIGHTS.get() and not voice.file.exists() else read_onnx(voice)
+        read, slots = VitsWeights(*contents), buckets.slots
         vocoder = _Vocoder(target, read, slots, voice.sample_rate, max(1, voice.settings.num_speakers))
         prompt, flow = (replace(target, dtype=DTYPES.get(part, target.dtype)) for part in ("prompt", "flow"))
         sentences = _PromptStage(prompt, read, slots, vocoder.frame_samples // FRAME_STEPS)

@@ -2,6 +2,7 @@
 
 from npu_tts.models.interface import Family
 from npu_tts.models.piper import PORT
+from npu_tts.models.piper.blank import write_configs
 from npu_tts.models.piper.decoder import PiperDecoder
 from npu_tts.models.piper.frontend import OPTIONS, PiperFrontend, PiperPrompt
 
@@ -12,4 +13,5 @@ FAMILY = Family(
     decoder=PiperDecoder,
     prompt=PiperPrompt,
     request_options=OPTIONS,
+    write_configs=write_configs,
 )

@@ -9,7 +9,7 @@ from npu_tts.models.qwen3_tts.decoder import Qwen3Decoder
 from npu_tts.models.qwen3_tts.frontend import Qwen3Frontend, read_tokenizer
 from npu_tts.models.qwen3_tts.prompt import Qwen3Prompt
 from npu_tts.models.qwen3_tts.releases import RELEASES
-from npu_tts.models.qwen3_tts.synthetic import write_checkpoint
+from npu_tts.models.qwen3_tts.synthetic import write_checkpoint, write_configs
 
 
 def check_tensors(folder: Path) -> None:
@@ -30,4 +30,5 @@ FAMILY = Family(
     prompt=Qwen3Prompt,
     releases=RELEASES,
     synthesise_checkpoint=write_checkpoint,
+    write_configs=write_configs,
 )

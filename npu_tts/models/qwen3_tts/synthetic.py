@@ -31,7 +31,11 @@ def write_checkpoint(name: str, folder: Path, size: str, seed: int, frames: int 
     _set_loudness(codec, config)
     for_modelscope = {"framework": "pytorch", "task": "feature-extraction", "allow_remote": True}
     write_files(folder, {tensors.CODEC_FILE: codec, "speech_tokenizer/configuration.json": for_modelscope})
-    write_files(folder, files | _tokenizer_files())
+    write_configs(name, folder, size)
+
+
+def write_configs(name: str, folder: Path, size: str = "real") -> None:
+    write_files(folder, config_files(name, size) | _tokenizer_files())
 
 
 def _scale(name: str, normal: Tensor) -> Tensor:

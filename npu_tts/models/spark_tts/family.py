@@ -10,7 +10,7 @@ from npu_tts.models.spark_tts.config import read_config
 from npu_tts.models.spark_tts.decoder import SparkDecoder
 from npu_tts.models.spark_tts.frontend import OPTIONS, SparkFrontend
 from npu_tts.models.spark_tts.prompt import SparkPrompt
-from npu_tts.models.spark_tts.synthetic import write_checkpoint
+from npu_tts.models.spark_tts.synthetic import write_checkpoint, write_configs
 
 
 def check_tensors(folder: Path) -> None:
@@ -31,4 +31,5 @@ FAMILY = Family(
     request_options=OPTIONS,
     releases={BASE.hub_id.partition("/")[2]: "spark-tts", TUNED.hub_id.partition("/")[2]: "spark-salt"},
     synthesise_checkpoint=write_checkpoint,
+    write_configs=write_configs,
 )

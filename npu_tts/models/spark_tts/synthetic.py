@@ -25,14 +25,23 @@ _GAINS = {"self_attn.q_proj": 2, "self_attn.o_proj": 0.3, "down_proj": 5, "proje
 @torch.inference_mode()
 def write_checkpoint(name: str, folder: Path, size: str, seed: int, frames: int | None) -> None:
     """A fine-tune also gets a codec, because the released codec would not fit a random model's sizes."""
-    _write_language(folder if TUNED.hub_id.endswith(name) else folder / "LLM", size, seed, frames)
-    inner = releases.codec(size)
-    config = parse(releases.OUTER, inner)
+    write_configs(name, folder, size)
+    _write_language(_language_folder(name, folder), size, seed, frames)
+    config = parse(releases.OUTER, releases.codec(size))
     codec = draw(tensors.codec_tensors(config), seed, _scale)
     _set_loudness(codec, config)
-    configs = {"config.yaml": yaml.safe_dump(releases.OUTER), "BiCodec/config.yaml": yaml.safe_dump(inner)}
-    write_files(folder, {tensors.FILE: codec, **configs})
+    write_files(folder, {tensors.FILE: codec})
     _write_wav2vec(folder / WAV2VEC, size, seed)
+
+
+def write_configs(name: str, folder: Path, size: str = "real") -> None:
+    configs = {"config.yaml": releases.OUTER, "BiCodec/config.yaml": releases.codec(size)}
+    write_files(folder, {file: yaml.safe_dump(content) for file, content in configs.items()})
+    _write_language_configs(_language_folder(name, folder), size)
+
+
+def _language_folder(name: str, folder: Path) -> Path:
+    return folder if TUNED.hub_id.endswith(name) else folder / "LLM"
 
 
 def _scale(name: str, normal: Tensor) -> Tensor:
@@ -64,8 +73,12 @@ def _write_language(folder: Path, size: str, seed: int, frames: int | None) -> N
     table[:, CONSTANT], table[:, TIMER] = scale, 0
     table[start, TIMER], table[end, TIMER] = scale, 4
     add_stop_timer(model, "model.", config.shape, _FRAMES if frames is None else frames)
+    write_files(folder, {"model.safetensors": model})
 
-    write_files(folder, {"model.safetensors": model, "tokenizer.json": tokenizer.to_str()})
+
+def _write_language_configs(folder: Path, size: str) -> None:
+    settings, tokenizer = releases.language(size), _tokenizer(releases.text_tokens(size))
+    write_files(folder, {"tokenizer.json": tokenizer.to_str()})
     write_files(
         folder, {"vocab.json": dict(sorted(tokenizer.get_vocab(False).items())), "merges.txt": "#version: 0.2\n"}
     )

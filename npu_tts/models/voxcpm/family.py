@@ -7,7 +7,7 @@ from npu_tts.models.voxcpm import PORT, tensors
 from npu_tts.models.voxcpm.decoder import VoxDecoder
 from npu_tts.models.voxcpm.frontend import VoxFrontend, VoxPrompt
 from npu_tts.models.voxcpm.releases import RELEASES
-from npu_tts.models.voxcpm.synthetic import write_checkpoint
+from npu_tts.models.voxcpm.synthetic import write_checkpoint, write_configs
 
 
 def check_tensors(folder: Path) -> None:
@@ -23,4 +23,5 @@ FAMILY = Family(
     prompt=VoxPrompt,
     releases=RELEASES,
     synthesise_checkpoint=write_checkpoint,
+    write_configs=write_configs,
 )

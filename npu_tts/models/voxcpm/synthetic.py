@@ -27,8 +27,7 @@ _CODE = f"from transformers import LlamaTokenizerFast\n\n\nclass {_CLASS}(LlamaT
 
 @torch.no_grad()
 def write_checkpoint(name: str, folder: Path, size: str, seed: int, frames: int | None) -> None:
-    raw = config_file(name, size)
-    config = parse(raw)
+    config = parse(config_file(name, size))
     model = draw(tensors.model_tensors(config), seed, _scale, torch.bfloat16)
     _make_it_stop(model, config, (_TINY_FRAMES if size == "tiny" else _FRAMES) if frames is None else frames)
     pickled = name == "VoxCPM-0.5B"
@@ -38,10 +37,15 @@ def write_checkpoint(name: str, folder: Path, size: str, seed: int, frames: int 
     if config.vae.rate_boundaries:
         vae["decoder.sr_bin_boundaries"] = torch.tensor(config.vae.rate_boundaries, dtype=torch.int32)
     _set_loudness(vae, config)
-    write_files(folder, {"audiovae.pth": {"state_dict": vae}, "tokenizer.json": _tokenizer().to_str(pretty=True)})
+    write_files(folder, {"audiovae.pth": {"state_dict": vae}})
+    write_configs(name, folder, size)
 
+
+def write_configs(name: str, folder: Path, size: str = "real") -> None:
+    raw = config_file(name, size)
+    write_files(folder, {"tokenizer.json": _tokenizer().to_str(pretty=True)})
     settings = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True, "legacy": True, **_SPECIAL}
-    if config.version == 2:
+    if parse(raw).version == 2:
         settings |= {"tokenizer_class": _CLASS, "auto_map": {"AutoTokenizer": [f"{_MODULE}.{_CLASS}", None]}}
         write_files(folder, {f"{_MODULE}.py": _CODE})
     write_files(folder, {"tokenizer_config.json": settings, "special_tokens_map.json": _SPECIAL, "config.json": raw})

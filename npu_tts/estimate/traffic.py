@@ -1,0 +1,147 @@
+"""Sends the loads of `bench` to the engine, and reads their times from the timeline."""
+
+import copy
+import functools
+import gc
+import random
+import time
+from collections import Counter
+from dataclasses import replace
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from npu_tts.bench import sweep
+from npu_tts.bench.embedded import Embedded
+from npu_tts.bench.traces import SENTENCE_SECONDS, Json, Load, RequestTrace
+from npu_tts.bench.work import ENGLISH, Workload
+from npu_tts.costmodel.ranges import ENDS, ZERO, Range, total
+from npu_tts.dryrun import clock, counters, keyed_counts, report, runtime
+from npu_tts.engine import Synthesizer
+from npu_tts.engine.synthesizer import prepare
+from npu_tts.errors import InputError, NpuTtsError
+from npu_tts.estimate import model, result
+from npu_tts.estimate.plan import Plan
+from npu_tts.estimate.timeline import Timeline
+from npu_tts.models import Prompt, Request
+
+_TEXT = " ".join(ENGLISH).replace(".", ",").replace("?", ",") * 4  # one long sentence, of which a request has a part
+_TOKENS_A_SECOND, _CHARACTERS_A_SECOND = 3.3, 15  # at 150 English words a minute
+_FEWEST_REQUESTS = 16
+_PRECISION = 0.05  # of the search for the most streams
+_REFINING_SECONDS = 75  # of CPU time. After that, the search keeps the most streams that it has seen to hold
+_GOLDEN = 0.618034  # its multiples spread evenly, so that any few sentences in a row have all lengths
+
+
+class _Sentences(Embedded):
+    """Its requests have a fixed length, and a text that would take that long to speak."""
+
+    def __init__(self, synthesizer: Synthesizer, work: Workload, seconds: tuple[float, ...]) -> None:
+        super().__init__(synthesizer, work)
+        self._seconds, self.partly_spoken = seconds, 0
+
+    @functools.cache  # noqa: B019  # there is one instance
+    def _text(self, tenths: int) -> str:
+        frontend, seconds = self._frontend, tenths / 10
+        if not frontend.frames_per_token:
+            return _TEXT[: round(_CHARACTERS_A_SECOND * seconds)]
+        ends = accumulate(len(word) + 1 for word in _TEXT.split(" "))
+        return next((_TEXT[:end] for end in ends if frontend.count_tokens(_TEXT[:end]) >= _TOKENS_A_SECOND * seconds), _TEXT)
+
+    def _prompt(self, index: int, **changes: Any) -> Prompt:
+        given = self._seconds
+        seconds = given[index % len(given)] if given else SENTENCE_SECONDS * (0.5 + index * _GOLDEN % 1)
+        prompt = prepare(self._frontend, Request.of(self._text(max(5, round(10 * seconds))), seed=index, **self.work.settings))
+        share = random.Random(index).random() if index < self.partly_spoken else 1
+        frames = max(1, round(share * seconds * self._engine.sample_rate / self._engine.frame_samples))
+        if prompt.overhead + frames >= self._engine.buckets.capacity:
+            raise InputError(f"A sentence of {seconds:.1f} s does not fit in a slot. Raise --max-length.")
+        return replace(prompt, fixed_frames=frames)
+
+
+class _MeteredLoad(Load):
+    """Also counts what the engine does between the first measured request and the end of the last."""
+
+    def __init__(self, streams: int, count: int, skip: int, timeline: Timeline) -> None:
+        super().__init__(streams, count, clock=timeline.now, skip=skip)
+        self._timeline, self._reader = timeline, keyed_counts.Reader(counters.run_folder())
+
+    def _meters(self) -> tuple[Counter[str], dict[str, Range]]:
+        clock.settle()
+        started = runtime.library.standin_host_ns()
+        self._timeline.excuse(started)
+        counts = Counter(counters.read(counters.run_folder())[0], host_ns=self._timeline.measured_ns)
+        times = report.times_of(self._reader.read())
+        self._timeline.excuse(started)
+        return counts, {key[2]: each for key, each in times.items() if key[0] == keyed_counts.OWN_TIME}
+
+    def send(self, due: float = 0) -> RequestTrace:
+        if len(self.traces) == self.skip:
+            self._at_start = self._meters()
+        return super().send(due)
+
+    def at(self, end: int) -> Json:
+        """The load's figures at one end of the range."""
+        load, readings = copy.copy(self), self._timeline.readings
+        load.traces = [
+            replace(
+                trace,
+                sent=readings[trace.sent][end],
+                packets=[(readings[arrived][end], length) for arrived, length in trace.packets],
+                ended=trace.ended and readings[trace.ended][end],
+            )
+            for trace in self.traces
+        ]
+        return load.figures()
+
+    def per_frame(self, frame_seconds: float) -> Json:
+        """A frame here is one frame of audio for every stream."""
+        (counts, stages), (counts_before, stages_before), figures = self._meters(), self._at_start, self.figures()
+        frames = figures["throughput"] * figures["wall_s"] / self.streams / frame_seconds
+        counts.subtract(counts_before)
+        stages = {name: each.minus(stages_before.get(name, ZERO)).times(1e-3 / frames) for name, each in stages.items()}
+        per_frame = {key: round(counts[key] / frames, 3) for key in ("host_launches", "syncs", "device_kernels")}
+        return {
+            "frame_ms": total(stages.values()).as_json(),
+            "stages": {name: each.as_json() for name, each in sorted(stages.items(), key=lambda s: -s[1].mid) if each.mid},
+            "per_frame": per_frame | {"host_ms": round(counts["host_ns"] / 1e6 / frames, 3)},
+        }
+
+
+def _serve(backend: _Sentences, plan: Plan, streams: int, frame_seconds: float) -> Json:
+    """Each client begins in the middle of a sentence, which is not measured. So sentences end at all times."""
+    backend.partly_spoken = skip = 0 if plan.sentences else streams
+    count = plan.limits.count(streams) if plan.sentences else max(_FEWEST_REQUESTS, streams)
+    clock.settle()
+    clock.listeners[:] = [timeline := Timeline()]
+    backend.serve(load := _MeteredLoad(streams, count, skip, timeline))
+    if load.errors:
+        raise NpuTtsError(f"A request failed in the estimate: {load.errors[0]}")
+    ends = [load.at(end) for end in range(len(ENDS))]
+    return result.level(ends, plan.limits) | load.per_frame(frame_seconds)
+
+
+def simulate(plan: Plan, scratch: Path) -> Json:
+    release, own = model.identify(plan.model)
+    synthesizer, options = model.build(release, model.with_configs(release, own, scratch), runtime.chip, plan.options)
+    engine, levels = synthesizer.engine, list[Json]()
+    backend = _Sentences(synthesizer, Workload(settings=model.settings_for(release)), plan.sentences)
+    gc.freeze()  # otherwise each collection would search the clock's record of every graph
+    backend.serve(Load(1, 2))  # this encodes any clip
+
+    def serve(streams: int) -> None:
+        levels.append(_serve(backend, plan, streams, engine.frame_samples / engine.sample_rate))
+
+    for streams in plan.limits.concurrency or [plan.streams]:
+        serve(streams)
+    for end in () if plan.limits.concurrency else ("mid", "high", "low"):
+        seen = result.judged(levels, end)
+        for streams in sweep.search(seen, sweep.MAX_STREAMS, _PRECISION):
+            if time.process_time() > _REFINING_SECONDS and sweep.bounds(seen)[1] is not None:
+                break
+            serve(streams)
+            seen[:] = result.judged(levels, end)
+    memory = torch.get_device_module("npu").max_memory_reserved()
+    return result.answer(plan, engine, options, levels, memory)
