@@ -69,7 +69,15 @@ class Options:
     int8: bool = _option(
         False, bool, "Quantise the weights that a frame reads many times. This changes the audio.", changes_audio=True
     )
-    nz: bool | None = _option(None, bool, "Keep weights in Ascend's tiled NZ layout. By default the chip decides.")
+    nz: bool | None = _option(
+        None, bool, "Keep weights in Ascend's tiled NZ layout. By default the chip or a timing decides."
+    )
+    autotune: bool = _option(
+        True, bool, "Time the implementations in the self-check, and use the fastest.", variable="NPU_TTS_AUTOTUNE"
+    )
+    static_kernels: bool | None = _option(
+        None, bool, "Try CANN's static and super kernels. By default they get five minutes of a first start."
+    )
     stage_graphs: bool = _option(False, bool, "Capture one graph for each stage, so that a profiler can time it.")
     off: tuple[str, ...] = _option(
         (), tuple, "Switch off one fast path, such as swiglu or graph:vocoder.", variable="NPU_TTS_OFF"

@@ -16,6 +16,7 @@ from tests.startup import sitecustomize
 pytest.register_assert_rewrite("tests.support", "tests.budget", "tests.serving.server")
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["NPU_TTS_SELF_CHECK"] = "0"  # it loads each model twice, so only the tests that need it switch it on
+os.environ["NPU_TTS_AUTOTUNE"] = "0"
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, (os.environ.get("PYTHONPATH"), str(Path(sitecustomize.__file__).parent)))
 )

@@ -72,6 +72,7 @@ def measure(backend: Backend, settings: SweepSettings, progress: Progress = _qui
     cold = serve("Cold request", 1, 1)
     if cold.errors:
         raise SynthesisError(f"The first request failed: {cold.errors[0]}")
+    run |= {"arrival_rate": settings.arrival_rate, "talk_ratio": settings.talk_ratio}
     run |= {"cold": cold.traces[0].figures(), "levels": [], "streams": None, "per_frame": None}
     yield run
     for streams in settings.concurrency or search(levels, settings.max_streams):
@@ -84,6 +85,6 @@ def measure(backend: Backend, settings: SweepSettings, progress: Progress = _qui
         shown = levels if judged else [level | {"misses": None} for level in levels]
         run |= {"levels": sorted(shown, key=lambda level: level["streams"])}
         yield run
-    if judged:
+    if judged and not settings.arrival_rate:
         run["streams"] = dict(zip(("held", "missed"), bounds(levels), strict=True))
     yield run | {"per_frame": backend.launches()}

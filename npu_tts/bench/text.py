@@ -27,15 +27,18 @@ def named(misses: list[str]) -> str:
 
 def answer(run: Json) -> str:
     """The sentence that says how many streams are real time."""
+    if run.get("arrival_rate"):
+        return f"Requests came at {run['arrival_rate']:g} a second. The streams are the most that could be in flight."
     if run["streams"] is None:
         reason = "a dry run cannot tell" if run["evidence"] == facts.DRY_RUN else "the run was cut short"
         return f"Real-time streams: {reason}."
     held, missed = run["streams"]["held"], run["streams"]["missed"]
+    what = f"callers at a talk ratio of {run['talk_ratio']:g}" if run.get("talk_ratio") else "streams"
     if missed is None:
-        return f"Real-time streams: at least {held}, the most that were tried."
+        return f"Real-time {what}: at least {held}, the most that were tried."
     misses = next(level["misses"] for level in run["levels"] if level["streams"] == missed)
     number = held if missed == held + 1 else f"{held} to {missed - 1}"
-    return f"Real-time streams: {number}. At {missed}: {named(misses)}."
+    return f"Real-time {what}: {number}. At {missed}: {named(misses)}."
 
 
 def _row(level: Json) -> tuple[str, ...]:

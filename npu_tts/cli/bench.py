@@ -16,18 +16,18 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from npu_tts.bench import plot, result, sweep, text
-from npu_tts.bench.traces import AUDIBLE_GAP, Json
+from npu_tts.bench.traces import Json
 from npu_tts.bench.work import TEXTS, Backend, Workload, texts_for
 from npu_tts.cli import flags
+from npu_tts.cli.load_flags import OUTPUT, STREAMS, limit_flags, plot_flag, positive, ratio
 from npu_tts.errors import InputError, SynthesisError
+from npu_tts.estimate import comparison
 from npu_tts.options import OPTIONS
 from npu_tts.platform import outputs
 from npu_tts.platform.host import hide_unusable_torch_npu
 
 logger = logging.getLogger(__name__)
 
-_OUTPUT = click.Path(dir_okay=False, path_type=Path)
-_STREAMS: click.ParamType = click.IntRange(1, sweep.MAX_STREAMS)
 _MOST = sweep.SweepSettings.max_streams
 _REQUEST = (*flags.VOICE, "max_frames")
 _ENGINE = (*OPTIONS, "baseline")
@@ -37,13 +37,7 @@ Runs = Iterator[tuple[str, Workload, Json]]
 
 
 def _concurrency(ctx: click.Context, param: click.Parameter, value: str | None) -> tuple[int, ...]:
-    return () if value is None else tuple(sorted({_STREAMS.convert(n, param, ctx) for n in value.split(",")}))
-
-
-def _positive(ctx: click.Context, param: click.Parameter, value: float) -> float:
-    if not 0 < value <= 1e7:  # click's own range lets NaN through
-        raise click.BadParameter("It must be above 0 and at most 10,000,000.")
-    return value
+    return () if value is None else tuple(sorted({STREAMS.convert(n, param, ctx) for n in value.split(",")}))
 
 
 def _json_object(ctx: click.Context, param: click.Parameter, value: str | None) -> Json:
@@ -61,11 +55,12 @@ def _json_object(ctx: click.Context, param: click.Parameter, value: str | None) 
 @click.argument("model", required=False)
 @click.option("--url", help="Measure this server. MODEL is then the name that it serves, and may be left out.")
 @click.option("-c", "--concurrency", callback=_concurrency, help="Stream counts, such as 1,4,16.  [default: search]")
-@click.option("--max-streams", type=_STREAMS, help=f"Where the search stops.  [default: {_MOST}]")
+@click.option("--max-streams", type=STREAMS, help=f"Where the search stops.  [default: {_MOST}]")
 @click.option("--requests", type=click.IntRange(1), help="Measured per load.  [default: 4 per stream, at least 16]")
 @click.option("--warmup", type=click.IntRange(0), default=1, help="Unmeasured requests per stream, before each load.")
-@click.option("--max-first-packet", default=800.0, callback=_positive, help="The limit for its p95, in ms.")
-@click.option("--max-gap", default=1000 * AUDIBLE_GAP, callback=_positive, help="The limit for its p95, in ms.")
+@click.option("--arrival-rate", type=float, callback=positive, help="Requests a second, which come at random times.")
+@click.option("--talk-ratio", type=float, callback=ratio, help="Each stream is a call, with this share of our speech.")
+@limit_flags
 @click.option("--input-file", type=flags.FILE, help="A file with one text per line.  [default: eight built-in texts]")
 @flags.encoding_flag
 @flags.voice_flags
@@ -73,13 +68,18 @@ def _json_object(ctx: click.Context, param: click.Parameter, value: str | None) 
 @click.option("--seed", type=int, help="The seed of each load's first request.  [default: 0; none for a server]")
 @click.option("--baseline", is_flag=True, help="Also measure without graphs and fused operators.")
 @flags.start_flags(defaults={"batch_size": "the most streams", "max_length": 1024})
+@click.option(
+    "--estimate/--no-estimate",
+    default=None,
+    help="Put the cost model's estimate beside each measurement.  [default: on an Ascend card]",
+)
 @flags.api_key_flag
 @click.option("--body", callback=_json_object, help="For --url: further fields of each request, as a JSON object.")
-@click.option("--timeout", default=120.0, callback=_positive, help="For --url: seconds to wait for any packet.")
+@click.option("--timeout", default=120.0, callback=positive, help="For --url: seconds to wait for any packet.")
 @click.option("--label", help="A note to keep with the result.")
-@click.option("-o", "--output", type=_OUTPUT, help="Write the result here as JSON, after each load.")
+@click.option("-o", "--output", type=OUTPUT, help="Write the result here as JSON, after each load.")
 @click.option("--json", "as_json", is_flag=True, help="Print that JSON instead of the table.")
-@click.option("--plot", "picture", type=_OUTPUT, help="Draw the result: a .png, .svg or .pdf file.")
+@plot_flag
 @flags.force_flag
 def bench(
     model: str | None,
@@ -111,9 +111,11 @@ def bench(
             if output:
                 result.write(found, output)
         found["complete"] = True
+        if options["estimate"] is not False:
+            comparison.add(found, loads, flags.take(dict(options), OPTIONS), model, asked=bool(options["estimate"]))
     finally:
         if found["runs"]:
-            click.echo(result.dumps(found) if as_json else text.render(found))
+            click.echo(result.dumps(found) if as_json else text.render(found) + comparison.render(found))
             if output:
                 result.write(found, output)
             if picture and any(run["levels"] for run in found["runs"].values()):
@@ -127,6 +129,8 @@ def _check_usage(model: str | None, url: str | None, options: Json) -> None:
         raise click.UsageError("Give a MODEL to load, or the --url of a server.")
     if options["concurrency"] and options["max_streams"]:
         raise click.UsageError("--max-streams bounds a search, and --concurrency replaces the search. Give one.")
+    if options["arrival_rate"] and options["talk_ratio"]:
+        raise click.UsageError("--arrival-rate and --talk-ratio each set when requests are sent. Give one.")
     for name in flags.typed(_SERVER if url is None else _ENGINE):
         reason = "needs --url" if url is None else "is for the embedded engine. A server is set up as it starts"
         raise click.UsageError(f"{flags.flag_of(name)} {reason}.")
@@ -145,7 +149,10 @@ def _check_outputs(output: Path | None, picture: Path | None, inputs: tuple[Path
 def _sweep_settings(options: Json) -> sweep.SweepSettings:
     most = max(options["concurrency"], default=options["max_streams"] or _MOST)
     limits = options["max_first_packet"] / 1000, options["max_gap"] / 1000
-    return sweep.SweepSettings(options["concurrency"], most, options["requests"], options["warmup"], *limits)
+    pace = options["arrival_rate"], options["talk_ratio"]
+    # The rate sets the load, and the streams only bound the requests in flight. So there is nothing to search for.
+    streams = options["concurrency"] or (most,) * bool(options["arrival_rate"])
+    return sweep.SweepSettings(streams, most, options["requests"], options["warmup"], *limits, *pace)
 
 
 def _work(options: Json, embedded: bool) -> Workload:

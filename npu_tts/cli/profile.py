@@ -14,6 +14,7 @@ from npu_tts.cli import flags
 from npu_tts.errors import InputError
 from npu_tts.options import OPTIONS
 from npu_tts.platform import outputs
+from npu_tts.platform.chips import parse_chip
 from npu_tts.platform.host import hide_unusable_torch_npu
 from npu_tts.profiler import page
 from npu_tts.profiler.diff import compare, report_of
@@ -76,11 +77,12 @@ def profile() -> None:
 @click.argument("capture", type=_CAPTURE)
 @click.option("--frames", type=_POSITIVE, help="The frames made, if the capture does not say.")
 @click.option("--audio-seconds", type=click.FloatRange(1e-3, 1e9), help="The audio made, if the capture does not say.")
+@click.option("--chip", help="The chip, for the estimates, if the capture does not say.  [default: 910B3]")
 @_outputs
-def report(capture: Path, as_json: bool, html: Path | None, force: bool, **known: Any) -> None:
+def report(capture: Path, as_json: bool, html: Path | None, force: bool, chip: str | None, **known: Any) -> None:
     """Report on CAPTURE: a folder from torch_npu, msprof or torch's profiler, or one of its files."""
     _check_page(html, force, capture)
-    _report(capture, as_json, html, **known)
+    _report(capture, as_json, html, chip=chip and parse_chip(chip).soc, **known)
 
 
 @profile.command()

@@ -8,6 +8,7 @@ import functools
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from npu_tts.platform.chips import Chip
@@ -147,8 +148,9 @@ _RULES: tuple[tuple[str, int, Callable[[Operands], Work]], ...] = (
     (r"transdata", 1, _transdata),
     (r"viewcopy", 1, _view_copy),
     (r"(strided)?slice|asstrided", 1, lambda operands: Work("copy", 2 * operands[-1].nbytes)),
-    (r"copy|cat|concat|stack|pack|tensormove|transpose|broadcastto|.*pad(nd|v\d|\dd)?$|repeat|tile|flip|roll|split", 1, _plain("copy")),
-)  # fmt: skip
+    (r"copy|cat|concat|stack|pack|tensormove|transpose|broadcastto|split", 1, _plain("copy")),
+    (r".*pad(nd|v\d|\dd)?$|repeat|tile|flip|roll", 1, _plain("copy")),
+)
 
 
 def _bare(name: str) -> str:
@@ -156,11 +158,12 @@ def _bare(name: str) -> str:
 
 
 def of_kernel(name: str, operands: Operands) -> Work:
-    """A kernel as a capture lists it. One that has no rule counts as elementwise."""
+    """A kernel as a capture lists it. It counts as elementwise if no rule fits its name and its shapes."""
     bare = _bare(name)
     for pattern, least, rule in _RULES:
         if len(operands) >= least and re.match(pattern, bare):
-            return rule(operands)
+            with suppress(IndexError, ZeroDivisionError):
+                return rule(operands)
     return Work("elementwise", _bytes(operands))
 
 

@@ -1,12 +1,15 @@
 """The device's clock: each kernel moves it by the cost model's estimate, at once or at each replay of its graph."""
 
 import functools
+import importlib
+import os
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from npu_tts.costmodel import timing
+from npu_tts.costmodel import constants, timing
 from npu_tts.costmodel.ranges import Range, total
 from npu_tts.costmodel.work import Work
 from npu_tts.dryrun import accounts, faults, launch_log, runtime
@@ -50,14 +53,14 @@ class Tape:
     def __init__(self) -> None:
         self.kernels: list[_Kernel] = []
         self.outer = len(accounts.thread.open)  # these were open around the capture, and get none of its time
-        self.factor = 1.0
+        self.factor = _Device.static_factor
 
     @functools.cached_property
     def passes(self) -> list[list[tuple[Accounts, int, Nanoseconds]]]:
         """A first replay and a later one, each as the kernels and the time of every set of accounts."""
         cache, passes = timing.L2Cache(runtime.chip), []
         for _ in range(2):
-            times, before = defaultdict(list), None
+            times, before = defaultdict[Accounts, list[Range]](list), None
             for kernel in self.kernels:
                 times[kernel.accounts] += kernel.time(cache).times(self.factor), timing.gap(before, kernel.work)
                 before = kernel.work
@@ -77,6 +80,7 @@ class _Device:
     now_ns = 0  # the middle estimate of all that this process has run
     cache = timing.L2Cache(runtime.chip)
     last_tape: Tape | None = None
+    static_factor = 1.0  # for the graphs that are captured once static kernels have been selected
 
 
 operator = _Thread()
@@ -166,6 +170,29 @@ def _record(_: None, event: Any, *args: Any) -> None:
     event.dry_run_ns = _Device.now_ns
 
 
+def _factor(place: str, usual: float) -> float:
+    return _SLOWER if any(fault.place == place for fault in _SLOW) else usual
+
+
+def _attach_static_kernels(npu: Any) -> None:
+    """CANN would list each operator's shapes for its compiler. The stand-in leaves an empty list."""
+
+    def selected(*args: Any) -> None:
+        _Device.static_factor = _factor(faults.STATIC, constants.STATIC_FACTOR)
+
+    def joined(_: None, graph: Any, *args: Any) -> None:
+        graph.dry_run_tape.factor *= _factor(faults.SUPER, constants.SUPER_FACTOR)
+
+    if hasattr(npu, "_aclnn_reselect_static_kernel_with_path"):
+        bindings = importlib.import_module("torch_npu")._C
+        after_call(
+            bindings, "_aclop_start_dump", lambda _, to: Path(to, f"{os.getpid()}_opcompile").mkdir(exist_ok=True)
+        )
+        after_call(npu, "_aclnn_reselect_static_kernel_with_path", selected)
+    if hasattr(npu.NPUGraph, "super_kernel_optimize"):
+        after_call(npu.NPUGraph, "super_kernel_optimize", joined)
+
+
 def attach(npu: Any) -> None:
     def elapsed_time(start: Any, end: Any, real: Any = npu.Event.elapsed_time) -> float:
         real(start, end)  # for its checks
@@ -177,5 +204,6 @@ def attach(npu: Any) -> None:
     after_call(npu.NPUGraph, "replay", lambda _, graph: settle(tape=graph.dry_run_tape))
     after_call(npu.Event, "record", _record)
     npu.Event.elapsed_time = elapsed_time
+    _attach_static_kernels(npu)
     for owner in (npu, npu.Stream, npu.Event):
         after_call(owner, "synchronize", lambda *args: settle())

@@ -36,7 +36,7 @@ def number_read(number: Any) -> None:
 
 
 def after_operator(op: Any, args: Any, result: Any) -> None:
-    """Call it while `read.left` is above 0. The number is a size if it is an argument, and new in the result's shape."""
+    """Call it while `read.left` is above 0. A size is an argument that is new in the result's shape."""
     read.left -= 1
     given = [*leaves(args)]
     if isinstance(result, Tensor) and any(type(each) in (int, float) and each == read.number for each in given):

@@ -8,7 +8,12 @@ from npu_tts.errors import InputError
 from npu_tts.platform.host import FAULTS_VARIABLE
 
 CAPTURE, REPLAY, ATTENTION = "capture", "replay", "attention"
-ND, NZ, STATIC, SUPER = "nd", "nz", "static", "super"  # for `slow`: a matmul by its weight's layout, or compiled kernels
+ND, NZ, STATIC, SUPER = (
+    "nd",
+    "nz",
+    "static",
+    "super",
+)  # for `slow`: a matmul by its weight's layout, or compiled kernels
 _OF_KEYS = ("drop", "leak")  # these happen in ATTENTION, which stands for all of CANN's attention kernels
 _ATTENTION_PLACES = (ATTENTION, *(f"{ATTENTION}.{part}" for part in ("mask", "decode", "prefill")))
 KINDS = ("wrong", "slow", "exception", "hang", "crash", "kill", "memory", "refuse", "streams", *_OF_KEYS)
@@ -30,7 +35,9 @@ def parse(text: str) -> Fault:
     if not match or match[1] not in KINDS:
         raise InputError(f"{text!r} is not a fault. Write KIND[:PLACE][@SIZE], with one of: {', '.join(KINDS)}.")
     kind, place = match[1], match[2] or CAPTURE
-    if (kind, place) in (("wrong", CAPTURE), ("slow", CAPTURE), ("refuse", REPLAY)) or (kind == "streams" and place != CAPTURE):
+    if (kind, place) in (("wrong", CAPTURE), ("slow", CAPTURE), ("refuse", REPLAY)) or (
+        kind == "streams" and place != CAPTURE
+    ):
         raise InputError(f"The fault {kind} cannot happen in {place}. Examples: wrong:npu_swiglu, refuse, streams@4.")
     if (kind in _OF_KEYS) != (place in _ATTENTION_PLACES):
         raise InputError(f"The faults drop and leak, and no other, happen in one of: {', '.join(_ATTENTION_PLACES)}.")

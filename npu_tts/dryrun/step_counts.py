@@ -130,12 +130,8 @@ def _count_functions(names: list[str]) -> None:
     sys.setprofile(on_event)
 
 
-def count_stages() -> None:
-    ranges.stage_counters.append(lambda label: _step(label.removeprefix(ranges.STAGE_PREFIX)))
-
-
 def attach() -> None:
-    count_stages()
+    ranges.stage_counters.append(lambda label: _step(label.removeprefix(ranges.STAGE_PREFIX)))
     _count_modules()
     if names := os.environ.get(STEPS_VARIABLE, "").split():
         _count_functions(names)

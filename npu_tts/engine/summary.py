@@ -23,6 +23,7 @@ def describe(title: str, target: Target, pool: GraphPool, buckets: Buckets) -> s
         f"{buckets.slots} x {buckets.capacity} positions",
         f"  {'self-check':<18}{target.policy.summary}",
         f"  {'Triton':<18}{target.triton}",
+        *(f"  {name:<18}{remark}" for name, remark in target.policy.remarks.items()),
     ]
     for (operator, implementation, reason), where in sorted(sites.items()):
         scope = f" in {', '.join(where)}" if operators.count(operator) > 1 else ""

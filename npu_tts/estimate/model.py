@@ -11,13 +11,14 @@ from npu_tts.config import models
 from npu_tts.config.models import Model
 from npu_tts.engine import Synthesizer
 from npu_tts.engine.device import open_target, with_defaults
+from npu_tts.engine.selfcheck.autotune import Autotuner
 from npu_tts.engine.selfcheck.check import check_names
 from npu_tts.engine.selfcheck.verdicts import out_of_memory
 from npu_tts.engine.spec import EngineSpec
 from npu_tts.errors import InputError, NpuTtsError
+from npu_tts.graph.timer import Timer
 from npu_tts.models.checkpoint import WITHOUT_WEIGHTS, locate
 from npu_tts.models.families import family_in, frontend_of
-from npu_tts.ops.policy import FastPathPolicy
 from npu_tts.options import Options
 from npu_tts.platform.chips import Chip
 
@@ -81,9 +82,14 @@ def build(model: Model, folder: Path, chip: Chip, keywords: dict[str, object]) -
     npu.set_per_process_memory_fraction(_USABLE)
     tried = [options.batch_size] if "batch_size" in keywords else _slots_to_try(model, chip, options.max_length)
     for chosen in (replace(options, batch_size=slots) for slots in tried):
-        policy = FastPathPolicy(dict.fromkeys(options.off, "is switched off"))
+        policy = Autotuner(dict.fromkeys(options.off, "is switched off"))
+        policy.times_weights = False  # the cost model gives NZ less than the timer's margin
+        if options.self_check and options.autotune and options.graphs:
+            policy.timer = Timer(torch.device(str(options.device)))
         try:
-            return Synthesizer(frontend, EngineSpec(model.port.family, folder, chosen).build(open_target(chosen, policy))), chosen
+            return Synthesizer(
+                frontend, EngineSpec(model.port.family, folder, chosen).build(open_target(chosen, policy))
+            ), chosen
         except RuntimeError as error:
             if not out_of_memory(str(error)):
                 raise

@@ -54,7 +54,6 @@ def answer(plan: Plan, engine: "Engine", options: Options, levels: list[Json], m
         "streams": None if plan.limits.concurrency else dict(zip(ENDS, held, strict=True)),
         "limits": {"first_packet_ms": 1000 * plan.limits.max_first_packet_s, "gap_ms": 1000 * plan.limits.max_gap_s},
         "levels": sorted(levels, key=lambda each: each["streams"]),
-        "fast_paths": engine.describe().splitlines()[2:],
         "host": facts.of_host()["processor"],
     }
 

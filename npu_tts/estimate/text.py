@@ -25,7 +25,7 @@ def _count(ends: Json) -> str:
 
 def capacity(found: Json) -> str:
     most = found["levels"][-1]
-    capped = "" if most["misses"]["low"] else f" The search stops at {most['streams']:,}."
+    capped = "" if most["misses"]["low"] else f" The search ended at {most['streams']:,}, so more may hold."
     return f"Estimated real-time streams on one device: {_count(found['streams'])}.{capped}"
 
 

@@ -11,6 +11,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 
 from npu_tts.bench import sweep
@@ -29,9 +30,9 @@ from npu_tts.models import Prompt, Request
 
 _TEXT = " ".join(ENGLISH).replace(".", ",").replace("?", ",") * 4  # one long sentence, of which a request has a part
 _TOKENS_A_SECOND, _CHARACTERS_A_SECOND = 3.3, 15  # at 150 English words a minute
-_FEWEST_REQUESTS = 16
-_PRECISION = 0.05  # of the search for the most streams
-_REFINING_SECONDS = 75  # of CPU time. After that, the search keeps the most streams that it has seen to hold
+_FEWEST_REQUESTS, _MOST_REQUESTS = 16, 64  # that a load measures
+_PRECISION = {"mid": 0.05, "high": 0.15, "low": 0.15}  # of the search for the most streams, at each end of the times
+_SECONDS = 100  # the search starts no load that would end later than this. It keeps the most streams that have held
 _GOLDEN = 0.618034  # its multiples spread evenly, so that any few sentences in a row have all lengths
 
 
@@ -48,12 +49,16 @@ class _Sentences(Embedded):
         if not frontend.frames_per_token:
             return _TEXT[: round(_CHARACTERS_A_SECOND * seconds)]
         ends = accumulate(len(word) + 1 for word in _TEXT.split(" "))
-        return next((_TEXT[:end] for end in ends if frontend.count_tokens(_TEXT[:end]) >= _TOKENS_A_SECOND * seconds), _TEXT)
+        return next(
+            (_TEXT[:end] for end in ends if frontend.count_tokens(_TEXT[:end]) >= _TOKENS_A_SECOND * seconds), _TEXT
+        )
 
     def _prompt(self, index: int, **changes: Any) -> Prompt:
         given = self._seconds
         seconds = given[index % len(given)] if given else SENTENCE_SECONDS * (0.5 + index * _GOLDEN % 1)
-        prompt = prepare(self._frontend, Request.of(self._text(max(5, round(10 * seconds))), seed=index, **self.work.settings))
+        prompt = prepare(
+            self._frontend, Request.of(self._text(max(5, round(10 * seconds))), seed=index, **self.work.settings)
+        )
         share = random.Random(index).random() if index < self.partly_spoken else 1
         frames = max(1, round(share * seconds * self._engine.sample_rate / self._engine.frame_samples))
         if prompt.overhead + frames >= self._engine.buckets.capacity:
@@ -72,7 +77,7 @@ class _MeteredLoad(Load):
         clock.settle()
         started = runtime.library.standin_host_ns()
         self._timeline.excuse(started)
-        counts = Counter(counters.read(counters.run_folder())[0], host_ns=self._timeline.measured_ns)
+        counts = Counter(counters.read(counters.run_folder())[0] | {"host_ns": self._timeline.measured_ns})
         times = report.times_of(self._reader.read())
         self._timeline.excuse(started)
         return counts, {key[2]: each for key, each in times.items() if key[0] == keyed_counts.OWN_TIME}
@@ -105,7 +110,9 @@ class _MeteredLoad(Load):
         per_frame = {key: round(counts[key] / frames, 3) for key in ("host_launches", "syncs", "device_kernels")}
         return {
             "frame_ms": total(stages.values()).as_json(),
-            "stages": {name: each.as_json() for name, each in sorted(stages.items(), key=lambda s: -s[1].mid) if each.mid},
+            "stages": {
+                name: each.as_json() for name, each in sorted(stages.items(), key=lambda s: -s[1].mid) if each.mid
+            },
             "per_frame": per_frame | {"host_ms": round(counts["host_ns"] / 1e6 / frames, 3)},
         }
 
@@ -113,7 +120,7 @@ class _MeteredLoad(Load):
 def _serve(backend: _Sentences, plan: Plan, streams: int, frame_seconds: float) -> Json:
     """Each client begins in the middle of a sentence, which is not measured. So sentences end at all times."""
     backend.partly_spoken = skip = 0 if plan.sentences else streams
-    count = plan.limits.count(streams) if plan.sentences else max(_FEWEST_REQUESTS, streams)
+    count = plan.limits.count(streams) if plan.sentences else min(max(_FEWEST_REQUESTS, streams), _MOST_REQUESTS)
     clock.settle()
     clock.listeners[:] = [timeline := Timeline()]
     backend.serve(load := _MeteredLoad(streams, count, skip, timeline))
@@ -124,6 +131,7 @@ def _serve(backend: _Sentences, plan: Plan, streams: int, frame_seconds: float) 
 
 
 def simulate(plan: Plan, scratch: Path) -> Json:
+    deadline = psutil.Process().create_time() + _SECONDS
     release, own = model.identify(plan.model)
     synthesizer, options = model.build(release, model.with_configs(release, own, scratch), runtime.chip, plan.options)
     engine, levels = synthesizer.engine, list[Json]()
@@ -131,15 +139,20 @@ def simulate(plan: Plan, scratch: Path) -> Json:
     gc.freeze()  # otherwise each collection would search the clock's record of every graph
     backend.serve(Load(1, 2))  # this encodes any clip
 
+    seconds: dict[int, float] = {}  # that each load has taken us
+
     def serve(streams: int) -> None:
+        started = time.time()
         levels.append(_serve(backend, plan, streams, engine.frame_samples / engine.sample_rate))
+        seconds[streams] = time.time() - started
 
     for streams in plan.limits.concurrency or [plan.streams]:
         serve(streams)
-    for end in () if plan.limits.concurrency else ("mid", "high", "low"):
+    for end in () if plan.limits.concurrency else _PRECISION:
         seen = result.judged(levels, end)
-        for streams in sweep.search(seen, sweep.MAX_STREAMS, _PRECISION):
-            if time.process_time() > _REFINING_SECONDS and sweep.bounds(seen)[1] is not None:
+        for streams in sweep.search(seen, sweep.MAX_STREAMS, _PRECISION[end]):
+            nearest = min(seconds, key=lambda tried: abs(tried - streams))
+            if streams > 1 and time.time() + seconds[nearest] * max(1, streams / nearest) > deadline:
                 break
             serve(streams)
             seen[:] = result.judged(levels, end)

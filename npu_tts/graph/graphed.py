@@ -39,12 +39,12 @@ class _Bucket:
         self._by_stage = pool.stage_graphs and bool(stages)
         self.graphs = len(stages) if self._by_stage else 1
 
-    def capture(self, pool: GraphPool) -> None:
+    def capture(self, pool: GraphPool, name: str) -> None:
         if self._by_stage:
             self._graph = StageGraphs(pool, self.eager)
             self._outputs = self._graph.outputs
         else:
-            self._graph, self._outputs = pool.capture(self.eager)
+            self._graph, self._outputs = pool.capture(self.eager, name)
 
     def run(self, args: Sequence[Any]) -> Any:
         """The outputs are valid only until the next run of any graph in the pool."""
@@ -96,15 +96,16 @@ class Graphed:
         self.pool = pool or GraphPool(devices[0] if devices else "cpu")
         self.name = name or getattr(function, "__name__", type(function).__name__)
         distinct = {_signature(example): example for example in examples}
+        self._buckets: dict[Hashable, _Bucket] = {}
         with self.pool.timing("warm_up"):
-            self._buckets: dict[Hashable, _Bucket] = {
-                key: self.pool.policy.warm_up(self.name, partial(_Bucket, function, example, self.pool))
-                for key, example in distinct.items()
-            }
+            for key, example in distinct.items():
+                self._buckets[key] = self.pool.policy.warm_up(self.name, partial(_Bucket, function, example, self.pool))
+                self.pool.policy.after_warm_up()
         if self.pool.grant(self.name, sum(bucket.graphs for bucket in self._buckets.values())):
+            self.pool.policy.before_captures(self.name)
             with self.pool.timing("capture"):
                 for bucket in self._buckets.values():
-                    self.pool.policy.capture(self.name, partial(bucket.capture, self.pool), bucket.graphs)
+                    self.pool.policy.capture(self.name, partial(bucket.capture, self.pool, self.name), bucket.graphs)
 
     @torch.inference_mode()
     def __call__(self, *args: Any) -> Any:

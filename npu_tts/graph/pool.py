@@ -1,9 +1,9 @@
-"""Manages the memory and the number of a device's graphs. Only this file has calls that differ by vendor."""
+"""Manages the memory and the number of a device's graphs, on Ascend and on CUDA."""
 
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 
 from npu_tts.errors import NpuTtsError
+from npu_tts.graph import static_kernels
 from npu_tts.ops.policy import GRAPHS, FastPathPolicy, graph_path
 from npu_tts.platform.chips import family_of
 
@@ -68,10 +69,13 @@ class GraphPool:
         self.grants.append(Grant(name, 0 if reason else graphs, reason))
         return not reason
 
-    def capture(self, run: Callable[[], T]) -> tuple[Any, T]:
+    def capture(self, run: Callable[[], T], name: str = "") -> tuple[Any, T]:
         """Record `run`, which must have run once before. Returns the graph and the outputs that a replay fills."""
-        with self.capturing() as graph:
+        joined = (compiled := self.policy.compiled) and compiled.super_kernels and compiled.function == name
+        with self.capturing() as graph, static_kernels.super_kernel_scope() if joined else nullcontext():
             outputs = run()
+        if joined:
+            graph.super_kernel_optimize()
         return graph, outputs
 
     @contextmanager

@@ -1,14 +1,19 @@
 """The large matrices of a model. Each is stored in the layout that its device reads fastest."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from npu_tts import ops
-from npu_tts.ops.contract import HALF, Call, Draw, Implementation, Kernel, Operator
+from npu_tts.ops.compare import Trial, try_kernel
+from npu_tts.ops.contract import HALF, Call, Draw, Implementation, Kernel, Operator, dtype_name
 from npu_tts.ops.int8_linear import quantise
+from npu_tts.ops.policy import EVERY_SHAPE, Matmul, weights_key
+from npu_tts.ops.site import listed
 from npu_tts.platform import chips
 
 _FRACTAL_NZ = 29
@@ -40,9 +45,10 @@ class Linear:
             self._kernel = target.choose(ops.INT8_LINEAR, site, inputs=inputs, outputs=outputs)
             self._arguments = [target.put(tensor) for tensor in quantise(weight, target.dtype)]
             self.nbytes = outputs * (inputs + target.dtype.itemsize)
-            target.note("weights", site, "int8")
+            self._kernel = _as_int8(target, site, self._kernel, tuple(self._arguments), weight.shape)
         elif target.device.type == "npu":
-            self._arguments, self._added = [_for_ascend(target, site, target.put(weight)), bias], None
+            self._arguments, self._added = [placed := _for_ascend(target, site, target.put(weight)), bias], None
+            self._kernel = target.policy.watch_matmul(_on_ascend(target, site, placed, bias))
         elif target.device.type != "cpu" or target.dtype != torch.float32 or not target.fused:
             self._arguments, self._added = [target.put(weight), bias], None
         elif (several or weight.numel() >= _WORTH_PACKING) and torch.backends.mkldnn.is_available():
@@ -56,6 +62,32 @@ class Linear:
     def __call__(self, x: Tensor) -> Tensor:
         y = self._kernel(x, *self._arguments)
         return y if self._added is None else y.add_(self._added)
+
+
+def _as_int8(target: ops.Target, site: str, kernel: Kernel, arguments: tuple[object, ...], shape: torch.Size) -> Kernel:
+    """int8 stays if it is slower, since the user asked for it. The start-up table says so."""
+    plain, timed = dtype_name(target.dtype), target.policy.picks.get(weights_key(site, "int8"), {})
+    slower = [int(rows) for rows, fastest in timed.items() if fastest == plain]
+    target.note("weights", site, "int8", f"timed slower than {plain} for batches of {listed(slower)}" if slower else "")
+
+    def rival() -> Kernel:
+        return partial(F.linear, weight=target.zeros(*shape))
+
+    zeros = partial(torch.zeros, dtype=target.dtype, device=target.device)
+    return target.policy.watch_matmul(Matmul(site, "int8", kernel, arguments, zeros, plain, rival, replaceable=False))
+
+
+def _nz_competes(target: ops.Target, weight: Tensor) -> bool:
+    left_open = target.nz is None and target.fused and weight.dtype in HALF
+    return left_open and target.hardware in chips.names(nz_competes=True)
+
+
+def _on_ascend(target: ops.Target, site: str, weight: Tensor, bias: Tensor | None) -> Matmul:
+    def rival() -> Kernel:
+        return partial(F.linear, weight=_tiled(weight.clone()), bias=bias)
+
+    competes = _nz_competes(target, weight) and not target.policy.against_implementation(_WEIGHTS, _NZ)
+    return Matmul(site, "ND", F.linear, (weight, bias), weight.new_zeros, "NZ", rival if competes else None)
 
 
 def _tiled(weight: Tensor) -> Tensor:
@@ -76,12 +108,25 @@ _NZ = Implementation("NZ", lambda x, weight: F.linear(x, _tiled(weight)), {}, in
 _WEIGHTS = Operator("weights", lambda x, weight: F.linear(x, weight.to(x.dtype)), (_NZ,), examples=_examples)
 
 
+def try_matmul(matmul: Matmul, shape: torch.Size) -> Trial:
+    """Checks a plain layer on noise. A static kernel takes the place of CANN's own, which needs no check."""
+    weight, bias = matmul.arguments
+    x = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(weight.dtype).to(weight.device)
+    plain = replace(
+        _WEIGHTS, reference=lambda x: F.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
+    )
+    return try_kernel(plain, lambda x: matmul.kernel(x, weight, bias), [x])
+
+
 def _for_ascend(target: ops.Target, site: str, weight: Tensor) -> Tensor:
-    """Convert the weight to NZ, the tiled layout of Ascend's matrix unit, if the user or the chip table asks for it."""
-    by_default = target.fused and target.hardware in chips.names(nz=True)
+    """Convert the weight to NZ, Ascend's tiled layout, if the user, the chip or a timing says so."""
+    timed = (
+        target.policy.picks.get(weights_key(site, "ND"), {}).get(EVERY_SHAPE) if _nz_competes(target, weight) else None
+    )
+    by_default = timed == "NZ" or (target.fused and target.hardware in chips.names(nz=True))
     if not (by_default if target.nz is None else target.nz):
         asked = "NZ is switched off" if target.nz is False or not target.fused else f"NZ is opt-in on {target.hardware}"
-        target.note("weights", site, "ND", asked)
+        target.note("weights", site, "ND", "NZ was timed no faster" if timed else asked)
         return weight
     if weight.dtype not in HALF:
         target.note("weights", site, "ND", "NZ has no float32")
@@ -91,7 +136,7 @@ def _for_ascend(target: ops.Target, site: str, weight: Tensor) -> Tensor:
         return weight
     weight = _tiled(weight)
     if torch.ops.npu.get_npu_format(weight) == _FRACTAL_NZ:
-        target.note("weights", site, "NZ")
+        target.note("weights", site, "NZ", "timed faster than ND" if timed else "")
     else:
         target.note("weights", site, "ND", declined := "torch-npu declined the cast to NZ")
         target.policy.fallbacks.append(declined)

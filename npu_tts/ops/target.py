@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from npu_tts.ops.compare import try_examples
 from npu_tts.ops.contract import Call, Implementation, Kernel, Operator
 from npu_tts.ops.policy import FastPathPolicy
+from npu_tts.ops.site import PARTS, REFERENCE, Site
 from npu_tts.ops.triton.runners import StandIn, Triton
 
 logger = logging.getLogger(__name__)
@@ -40,26 +42,34 @@ class Target:
     _faults: dict[str, str | None] = field(default_factory=dict, repr=False)
 
     def choose(self, operator: Operator, site: str, dtype: torch.dtype | None = None, **sizes: int) -> Kernel:
-        """Return the best implementation of `operator` whose contract holds here, and note it in `choices`."""
+        """Return the best implementation of `operator` whose contract holds here, and note it in `choices`.
+
+        That is the first in the operator's list, except at the shapes where the policy has timed another faster.
+        """
         if not self.fused:
-            self.note(operator.name, site, "reference", "fused operators are switched off")
+            self.note(operator.name, site, REFERENCE, "fused operators are switched off")
             return operator.reference
         call = Call(hardware=self.hardware, dtype=dtype or self.dtype, **sizes)
         objections: list[str] = []
-        for implementation in operator.implementations:
-            if self.hardware not in implementation.dtypes:
-                continue
-            kernel = implementation.objection(call) or self.runnable(operator, implementation, call)
+        left = {each.name: each for each in operator.implementations if self.hardware in each.dtypes}
+        last, note = PARTS if operator.parts else REFERENCE, partial(self.note, operator.name, site)
+
+        def runnable(name: str) -> Kernel | str:
+            if name != last:
+                return self.runnable(operator, left[name], call)
+            return operator.parts(self.chooser(site), call) if operator.parts else operator.reference
+
+        for name in [*left]:
+            kernel = left[name].objection(call) or runnable(name)
+            del left[name]
             if not isinstance(kernel, str):
-                self.note(operator.name, site, implementation.name, "; ".join(objections))
-                return kernel
+                others = [*(other for other, each in left.items() if not each.objection(call)), last]
+                reason = "; ".join(objections)
+                return self.policy.select(Site(operator, site, call, name, kernel, reason, others, runnable, note))
             objections.append(kernel)
-        if operator.parts:
-            self.note(operator.name, site, "in parts", "; ".join(objections) or f"no one kernel on {self.hardware}")
-            return operator.parts(self.chooser(site), call)
-        reason = "; ".join(objections) or f"no fast implementation on {self.hardware}"
-        self.note(operator.name, site, "reference", reason)
-        return operator.reference
+        lacking = "no one kernel" if operator.parts else "no fast implementation"
+        note(last, "; ".join(objections) or f"{lacking} on {self.hardware}")
+        return operator.parts(self.chooser(site), call) if operator.parts else operator.reference
 
     def chooser(self, site: str) -> Callable[..., Kernel]:
         """Return `choose` for the operators of one site. `detail` distinguishes two uses of one operator."""

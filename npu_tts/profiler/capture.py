@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from npu_tts.costmodel.measured import Measured
+
 NONE = -1  # in any column: not known
 NO_GRAPH = 0xFFFFFFFF  # CANN's model id of a task that was launched by itself. 0 is a graph's
 
@@ -112,6 +114,7 @@ class Capture:
     operators: np.ndarray = field(default_factory=lambda: blank(0, SPAN))  # on the host; only from torch's own traces
     syncs: np.ndarray | None = None  # host calls that block; None if the runtime's calls were not recorded
     replays: int = 0
+    shapes: list[Measured] = field(default_factory=list)  # of its first kernels, if a table has them
     notes: list[tuple[str, dict[str, Any]]] = field(default_factory=list)  # those kept beside the capture
     about: dict[str, Any] = field(default_factory=dict)  # its path, files, level and versions
     checks: list[dict[str, Any]] = field(default_factory=list)  # against the capture's own summaries

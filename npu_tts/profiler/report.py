@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from npu_tts.platform.chips import CHIPS
+from npu_tts.profiler import estimate
 from npu_tts.profiler.advice import BUSY_SHARE, advise
 from npu_tts.profiler.attribution import Attribution, range_totals, stage_rows
 from npu_tts.profiler.capture import NONE, Capture
@@ -156,9 +157,9 @@ def _warnings(capture: Capture, facts: Facts, report: Report) -> list[str]:
 
 
 def build(
-    capture: Capture, frames: int | None = None, audio_seconds: float | None = None
+    capture: Capture, frames: int | None = None, audio_seconds: float | None = None, chip: str | None = None
 ) -> tuple[Report, Attribution]:
-    """`frames` and `audio_seconds` are for a capture that does not record them."""
+    """`frames`, `audio_seconds` and `chip` are for a capture that does not record them."""
     facts, attribution = facts_of(capture), Attribution.of(capture)
     steps, recorded = [step for _, step in facts.steps], facts.run.recorded
     frames = frames or sum(step.frames for step in steps) or None
@@ -180,6 +181,7 @@ def build(
         "ai_cpu_count": ai_cpu["count"],
         "verdict": _verdict(capture, wall),
         "bandwidth_floor": _floor(facts, stages, frames),
+        "estimate": estimate.compare(capture.shapes, (engine and engine.chip) or chip),
         "stages_marked": attribution.marked,
         "stages": stages,
         "unattributed": rest,

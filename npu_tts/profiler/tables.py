@@ -10,6 +10,7 @@ import rich.table
 from rich.console import Console
 from rich.text import Text
 
+from npu_tts.costmodel.ranges import as_text
 from npu_tts.profiler.diff import TOTAL, UNATTRIBUTED
 from npu_tts.profiler.report import Report
 
@@ -143,6 +144,18 @@ def _totals(title: str, rows: list[Report]) -> Table:
     return Table(title, ["Operator", ">Count", ">Total ms", ">Mean us"], cells)
 
 
+def _estimates(estimate: Report | None) -> list[Table]:
+    if not estimate:
+        return []
+    whole: Report = estimate | {"type": TOTAL}
+    rows = [
+        [row["type"], _count(row["count"]), _ms(1e3 * row["measured_us"]), as_text(row["estimated_us"], factor=1e-3)]
+        for row in (whole, *estimate["operators"])
+    ]
+    chip = estimate["chip"] + ", which is assumed (see --chip)" * estimate["chip_assumed"]
+    return [Table(f"Beside the cost model, for {chip}", ["Operator", ">Count", ">Measured ms", ">Estimated ms"], rows)]
+
+
 def _activity(path: Report) -> str:
     if path["kernel_count"]:
         return f"yes: {path['kernel_count']:,} kernels"
@@ -183,6 +196,7 @@ def report_tables(report: Report) -> list[Table]:
             [[row["name"], _activity(row), row["chosen"] or _UNKNOWN, row["reason"]] for row in report["fast_paths"]],
         ),
         _totals(f"Top operators, by {report['operators_keyed_by']}", report["operators"]),
+        *_estimates(report.get("estimate")),
         _totals("AI_CPU operators", report["ai_cpu"]["types"]),
         _totals("Casts and layout changes", report["casts"]["types"] + report["layout_changes"]["types"]),
         Table(

@@ -15,9 +15,9 @@ if TYPE_CHECKING:
 
 Json = dict[str, Any]
 
-DRY_RUN, UNKNOWN = "dry run", "unknown"
+ASCEND_CARD, DRY_RUN, UNKNOWN = "Ascend card", "dry run", "unknown"
 STATUS_PATH = "/v1/npu-tts/status"  # where a server gives `of_engine`. Under /v1, vLLM's --api-key guards it
-_EVIDENCE = {"npu": "Ascend card", "cuda": "CUDA", "cpu": "CPU"}
+_EVIDENCE = {"npu": ASCEND_CARD, "cuda": "CUDA", "cpu": "CPU"}
 _PACKAGES = ("torch", "torch-npu", "triton", "triton-ascend", "transformers", "vllm", "vllm-ascend", "vllm-omni")
 _VARIABLES = (
     *("ASCEND_LAUNCH_BLOCKING", "ASCEND_RT_VISIBLE_DEVICES", "CPU_AFFINITY_CONF", "PYTORCH_NPU_ALLOC_CONF"),

@@ -19,8 +19,7 @@ def main(spec_file: Path, journal: Journal) -> None:
     gc.freeze()  # each capture collects garbage, and would search all of torch for it
     try:
         spec, known = pickle.loads(spec_file.read_bytes())
-        TrialPolicy(known, journal).examine(spec)
-        journal.write(outcome="passed")
+        journal.write(**TrialPolicy(known, journal).examine(spec))
     except Disagreement as error:
         journal.write(outcome="wrong", message=str(error))
     except NpuTtsError as error:

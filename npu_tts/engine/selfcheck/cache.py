@@ -15,6 +15,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from npu_tts.engine.selfcheck.verdicts import Verdicts
+from npu_tts.ops.policy import Compiled
 from npu_tts.platform.host import cache_folder
 from npu_tts.platform.outputs import write_text
 
@@ -75,7 +76,12 @@ class VerdictCache:
                 raise ValueError("its version or its checksum is wrong")
             if content["key"] != self._key or not content["kernels"].items() <= self._kernel_digests().items():
                 raise ValueError("it does not match its folder")
-            return Verdicts(content["failed"], complete=content["complete"])
+            if "picks" not in content:  # it is from before anything was timed, so only its faults still hold
+                return Verdicts(content["failed"])
+            compiled = content["compiled"] and Compiled(**content["compiled"])
+            return Verdicts(
+                content["failed"], {}, None, content["complete"], content["picks"], compiled, content["compiled_remark"]
+            )
         except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
             if os.path.lexists(self._file):
                 logger.warning("The self-check runs again, since %s cannot be trusted: %s.", self._file, error)
@@ -86,6 +92,8 @@ class VerdictCache:
         """After a transient fault the record is incomplete, so the next start checks again."""
         complete = verdicts.complete and not verdicts.transient and verdicts.graph_limit is None
         content = {"version": FORMAT_VERSION, "key": self._key, "complete": complete, "failed": verdicts.persistent}
+        content["picks"], content["compiled_remark"] = verdicts.picks if complete else {}, verdicts.compiled_remark
+        content["compiled"] = verdicts.compiled._asdict() if verdicts.compiled and complete else None
         try:
             content["kernels"] = self._kernel_digests()
             write_text(self._file, json.dumps(content | {"digest": digest(content)}, indent=2) + "\n")

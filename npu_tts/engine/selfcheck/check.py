@@ -11,12 +11,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from npu_tts import ops
+from npu_tts.engine.selfcheck import compiled
 from npu_tts.engine.selfcheck.cache import VerdictCache
+from npu_tts.engine.selfcheck.journal import Entry
 from npu_tts.engine.selfcheck.key import key_of
 from npu_tts.engine.selfcheck.process import report_progress, run_trials
 from npu_tts.engine.selfcheck.verdicts import DEADLINE_VARIABLE, Verdicts
 from npu_tts.engine.spec import EngineSpec
 from npu_tts.errors import InputError, NpuTtsError
+from npu_tts.graph import static_kernels
 from npu_tts.ops.contract import Operator
 from npu_tts.ops.policy import FastPathPolicy, graph_path, implementation_path
 from npu_tts.options import PATH_GROUPS, switched_off
@@ -68,7 +71,14 @@ def run_self_check(spec: EngineSpec) -> CheckResult:
         summary += f", and not kept: {cache.write_error}"
     for finding in findings:
         logger.warning("Fault: %s.", finding)
-    policy = _POLICY.get()(verdicts.failed | off, verdicts.graph_limit, True, summary, findings)
+    policy = _POLICY.get()(verdicts.failed | off, verdicts.graph_limit, True, summary, findings, verdicts.picks)
+    if str(options.device).startswith("npu"):
+        obstacle = compiled.obstacle(options)
+        policy.remarks["static kernels"] = f"not used: {obstacle}" if obstacle else verdicts.compiled_remark
+    if verdicts.compiled:
+        chosen = FastPathPolicy(policy.barred).using(verdicts.compiled, cache.kernels)
+        policy.barred, policy.compiled = chosen.barred, chosen.compiled
+        static_kernels.select(cache.kernels / verdicts.compiled.folder)
     return CheckResult(policy, seconds, cache.forget)
 
 
@@ -78,17 +88,26 @@ def _run_until_passed(
     """A fault may corrupt its process, so a new child follows each one. The last child tries exactly what is used."""
     report_progress(f"Checking the fast paths on this device. Only the first start does this. The log is {cache.log}.")
     cache.log.write_bytes(b"")
+
+    def trial(known: FastPathPolicy, seconds: float | None = None) -> Entry:
+        return run_trials(spec, known, deadline, cache.log, seconds)
+
     try:
         while not verdicts.complete:
             cache.write(verdicts)  # if a server's timeout ends this start, the next one continues from here
-            entry = run_trials(spec, FastPathPolicy(verdicts.failed | off, verdicts.graph_limit), deadline, cache.log)
-            verdicts.complete = entry.outcome == "passed"
-            if not verdicts.complete:
+            entry = trial(known := FastPathPolicy(verdicts.failed | off, verdicts.graph_limit, picks=verdicts.picks))
+            verdicts.complete, verdicts.picks = entry.outcome == "passed", entry.picks
+            if entry.outcome == "again":
+                report_progress("NZ weights are faster. Checking the model with them, in a new process.")
+            elif not verdicts.complete:
                 verdicts.add(entry, spec.options.fused, cache.log)
                 report_progress(f"A fault in {entry.path or 'the model'}. Checking again, in a new process.")
     except NpuTtsError:
         cache.forget()  # if nothing works on this card, the verdicts on single paths mean nothing
         raise
+    if not compiled.obstacle(spec.options):
+        report_progress("Trying static kernels. This takes minutes, and --no-static-kernels leaves it out.")
+        compiled.choose(verdicts, entry, known, trial, cache.kernels, unlimited=bool(spec.options.static_kernels))
     cache.write(verdicts)
     report_progress("The self-check is done. Loading the model and capturing its graphs.")
 

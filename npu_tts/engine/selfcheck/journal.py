@@ -3,10 +3,12 @@
 import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 STARTING = "start"  # the path until the device is open
+COMPILING = "static kernels"
 UNKNOWN = ""  # the path while no single one is on trial
 
 
@@ -19,9 +21,14 @@ class Entry:
     path: str = STARTING
     doing: str = "starting"
     graphs: int = 0  # held so far
-    outcome: str = ""  # in the last line: "passed", "wrong", "raised", or the name of one of our own errors
+    outcome: str = ""  # in the last line: "passed", "again", "wrong", "raised", or the name of one of our own errors
     message: str = ""
     passed: int = 0  # trials so far
+    # The last line of a child that has passed has its results.
+    picks: dict[str, dict[str, str]] = field(default_factory=dict)
+    function: str = ""  # the graphed function that runs most often
+    step_us: float = 0  # the geometric mean over its buckets, if it was timed
+    uses_triton: bool = False
 
 
 class Journal:
@@ -29,8 +36,8 @@ class Journal:
         self._file, self.entry = file, Entry()
         self.wait: Callable[[], None] = lambda: None  # for the device
 
-    def write(self, **changes: str | int) -> None:
-        self.entry = replace(self.entry, **changes)  # type: ignore[arg-type]
+    def write(self, **changes: Any) -> None:
+        self.entry = replace(self.entry, **changes)
         with self._file.open("a") as file:
             file.write(json.dumps(asdict(self.entry)) + "\n")
 

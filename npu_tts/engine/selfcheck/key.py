@@ -13,6 +13,7 @@ import npu_tts
 from npu_tts.config import ports
 from npu_tts.engine.selfcheck.cache import digest
 from npu_tts.engine.spec import EngineSpec
+from npu_tts.graph import static_kernels
 from npu_tts.platform import releases
 from npu_tts.platform.host import FAULTS_VARIABLE, in_dry_run
 
@@ -57,6 +58,7 @@ def key_of(spec: EngineSpec) -> dict[str, Any]:
             **{name: releases.installed(name) for name in _PACKAGES},
             **_below_torch(device),
         },
+        "static_kernels": not static_kernels.obstacle(device),
         "variables": {name: os.environ[name] for name in _VARIABLES if name in os.environ},
         "model": digest(b"".join(map(Path.read_bytes, _configs_of(spec.folder))))[:16],
         "settings": settings,

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from npu_tts.engine.selfcheck.journal import STARTING, UNKNOWN, Entry
 from npu_tts.errors import InputError, NpuTtsError
-from npu_tts.ops.policy import FUSED, GRAPHS, graph_path
+from npu_tts.ops.policy import AUTOTUNE, FUSED, GRAPHS, Compiled, challenger_path, graph_path
 from npu_tts.options import OPTIONS
 
 DEADLINE_VARIABLE = "NPU_TTS_SELF_CHECK_SECONDS"
@@ -27,7 +27,7 @@ def brief(message: str) -> str:
     return line if len(line) <= _LONGEST_CAUSE else f"{line[:_LONGEST_CAUSE]}..."
 
 
-def _what_happened(entry: Entry) -> str:
+def what_happened(entry: Entry) -> str:
     if entry.outcome == "wrong":
         return entry.message
     if out_of_memory(entry.message):
@@ -47,6 +47,9 @@ class Verdicts:
     transient: dict[str, str] = field(default_factory=dict)
     graph_limit: int | None = None
     complete: bool = False  # all other paths have passed
+    picks: dict[str, dict[str, str]] = field(default_factory=dict)  # as in `FastPathPolicy`
+    compiled: Compiled | None = None
+    compiled_remark: str = ""
 
     @property
     def failed(self) -> dict[str, str]:
@@ -55,16 +58,18 @@ class Verdicts:
     @property
     def findings(self) -> list[str]:
         streams = [f"the device ran out of streams after {self.graph_limit} graphs"] * (self.graph_limit is not None)
-        return [*(f"{path} {reason}" for path, reason in self.failed.items()), *streams]
+        needed = (path for path in self.failed if not path.startswith(challenger_path("")))  # the others cost nothing
+        return [*(f"{path} {self.failed[path]}" for path in needed), *streams]
 
     def add(self, entry: Entry, fused: bool, log: Path) -> None:
         """Switches off the path on which a trial process failed. Raises if no fallback is left."""
         if entry.outcome not in ("wrong", "raised", "hung", "killed", "died"):
             raise (InputError if entry.outcome == InputError.__name__ else NpuTtsError)(entry.message)
+        self.picks = {}  # they may name the path that has failed
         if _NO_STREAMS.search(entry.message) and (self.graph_limit is None or entry.graphs < self.graph_limit):
             self.graph_limit = entry.graphs
             return
-        happened, no_memory = _what_happened(entry), out_of_memory(entry.message)
+        happened, no_memory = what_happened(entry), out_of_memory(entry.message)
         path = entry.path or FUSED  # if no single path was on trial, any fused operator may be the cause
         if entry.path == UNKNOWN and no_memory:
             raise NpuTtsError(f"The device {happened}. {MEMORY_ADVICE}")
@@ -76,7 +81,9 @@ class Verdicts:
         if path in self.failed or (path == FUSED and not fused):
             advice = f" If it is only slow, raise {DEADLINE_VARIABLE}." * (entry.outcome == "hung")
             raise NpuTtsError(f"Even on plain PyTorch, the device {happened}. The output is in {log}.{advice}")
-        if not _is_graph(path):  # the failed graphs may have contained this implementation, so they are tried again
+        if (
+            not _is_graph(path) and path != AUTOTUNE
+        ):  # the failed graphs may have contained this implementation, so they are tried again
             for found in (self.persistent, self.transient):
                 for stale in [name for name in found if name.startswith(graph_path(""))]:
                     del found[stale]

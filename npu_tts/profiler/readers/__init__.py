@@ -12,12 +12,15 @@ from npu_tts.profiler.capture import Capture
 from npu_tts.profiler.readers import checks
 from npu_tts.profiler.readers.database import read_database
 from npu_tts.profiler.readers.layout import Layout, find
+from npu_tts.profiler.readers.shapes import read_shapes
 from npu_tts.profiler.readers.table import infer_graphs, read_kernels
 from npu_tts.profiler.readers.timeline import Timeline
 from npu_tts.profiler.readers.trace import read_trace
 from npu_tts.tracing import notes
 
 T = TypeVar("T")
+
+_ENOUGH_SHAPES = 100_000  # kernels to compare with the cost model. A longer capture repeats them
 
 
 class _Attempts:
@@ -69,7 +72,7 @@ def read_capture(path: Path) -> Capture:
     table = attempt(layout.tables, lambda paths: read_kernels(paths, capture))
     timeline = _timeline(layout, capture, attempt, table is not None)
     if table is not None:
-        capture.kernels = table
+        capture.kernels, capture.shapes = table, read_shapes(layout.tables, _ENOUGH_SHAPES)
     if timeline:
         capture.ranges, capture.operators = timeline.ranges, timeline.operators
         capture.syncs, capture.replays = timeline.syncs, timeline.replays

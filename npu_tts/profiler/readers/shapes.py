@@ -1,5 +1,6 @@
 """Reads each kernel's shapes from the kernel tables of a capture. Only Level1 and above record them."""
 
+import math
 import re
 import statistics
 from collections import defaultdict
@@ -24,13 +25,17 @@ def _operands(shapes: str, dtypes: str, formats: str) -> list[Operand]:
     return operands_of(sizes, map(str.strip, dtypes.split(";")), formats.split(";"))
 
 
-def read_shapes(paths: Sequence[Path]) -> list[Measured]:
-    """One row for each operator and shape. Kernels with no shapes, and communication, are left out."""
+def read_shapes(paths: Sequence[Path], enough: float = math.inf) -> list[Measured]:
+    """One row for each operator and shape. Kernels with no shapes, and communication, are left out.
+
+    It stops soon after `enough` kernels.
+    """
     times: dict[tuple[str, ...], list[int]] = defaultdict(list)
     for path in paths:
         for cells in (table := CsvTable(path, _HEADERS, 1)).batches():
-            if not {"type", "input shapes"} <= cells.keys():
+            if not {"type", "input shapes"} <= cells.keys() or enough <= 0:
                 break
+            enough -= len(cells["type"])
             blank = [""] * len(cells["type"])
             keys = zip(*(cells.get(column, blank) for column in ("type", "core", *_DESCRIPTION)), strict=True)
             for key, nanoseconds in zip(keys, table.times(cells["duration"], "duration").tolist(), strict=True):
