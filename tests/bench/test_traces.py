@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from npu_tts.bench.traces import Load, RequestTrace
+from npu_tts.bench.traces import Load, Pace, RequestTrace
 
 
 class Script:
@@ -77,3 +77,20 @@ def test_a_failed_or_empty_reply_adds_no_audio_and_no_time():
     figures = script.load.figures()
     assert (figures["failed"], figures["errors"]) == (2, ["NaN", "The reply held no audio."])
     assert (figures["throughput"], figures["rtf"], figures["continuity"]) == (0, None, None)
+
+
+def test_at_a_talk_ratio_a_caller_plays_its_reply_and_then_is_silent():
+    now = [10.0]
+    load = Load(1, 1, clock=lambda: now[0], pace=Pace(talk_ratio=0.25))
+    trace = load.send()
+    for now[0] in (10.5, 12.5):  # two packets of a second, with a gap of a second
+        load.receive(trace, 1)
+    assert load.due(trace) == 10.5 + 1 + 2 / 0.25
+    assert len({load.due(None) for _ in range(9)}) == 9, "callers begin at different times"
+
+
+def test_at_an_arrival_rate_a_late_client_does_not_hide_the_wait():
+    load = Load(1, 1, clock=lambda: 1000.0, pace=Pace(arrival_rate=50))
+    waits = np.diff(dues := [load.due(None) for _ in range(4000)])
+    assert (waits.mean(), waits.std()) == pytest.approx((0.02, 0.02), rel=0.05), "as in a Poisson process"
+    assert load.send(dues[0]).sent == dues[0] > 1000

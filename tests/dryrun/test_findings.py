@@ -43,8 +43,9 @@ def test_errors_come_first_then_costs_then_what_is_in_no_loop(antipatterns):
     severities = [finding["severity"] for finding in findings]
     assert severities == sorted(severities, key=["error", "warning", "note"].index)
     costs = [(f["kind"], f["count"], f["cost"]) for f in findings if f["severity"] == "warning"]
-    assert costs[:2] == [("blocking_call", 40, 400), ("float_mask", 6, 78)]
-    assert costs == sorted(costs, key=lambda cost: -cost[2])
+    assert {*costs[:2]} == {("blocking_call", 40, 400), ("float_mask", 6, 78)}
+    times = [f["time_us"]["mid"] for f in findings if f["severity"] == "warning"]
+    assert times == sorted(times, reverse=True)
     once = [(f["count"], f["cost"], f["in_loop"]) for f in findings if f["severity"] == "note"]
     assert once[:2] == [(10, 0, False), (9, 0, False)], "the weights of the model, and those of the dictionary"
 
@@ -52,11 +53,11 @@ def test_errors_come_first_then_costs_then_what_is_in_no_loop(antipatterns):
 def test_the_terminal_shows_the_line_the_fix_and_the_limits(antipatterns):
     shown = antipatterns[0].stderr
     assert re.search(
-        r" 1\. antipatterns.py:39: blocking_call x40, cost 400: .*item.*\n +Fix: Keep the value on the", shown
+        r" \d\. antipatterns.py:39: blocking_call x40, [\d.]+ ms \(.*item.*\n +Fix: Keep the value on the", shown
     )
     assert "position was 0 at the capture, and has changed" in shown
     assert all(limit in " ".join(shown.split()) for limit in antipatterns[1]["cannot_see"])
-    assert "cannot see time" in shown
+    assert "cannot see a card's real times" in shown
 
 
 def gated(folder, *options):
@@ -92,7 +93,7 @@ def test_launches_by_step(clean):
 
 
 def test_launches_by_module(clean):
-    assert [tuple(module.values()) for module in clean[1]["modules"]] == [
+    assert [tuple(module.values())[:6] for module in clean[1]["modules"]] == [
         ("Talker.layers.*", "Block", 15, 60, 30, 0),
         ("Talker.layers.*.up", "Linear", 15, 15, 15, 0),
         ("Talker.layers.*.down", "Linear", 15, 15, 15, 0),

@@ -109,11 +109,11 @@ def test_the_switches(monkeypatch):
 
 @pytest.mark.dryrun
 def test_the_catalogue_gives_the_savings_that_are_counted(tmp_path):
-    table = dry_run(tmp_path, sys.executable, ROOT / "kernels" / "microbench.py")[0].stdout
+    rows = json.loads(dry_run(tmp_path, sys.executable, "-m", "tests.ops.savings", cwd=ROOT)[0].stdout)
     counted = {}
-    for operator, ours, without in re.findall(r"│ (\w+) +│[^│]+│ (\d+) +│ (\d+) +│\n", table.partition("Matrix")[0]):
-        counted.setdefault(operator, set()).add(int(without))
-        assert ours == "1"
+    for operator, ours, without in rows:
+        counted.setdefault(operator, set()).add(without)
+        assert ours == 1
     assert len(counted) == 9
     catalogue = (ROOT / "kernels" / "README.md").read_text()
     for operator, counts in counted.items():

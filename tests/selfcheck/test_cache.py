@@ -31,7 +31,7 @@ class Card:
         self.cache, self.key, self.children = cache, {"chip": "910B3"}, 0
         self.faults = [Entry(SWIGLU, "running", outcome="wrong", message="was off")]
 
-    def run_trials(self, spec, known, deadline, log):
+    def run_trials(self, spec, known, deadline, log, seconds):
         self.children += 1
         time.sleep(0.05)
         Path(os.environ["TRITON_CACHE_DIR"]).mkdir(exist_ok=True)
@@ -57,6 +57,7 @@ def card(monkeypatch):
     monkeypatch.setenv("NPU_TTS_CACHE", str(card.cache))
     monkeypatch.setenv("TRITON_CACHE_DIR", "")
     monkeypatch.setattr(check, "run_trials", card.run_trials)
+    monkeypatch.setattr(check.compiled, "obstacle", lambda options: "this chip has none")
     monkeypatch.setattr(check, "key_of", lambda spec: card.key)
     yield card
     shutil.rmtree(card.cache)
