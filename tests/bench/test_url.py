@@ -52,6 +52,14 @@ def test_a_server_with_three_slots_holds_three_streams():
     assert "late first packets" in done.stdout
 
 
+@pytest.mark.heavy
+@pytest.mark.parametrize(("pace", "seconds"), [("--arrival-rate=40", 0.5), ("--talk-ratio=1", 4)])
+def test_paced_requests_are_spread_over_time(pace, seconds):
+    with mock_server() as server:
+        (level,) = served(server, "-c", 20, "--requests", 20, "--warmup", 0, pace)["levels"]
+    assert 0.3 * seconds < level["wall_s"] < 2 * seconds, "all at once they would take a few milliseconds"
+
+
 def test_a_raw_stream_cut_anywhere_in_its_header():
     def answer(reply):
         reply.begin("audio/wav")

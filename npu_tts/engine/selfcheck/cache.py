@@ -76,12 +76,9 @@ class VerdictCache:
                 raise ValueError("its version or its checksum is wrong")
             if content["key"] != self._key or not content["kernels"].items() <= self._kernel_digests().items():
                 raise ValueError("it does not match its folder")
-            if "picks" not in content:  # it is from before anything was timed, so only its faults still hold
-                return Verdicts(content["failed"])
-            compiled = content["compiled"] and Compiled(**content["compiled"])
-            return Verdicts(
-                content["failed"], {}, None, content["complete"], content["picks"], compiled, content["compiled_remark"]
-            )
+            timed = {name: content[name] for name in ("picks", "compiled_remark") if name in content}
+            compiled = Compiled(**content["compiled"]) if content.get("compiled") else None
+            return Verdicts(content["failed"], complete=content["complete"], compiled=compiled, **timed)
         except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
             if os.path.lexists(self._file):
                 logger.warning("The self-check runs again, since %s cannot be trusted: %s.", self._file, error)
