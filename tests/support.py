@@ -68,7 +68,7 @@ def free_port():
 
 def run(*args, check=True, **options):
     done = subprocess.run([str(arg) for arg in args], capture_output=True, text=True, timeout=1500, **options)
-    assert not check or done.returncode == 0, f"{done.stdout[-6000:]}\n{done.stderr[-6000:]}"
+    assert not check or done.returncode == 0, f"{done.stderr[-4000:]}\n{done.stdout[-6000:]}"
     return done
 
 

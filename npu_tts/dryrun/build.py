@@ -25,7 +25,8 @@ KERNEL_LIST = "kernels.txt"  # the name of each counter after the totals
 _CHECKSUM = "checksum"
 _RUNTIME = Path(__file__).with_name("runtime.c")
 _EMPTY_LIBRARIES = (
-    *("acl_op_compiler", "acl_tdt_channel", "ge_runner", "graph", "hccl", "nnopbase", "opapi", "ascendsk"),
+    *("acl_op_compiler", "acl_tdt_channel", "ge_runner", "graph", "hccl", "nnopbase", "opapi"),
+    *("ascend_dump", "ascendsk"),  # for static kernels and super kernels
     *("ascend_hal", "msprofiler"),  # for torch-npu's profiler, which then records the host's side alone
 )
 _HANDLES = ("Scalar", "IntArray", "FloatArray", "BoolArray", "ScalarList")

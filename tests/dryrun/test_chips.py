@@ -10,20 +10,23 @@ from tests.support import ROOT, dry_run, serving_python
 FILES = sorted(path for path in (ROOT / "tests").rglob("test_*.py") if re.search(r"mark\.device\b", path.read_text()))
 
 
-# The grids of batch sizes, lengths and arrivals are the same code on each chip, so `make test` runs them on one.
-ONE_SEED = "not (solo_run or every_prefill) or [1-voxcpm2] or -65] or -256] or -257] or -513]"
-CORNERS = "not (staggered_batch or every_prefill or solo_run) or alone[qwen3_tts-3] or it[voxcpm-257]"
-OPERATORS = "not (test_equivalence or test_arrivals or test_checks) or replay_equals_eager"  # all that can differ on A3
-
+# `make test` runs every one of these tests on the CPU. Under the dry run it leaves out those that take many seconds
+# and use the same device code as a shorter one.
+_OPERATORS = "not (test_equivalence or test_arrivals or test_checks or test_fused_steps or test_stage_graphs)"
+_ENGINE = "test_stage_graphs or replay_equals_eager or alone[qwen3_tts-9] or it[voxcpm-257] or (nan_fails and prompt])"
 
 # What `make test` runs on each pair of a chip and a torch-npu. The slow tests run all the rest.
-USUAL = {("910B3", "2.13"): ONE_SEED, ("310P", "2.13"): CORNERS, ("A3", "2.10"): OPERATORS}
+USUAL = {
+    ("910B3", "2.13"): f"{_OPERATORS} or {_ENGINE} or references[True] or references[voxcpm2-True] or judged[voxcpm2]",
+    ("310P", "2.13"): f"{_OPERATORS} or references[False] or references[voxcpm2-False] or alone[qwen3_tts-3]",
+    ("A3", "2.10"): f"{_OPERATORS} or (fused_replay_equals and qwen3_tts)",
+}
 
 
 def device_tests(folder, chip, release, chosen):
     """Returns the numbers of tests that passed and that were skipped, and the report."""
     python = sys.executable if release == "2.13" else serving_python()
-    command = python, "-m", "pytest", "-xq", "--durations=12", "-m", "device", "-k", chosen, *FILES
+    command = python, "-m", "pytest", "-q", "--durations=12", "-m", "device", "-k", chosen, *FILES
     done, report = dry_run(folder, *command, chip=chip, python=python, cwd=ROOT)
     print(done.stdout)
     outcome = re.search(r"^(\d+) passed(?:, (\d+) skipped)?, \d+ deselected", done.stdout, re.MULTILINE)

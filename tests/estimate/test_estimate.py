@@ -114,6 +114,7 @@ def test_a_blank_piper_voice_has_the_shapes_of_a_released_one(name):
     assert blank.dilations == real.dilations
 
 
+@pytest.mark.slow
 @pytest.mark.dryrun
 def test_bench_puts_the_estimate_of_the_same_loads_beside_its_times(checkpoint, tmp_path):
     options = "-c", "1,2", "--requests", 2, "--warmup", 0, "--max-frames", 3, "--max-length", 256, "--chunk-frames", 1

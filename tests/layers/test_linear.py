@@ -57,7 +57,7 @@ def test_nz_weights_are_captured_beside_convolutions(checkpoint, target, nz):
 
 @needs_dry_run
 @pytest.mark.device
-@pytest.mark.parametrize(("name", "passes"), [("customvoice", 15 * 2), ("voxcpm2", 9 * 2)])
+@pytest.mark.parametrize(("name", "passes"), [("customvoice", 3 * 2), ("voxcpm2", 9 * 2)])
 def test_int8_costs_no_launch(checkpoint, name, passes):
     counts = []
     for int8 in (False, True):

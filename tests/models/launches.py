@@ -3,6 +3,7 @@
 Usage: python -m tests.models.launches CLIP JOBS. JOBS is a JSON list of the keywords of `count`.
 """
 
+import importlib
 import json
 import sys
 
@@ -50,4 +51,7 @@ def count(clip, folder, batches=(), clips=(), voice=None, max_length=256, triton
 
 
 if __name__ == "__main__":
+    importlib.import_module("torch_npu")
+    # Each call is still checked and counted. No count depends on a value, and to compute those takes most of the time.
+    importlib.import_module("npu_tts.dryrun.capture").issue = lambda step: None
     print(json.dumps([count(sys.argv[1], **job) for job in json.loads(sys.argv[2])]))

@@ -48,8 +48,8 @@ def test_the_fastest_is_used_for_each_batch_size_and_cached(starts, on_cpu):
     first, second = starts(faults, *[{"batch_size": 2, "strict": True}] * 2)
     assert rows(first, "swiglu") == ["reference: timed faster than npu_swiglu"]
     assert sorted(rows(first, "short_attention")) == [
-        "in parts in code predictor: timed faster than triton for batches of 2",
-        "triton in code predictor",
+        "in parts in predictor: timed faster than triton for batches of 2",
+        "triton in predictor",
     ]
     assert rows(first, "rms_norm") == ["npu_rms_norm"]
     assert rows(first, "snake") == ["triton"], "its challenger crashed, which strict mode allows"
@@ -60,17 +60,18 @@ def test_the_fastest_is_used_for_each_batch_size_and_cached(starts, on_cpu):
         assert_same_audio(np.array(got), want.audio)
 
 
+@pytest.mark.slow
 def test_nz_wins_if_it_is_faster(starts):
     (outcome,) = starts(["slow:nd"], HALF | {"off": "triton"})
-    assert "NZ in talker: timed faster than ND" in rows(outcome, "weights")
+    assert "NZ in talker, predictor, predictor heads: timed faster than ND" in rows(outcome, "weights")
     assert outcome["children"] == 2, "the second one checks the model with NZ weights"
 
 
 @pytest.mark.slow
 def test_with_no_fault_nz_gains_too_little_and_int8_is_said_to_be_slower(starts):
     (outcome,) = starts([], HALF | {"int8": True})
-    assert "ND in talker: NZ was timed no faster" in rows(outcome, "weights")
-    assert "int8 in code predictor: timed slower than bfloat16 for batches of 1" in rows(outcome, "weights")
+    assert any(re.fullmatch("ND in talker.*: NZ was timed no faster", row) for row in rows(outcome, "weights"))
+    assert "int8 in predictor: timed slower than bfloat16 for batches of 1" in rows(outcome, "weights")
     assert rows(outcome, "static kernels") == ["not used: CANN's op_compiler is not on PATH"]
 
 
