@@ -1,4 +1,4 @@
-"""The sizes at which each Triton kernel is checked and timed."""
+"""The sizes at which each Triton kernel is checked."""
 
 from collections.abc import Iterator
 

@@ -35,8 +35,8 @@ STEP_CLASSES = ("matmul", "norm", "elementwise", "swiglu")
 # The model takes any unknown kernel for an elementwise one, but only those that are may set its constants.
 ELEMENTWISE = re.compile(r"(aclnn)?(Add|Sub|Mul|Cast|RealDiv|Pow|Neg|Abs|Sigmoid|Sin|Cos|Exp|Greater|Less|Equal)s?")
 NOT_MODELLED = re.compile(r"Quant|Grad|Backprop|KvRmsNorm|LpNorm|Metadata|ScatterElements|IndexPut")
-COLUMNS = ("type", "model", "chip", "n", "median_us", "total_us")
-COLUMNS += tuple(f"{side}_{part}" for side in ("input", "output") for part in ("shapes", "dtypes"))
+LISTS = [f"{side}_{part}" for side in ("input", "output") for part in ("shapes", "dtypes")]
+COLUMNS = "type", "model", "chip", "n", "median_us", "total_us", *LISTS
 COSTS = np.array([kind.costs for kind in CLASSES.values()], float)
 
 
@@ -181,8 +181,8 @@ def main(sources: tuple[Path, ...], chip: str, only: tuple[str, ...], as_json: b
         median, p90 = ("-" if found[key] is None else f"{found[key]:.0%}" for key in ("median_error", "p90_error"))
         click.echo(f"{kind:<18}{found['shapes']:>6}{median:>8}{p90:>7}  {found['costs']}")
     click.echo(f"The errors are on shapes that the fit has not seen, in {FOLDS} folds.")
-    for model, error in steps.items():
-        click.echo(f"The sum over the decode steps of {model}, with that model left out of the fit: {error:+.0%}")
+    for model, miss in steps.items():
+        click.echo(f"The sum over the decode steps of {model}, with that model left out of the fit: {miss:+.0%}")
 
 
 if __name__ == "__main__":

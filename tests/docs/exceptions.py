@@ -17,6 +17,7 @@ SLOW = {
     SERVERS: "It starts the real server",
     CLIENTS: "It needs that server",
     r".*npu-tts (verify|bench)\b": "It speaks dozens of times",
+    r"npu-tts estimate\b": "It builds a model of real size, and searches for its most streams",
     r".*--fault\b": "It needs the self-check, which loads the model again for each fault",
     r".*kernels/precision\.py": "It runs trained weights under the dry run",
     r"python -m benchmarks\b": "It starts every peer, or speaks dozens of sentences",
@@ -24,6 +25,7 @@ SLOW = {
 # Added to a command that would take many minutes.
 SHORTENED = {
     r"npu-tts verify\b": "--max-length 512 --frames 2 --speeches 1 --max-frames 8",
+    r"npu-tts estimate\b": "--batch-size 2 --max-length 256 --no-autotune",
     r"npu-tts bench\b": "--requests 2 --max-frames 4",
     r"python -m benchmarks\.speech --vocoders": "--vocoders tiny",
     r"python -m benchmarks\.speech": "--sentences 1",
