@@ -95,7 +95,6 @@ def build(model: Model, folder: Path, chip: Chip, keywords: dict[str, object]) -
                 raise
         gc.collect()
         npu.empty_cache()
-        npu.reset_peak_memory_stats()
     raise NpuTtsError(
         f"{model.name} with {tried[-1]} slots of {options.max_length:,} positions does not fit in the "
         f"{chip.memory_gib} GiB of a {chip.name}. Lower --batch-size or --max-length."

@@ -26,6 +26,8 @@ def _count(ends: Json) -> str:
 def capacity(found: Json) -> str:
     most = found["levels"][-1]
     capped = "" if most["misses"]["low"] else f" The search ended at {most['streams']:,}, so more may hold."
+    if not (capped or found["search_complete"]):
+        capped = " The search ran out of time, so a few more may hold."
     return f"Estimated real-time streams on one device: {_count(found['streams'])}.{capped}"
 
 

@@ -6,6 +6,7 @@ import gc
 import random
 import time
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
@@ -130,31 +131,36 @@ def _serve(backend: _Sentences, plan: Plan, streams: int, frame_seconds: float) 
     return result.level(ends, plan.limits) | load.per_frame(frame_seconds)
 
 
+def _search(serve: Callable[[int], Json], deadline: float) -> bool:
+    """Finds the most streams at each end of the times. Returns False if it had to stop at the deadline."""
+    levels, seconds = list[Json](), 0.0
+    for end, precision in _PRECISION.items():
+        seen = result.judged(levels, end)
+        for streams in sweep.search(seen, sweep.MAX_STREAMS, precision):
+            started = time.time()
+            if levels and started + seconds * max(1, streams / levels[-1]["streams"]) > deadline:
+                return False
+            levels.append(serve(streams))
+            seen[:], seconds = result.judged(levels, end), time.time() - started
+    return True
+
+
 def simulate(plan: Plan, scratch: Path) -> Json:
     deadline = psutil.Process().create_time() + _SECONDS
     release, own = model.identify(plan.model)
     synthesizer, options = model.build(release, model.with_configs(release, own, scratch), runtime.chip, plan.options)
-    engine, levels = synthesizer.engine, list[Json]()
+    engine, levels = synthesizer.engine, dict[int, Json]()
     backend = _Sentences(synthesizer, Workload(settings=model.settings_for(release)), plan.sentences)
     gc.freeze()  # otherwise each collection would search the clock's record of every graph
     backend.serve(Load(1, 2))  # this encodes any clip
 
-    seconds: dict[int, float] = {}  # that each load has taken us
-
-    def serve(streams: int) -> None:
-        started = time.time()
-        levels.append(_serve(backend, plan, streams, engine.frame_samples / engine.sample_rate))
-        seconds[streams] = time.time() - started
+    def serve(streams: int) -> Json:
+        if streams not in levels:
+            levels[streams] = _serve(backend, plan, streams, engine.frame_samples / engine.sample_rate)
+        return levels[streams]
 
     for streams in plan.limits.concurrency or [plan.streams]:
         serve(streams)
-    for end in () if plan.limits.concurrency else _PRECISION:
-        seen = result.judged(levels, end)
-        for streams in sweep.search(seen, sweep.MAX_STREAMS, _PRECISION[end]):
-            nearest = min(seconds, key=lambda tried: abs(tried - streams))
-            if streams > 1 and time.time() + seconds[nearest] * max(1, streams / nearest) > deadline:
-                break
-            serve(streams)
-            seen[:] = result.judged(levels, end)
-    memory = torch.get_device_module("npu").max_memory_reserved()
-    return result.answer(plan, engine, options, levels, memory)
+    complete = not plan.limits.concurrency and _search(serve, deadline)
+    memory = torch.get_device_module("npu").memory_reserved()
+    return result.answer(plan, engine, options, [*levels.values()], memory) | {"search_complete": complete}
