@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from npu_tts.dryrun import faults, injection
+from npu_tts.dryrun import accounts, faults, injection
 from npu_tts.dryrun.findings import Progress
 from npu_tts.dryrun.frozen_values import CapturedInputs
 from npu_tts.dryrun.hooks import after_call
+from npu_tts.dryrun.keyed_counts import STEP
 from npu_tts.dryrun.runtime import library
+from npu_tts.tracing.ranges import TIMING
 
 Step = Callable[[], object]
 
@@ -81,7 +83,7 @@ def _replay(_: None, graph: Any) -> None:
         raise RuntimeError("dry run: the last replay still waits for its task update, so a card would hang here")
     graph.dry_run_inputs.replayed()
     Progress.operations += 1
-    steps = graph.dry_run_steps
+    steps = [] if (STEP, TIMING) in accounts.thread.open else graph.dry_run_steps
     _stream.extend(steps[: len(steps) // 2] if injection.inject(faults.REPLAY, len(steps)) else steps)
     _drain()
 

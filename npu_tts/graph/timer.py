@@ -10,6 +10,7 @@ from torch import Tensor
 
 from npu_tts.graph.pool import GraphPool
 from npu_tts.platform.host import in_dry_run
+from npu_tts.tracing.ranges import TIMING, stage
 
 MARGIN = 0.05  # by which a challenger has to be faster, twice, so that noise does not decide
 _L2_BYTES = 256 << 20  # more than any chip's L2 cache
@@ -27,6 +28,7 @@ class Timer:
         # These are the calls in one graph, its timed replays, and the comparisons that a challenger must win.
         self.calls, self._rounds, self.tries = (1, 1, 1) if in_dry_run() else (20, 7, 2)
 
+    @stage(TIMING)
     def replays(self, replay: Work, cold: bool = False) -> float:
         """The median. With `cold`, each replay starts with an empty L2 cache, and otherwise with what the last left."""
         replay()

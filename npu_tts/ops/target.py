@@ -63,7 +63,11 @@ class Target:
             kernel = left[name].objection(call) or runnable(name)
             del left[name]
             if not isinstance(kernel, str):
-                others = [*(other for other, each in left.items() if not each.objection(call)), last]
+                # A variant does the work of its base and more, so it cannot be faster.
+                others = [
+                    *(n for n, each in left.items() if each.variant_of != name and not each.objection(call)),
+                    last,
+                ]
                 reason = "; ".join(objections)
                 return self.policy.select(Site(operator, site, call, name, kernel, reason, others, runnable, note))
             objections.append(kernel)

@@ -18,6 +18,7 @@ from npu_tts.tracing import notes
 
 STAGE_PREFIX = "stage:"
 DEVICE_WAIT = "device wait"  # the stage of the one wait that each step of the engine is meant to have
+TIMING = "timing"  # the stage of replays whose results nobody reads. The dry run computes no values for them
 REQUEST = "npu-tts-request"
 MSPROF_VARIABLE = "NPU_TTS_MSPROF"  # `profile record -- COMMAND` sets it to its output folder
 _MAX_MSTX_NAME = 128  # each CANN release limits a name's length. Stages and step notes fit in every release

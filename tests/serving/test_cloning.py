@@ -9,8 +9,9 @@ import soundfile
 import torch
 from safetensors.torch import save_file
 
+from tests import support
 from tests.serving.server import clip_host, embedded_audio, inline, serve
-from tests.support import ROOT, assert_same_audio, write_clip
+from tests.support import ROOT, write_clip
 
 pytestmark = pytest.mark.server
 
@@ -49,10 +50,22 @@ def embedded(model, clip, long_clip, encoded, tmp_path_factory):
     return embedded_audio(model, folder, requests)
 
 
-@pytest.fixture(scope="module")
-def server(model, tmp_path_factory):
-    with serve(model, tmp_path_factory.mktemp("server"), user_defaults=True) as running:
+@pytest.fixture(scope="module", params=["defaults", pytest.param("not autotuned", marks=pytest.mark.slow)])
+def server(request, model, tmp_path_factory):
+    variables = {} if request.param == "defaults" else {"NPU_TTS_AUTOTUNE": "0"}
+    with serve(model, tmp_path_factory.mktemp("server"), user_defaults=True, **variables) as running:
         yield running
+
+
+@pytest.fixture(scope="module")
+def assert_same_audio(server):
+    """An autotuned vocoder rounds bfloat16 in other places. Other codes would give a noise as loud as the speech."""
+
+    def same_codes(got, want):
+        assert len(got) == len(want)
+        assert (got - want).std() < 0.1 * want.std()
+
+    return same_codes if "timed faster" in server.log else support.assert_same_audio
 
 
 def test_with_no_flag_it_picks_our_config_and_passes_the_self_check(server):
@@ -64,7 +77,7 @@ def test_with_no_flag_it_picks_our_config_and_passes_the_self_check(server):
     assert verdicts["complete"] and not verdicts["failed"]
 
 
-def test_cloned_requests_plain_streamed_and_at_once(server, embedded, clip, long_clip):
+def test_cloned_requests_plain_streamed_and_at_once(server, assert_same_audio, embedded, clip, long_clip):
     cases = [
         ("transcript", {"ref_audio": inline(clip), "ref_text": "Words"}),
         ("transcript", {"ref_audio": inline(clip), "ref_text": "Words", "stream_format": "audio", "voice": "alloy"}),
@@ -77,7 +90,7 @@ def test_cloned_requests_plain_streamed_and_at_once(server, embedded, clip, long
     assert server.speech(**SAY, **cases[0][1]).headers["x-vllm-omni-input-audio-tokens"] == "13"
 
 
-def test_uploaded_voices_and_speaker_vectors(server, embedded, clip, encoded):
+def test_uploaded_voices_and_speaker_vectors(server, assert_same_audio, embedded, clip, encoded):
     vector = encoded.arrays["speaker"].tolist()
     assert_same_audio(server.audio(**SAY, task_type="Base", speaker_embedding=vector), embedded["saved vector"])
     for name, expected, fields, files in [
@@ -91,7 +104,7 @@ def test_uploaded_voices_and_speaker_vectors(server, embedded, clip, encoded):
     assert server.speech(**SAY, voice="told").status == 400
 
 
-def test_a_brief_speech_and_a_runaway_one_leave_the_other_running(server, embedded, clip, tmp_path):
+def test_a_brief_speech_and_a_runaway_one_leave_the_other_running(server, assert_same_audio, embedded, clip, tmp_path):
     """The brief speech is two frames long, and so is its first chunk. So its last step brings no audio."""
     brief = {"ref_audio": inline(write_clip(tmp_path / "long.wav", 21)), "ref_text": "Words", "stream_format": "audio"}
     server.audio(**SAY, **brief)  # so that its clip is encoded already
