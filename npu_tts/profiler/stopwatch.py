@@ -67,7 +67,7 @@ class Stopwatch:
         capture.ranges = self._spans.done()
         frames, attribution = sum(step.frames for _, step in facts_of(capture).steps), Attribution.of(capture)
         rows, note = stage_rows(capture, attribution, frames), DRY_RUN * in_dry_run()
-        if self._stream and (whole := self._stream.spent.total()):
+        if self._stream and not in_dry_run() and (whole := self._stream.spent.total()):
             spent = (self._stream.spent[name] for name in (*attribution.stages, None))
             rows = [
                 with_shares(row | {"wall_ns": ns, "device_ns": ns}, whole, frames)

@@ -151,6 +151,7 @@ def waits_in_loops(report):
     return {(source(found), source(found["via"])): found["count"] for found in waits if found["in_loop"]}
 
 
+@pytest.mark.slow
 def test_the_per_frame_syncs_of_qwen_tts(checkpoint, tmp_path):
     """Five steps of the talker make four frames, and a frame is 15 steps of the predictor."""
     _, report = dry_run(tmp_path, sys.executable, "-c", QWEN, checkpoint(codebooks=16))

@@ -48,6 +48,7 @@ def test_on_310p(tmp_path):
     assert not failures(tmp_path, "values", cases, chip="310P")
 
 
+@pytest.mark.slow
 def test_models_from_transformers(tmp_path):
     assert not failures(tmp_path, "models", [case for case in CHECKS["models"] if case != "whisper"])
 

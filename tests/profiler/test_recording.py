@@ -57,7 +57,7 @@ def test_95_percent_of_a_recording_is_in_named_stages(checkpoint, clip, tmp_path
 @pytest.mark.parametrize(
     ("name", "owner", "stage", "calls"),
     [
-        ("customvoice", Stack, "code predictor", 45),
+        ("customvoice", Stack, "code predictor", 9),
         ("customvoice", Codec, "vocoder", 2),
         ("voxcpm2", Flow, "flow solve", 3),
     ],

@@ -75,6 +75,7 @@ def test_with_no_fault_nz_gains_too_little_and_int8_is_said_to_be_slower(starts)
     assert rows(outcome, "static kernels") == ["not used: CANN's op_compiler is not on PATH"]
 
 
+@pytest.mark.slow
 def test_static_kernels_are_kept_and_super_kernels_gain_too_little(starts, tmp_path):
     first, second = starts([], *[{"off": "triton"}] * 2, compiler="")
     assert re.fullmatch(

@@ -113,6 +113,7 @@ def crowded(starts, tmp_path_factory):
     ("name", "reason"),
     [("swiglu", "ran out of memory"), ("snake", "was killed"), ("prefill", "eager: needs 2 of the 2 graphs allowed")],
 )
+@pytest.mark.slow
 def test_a_transient_fault_gives_a_fallback_and_no_verdict(crowded, assert_right, name, reason):
     outcome, stored = crowded
     assert reason in row(outcome, name)
@@ -120,6 +121,7 @@ def test_a_transient_fault_gives_a_fallback_and_no_verdict(crowded, assert_right
     assert_right(outcome)
 
 
+@pytest.mark.slow
 def test_a_refused_capture_leaves_the_operators_on(starts, assert_right):
     (outcome,) = starts(["refuse"])
     assert re.match(r"eager: its capture failed the self-check: it raised .* capturing a sum", row(outcome, "frame"))

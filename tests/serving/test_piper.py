@@ -19,7 +19,7 @@ from tests.bench.commands import measured
 from tests.serving.server import samples, serve, supervised
 from tests.support import piper_voice, whisper
 
-pytestmark = pytest.mark.server
+pytestmark = [pytest.mark.server, pytest.mark.slow]
 
 
 @pytest.fixture(scope="module")
@@ -80,7 +80,6 @@ def test_bench_leaves_out_the_texts_that_it_cannot_speak(server):
     assert result["work"]["texts"] == list(ENGLISH) and result["complete"]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("minor", [minor for minor in WITH_OUR_PIPELINE if minor != MAIN])
 def test_a_file_on_the_other_releases(tmp_path, minor):
     with serve(piper_voice(), tmp_path, "--max-num-seqs 1", release=minor) as other:
@@ -88,7 +87,6 @@ def test_a_file_on_the_other_releases(tmp_path, minor):
         assert len(other.audio(input="Hello there.", max_new_tokens=3)) == 3 * 2048
 
 
-@pytest.mark.slow
 def test_a_hub_id_under_the_supervisor(tmp_path):
     piper_voice()
     variables = {"HOME": str(tmp_path), "HF_HUB_CACHE": constants.HF_HUB_CACHE}

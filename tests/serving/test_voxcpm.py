@@ -12,7 +12,7 @@ from tests.budget import exact
 from tests.serving.server import embedded_audio, events, inline, quick_frame_cost, samples, serve
 from tests.support import ROOT, assert_same_audio
 
-pytestmark = pytest.mark.server
+pytestmark = [pytest.mark.server, pytest.mark.slow]
 
 FRAME = {"voxcpm-0.5b": 1280, "voxcpm-1.5": 7056, "voxcpm2": 7680}
 SAY = {"input": "Hello there", "seed": 7, "max_new_tokens": 12}
@@ -124,7 +124,6 @@ def test_invalid_requests(server, name, clip):
         assert cause in json.load(response)["error"]["message"]
 
 
-@pytest.mark.slow
 def test_a_split_text_outlasts_max_model_len_in_one_voice(checkpoint, tmp_path):
     model, text = checkpoint("voxcpm2", frames=24), "Hello you. " + "We sat down at last. 你好世界。" * 36
     embedded = embedded_audio(model, tmp_path, {"long": {"text": text, "seed": 2, "max_frames": 999}})["long"]
@@ -149,7 +148,6 @@ def test_a_split_text_outlasts_max_model_len_in_one_voice(checkpoint, tmp_path):
         assert item["usage"]["finish_reason"] == "length"
 
 
-@pytest.mark.slow
 def test_retries_flow_steps_and_precomputed_voices(checkpoint, on_cpu, clip, tmp_path):
     model, encoded = checkpoint("voxcpm2"), on_cpu("voxcpm2").encode_clip(clip)
     encoded.save(saved := tmp_path / "voice.safetensors")
@@ -173,7 +171,6 @@ def test_retries_flow_steps_and_precomputed_voices(checkpoint, on_cpu, clip, tmp
         assert_same_audio(server.audio(**SAY, voice="both"), embedded["both"])
 
 
-@pytest.mark.slow
 def test_int8_nz_and_no_triton(checkpoint, tmp_path):
     model, options = checkpoint("voxcpm2"), {"int8": True, "nz": True, "triton": False}
     embedded = embedded_audio(model, tmp_path, {"plain": SAID}, **options)

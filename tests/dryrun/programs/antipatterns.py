@@ -37,7 +37,7 @@ for step in range(6):
     F.scaled_dot_product_attention(q, q, q, visible)
 for index in range(40):
     ids[index % 8].item()  # blocking_call 40
-y[0, 0].item(), y[0, 1].item(), y[0, 2].item(), y.nonzero(), y.float().softmax(-1).multinomial(1)
+y[0, 0].item(), y[0, 1].item(), y[0, 2].item(), y.nonzero(), y.float().softmax(-1).multinomial(1)  # not_for_graphs 1
 
 str(y)
 with torch.inference_mode():
@@ -47,7 +47,7 @@ with torch.autocast("npu", torch.float16):
 torch.i0(y.float())  # cpu_fallback 1
 ids.argsort(), ids.cumsum(0)  # ai_cpu 2
 ids.float().argsort(), ids.cumsum(0, dtype=torch.float32)
-y[y > 0] = y[y > 0] * 2  # ai_cpu 1
+y[y > 0] = y[y > 0] * 2  # ai_cpu 1, not_for_graphs 2
 y[y > 0] = 0
 y.double()  # float64 1
 torch.ones(2, dtype=torch.float64).npu()  # float64 1

@@ -102,11 +102,11 @@ def test_the_weights_answer_to_every_input(on_cpu, clip, tmp_path):
     def speak(name, text="Hello", **settings):
         return on_cpu(name).speak(text, greedy=True, max_frames=6, **settings).audio
 
-    plain, cloned = speak("customvoice-1b7"), speak("base", ref_audio=clip)
+    plain, cloned = speak("customvoice-1b7"), speak("base-1b7", ref_audio=clip)
     for change in ({"text": "Hallo"}, {"voice": "ryan"}, {"language": "korean"}, {"instruct": "Fast"}):
         assert differ(plain, speak("customvoice-1b7", **change)), change
-    assert differ(cloned, speak("base", ref_audio=write_clip(tmp_path / "other.wav", seed=3)))
-    assert differ(cloned, speak("base", ref_audio=clip, ref_text="Words"))
+    assert differ(cloned, speak("base-1b7", ref_audio=write_clip(tmp_path / "other.wav", seed=3)))
+    assert differ(cloned, speak("base-1b7", ref_audio=clip, ref_text="Words"))
 
 
 def their_steps(model, frames):
@@ -136,7 +136,7 @@ def test_bfloat16_on_teacher_forced_steps(reference, on_cpu, monkeypatch, name):
     monkeypatch.setattr(Sampler, "__call__", force)
     speech = model.speak(TEXT, voice="ryan", greedy=True, repetition_penalty=1.0, max_frames=4)
     errors = [((ours - want).norm() / want.norm()).item() for ours, want in zip(got, wanted, strict=True)]
-    assert len(errors) == 64
+    assert len(errors) == 4 * (16 if name.endswith("1b7") else 4)
     assert max(errors) < 0.04
     (audio,), _ = theirs.model.speech_tokenizer.decode([{"audio_codes": codes}])
     assert np.linalg.norm(speech.audio - audio) / np.linalg.norm(audio) < 0.08
