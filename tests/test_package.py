@@ -96,6 +96,7 @@ def with_the_newest(tmp_path_factory):
 
 
 @pytest.mark.heavy
+@pytest.mark.slow
 def test_it_installs_from_a_git_url(tmp_path):
     shell = install(git_url, Path(sysconfig.get_path("purelib")), tmp_path)
     assert shell("npu-tts", "--version").stdout == f"npu-tts, version {npu_tts.__version__}\n"

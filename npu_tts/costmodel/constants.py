@@ -68,5 +68,5 @@ SUPER_FACTOR = 0.98  # super kernels, on top of static ones: vllm-ascend, pull r
 
 # The host's time for one launch inside CANN. Ascend/msinsight at 4e16fca, api_statistic.csv: 7 to 20 us.
 CANN_LAUNCH = Range(5, 12, 25)
-# The same with Python and torch-npu. vLLM-Omni, pull request 7275: an eager call of VoxCPM2's DiT takes 18.83 ms.
+# The same with Python and torch-npu. vLLM-Omni, pull request 7275: an eager DiT of 570 launches takes 18.83 ms.
 EAGER_LAUNCH = Range(12, 25, 50)

@@ -99,7 +99,7 @@ def test_a_text_that_fails_or_does_not_fit(checkpoint, poisoned, tmp_path):
     ("args", "cause"),
     [
         ((), "Give a MODEL"),
-        *((("model", "-c", streams), "--concurrency") for streams in ("0", "1,x", "", "257")),
+        *((("model", "-c", streams), "--concurrency") for streams in ("0", "1,x", "", "1025")),
         (("model", "-c", 2, "--max-streams", 4), "Give one"),
         (("model", "--max-gap", "nan"), "above 0"),
         (("model", "--timeout", 5), "--timeout needs --url"),

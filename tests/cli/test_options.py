@@ -13,6 +13,7 @@ from npu_tts.options import OPTIONS, Options
 
 FLAGS = "--device cpu --dtype fp16 --batch-size 3 --max-length 512 --chunk-frames 2 --lora a --flow-steps 4 --eager"
 FLAGS += " --no-fused --no-triton --int8 --no-nz --stage-graphs --off swiglu --off rope --strict --no-self-check"
+FLAGS += " --no-autotune --static-kernels"
 CHOSEN = Options(
     device="cpu",
     dtype="fp16",
@@ -26,6 +27,8 @@ CHOSEN = Options(
     triton=False,
     int8=True,
     nz=False,
+    autotune=False,
+    static_kernels=True,
     stage_graphs=True,
     off=("rope", "swiglu"),
     strict=True,
@@ -36,6 +39,7 @@ CHOSEN = Options(
 @pytest.fixture(autouse=True)
 def no_variables(monkeypatch):
     monkeypatch.delenv("NPU_TTS_SELF_CHECK")
+    monkeypatch.delenv("NPU_TTS_AUTOTUNE")
 
 
 def test_the_example_changes_every_option():

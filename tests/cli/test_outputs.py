@@ -86,6 +86,7 @@ def test_a_new_clip_or_new_weights_under_the_old_name_are_other_work(checkpoint,
 
 
 @pytest.mark.parametrize("suffix", ["wav", "flac", "mp3", "ogg"])
+@pytest.mark.heavy
 def test_only_the_same_request_replaces_a_file(speak, tmp_path, suffix):
     path = tmp_path / f"a.{suffix}"
     speak("Hi", "-o", path)
@@ -152,6 +153,7 @@ BENCH = "bench", "model", *SMALL, "-c", 1, "--requests", 1, "--warmup", 0, "--in
     ],
     ids=["speak", "bench", "plot", "config", "report", "diff", "dry-run"],
 )
+@pytest.mark.heavy
 def test_each_command_replaces_its_own_file_and_no_other(checkpoint, tmp_path, words, suffix, source):
     shutil.copytree(checkpoint(), "model")
     with Synthetic(tmp_path / "capture") as capture:

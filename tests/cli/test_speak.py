@@ -75,6 +75,7 @@ def test_an_interrupted_file_keeps_what_it_finished(checkpoint, on_cpu, tmp_path
         assert_same_audio(read_wav(path), want)
 
 
+@pytest.mark.heavy
 def test_a_failed_stream_leaves_the_old_file(speak, checkpoint, tmp_path):
     (tmp_path / "a.wav").write_text("old")
     flags = "--stream", "--max-length", 256, "--force", "-o", tmp_path / "a.wav"

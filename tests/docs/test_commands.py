@@ -51,17 +51,25 @@ def follow(page, folder, hub, servers=None):
 
 
 _STEPS = {page: steps for page in pages.PAGES if (steps := pages.steps(page, slow=True))}
-_WITH_SLOW = [page for page, steps in _STEPS.items() if any(map(is_slow, [*steps, *pages.blocks(page)]))]
+# Each command takes seconds to import torch. So `make test` follows these pages, and only parses the others' commands.
+_ALWAYS = ("README.md", "docs/config.md", "docs/porting.md", "docs/sglang-omni.md")
 
 
 @pytest.mark.parametrize("page", _STEPS, ids=pages.name_of)
+def test_each_command_is_well_formed(page):
+    for step in _STEPS[page]:
+        if step.language == "sh" and not step.file:
+            parsing.parse(step.text)
+
+
+@pytest.mark.parametrize("page", [page for page in _STEPS if pages.name_of(page) in _ALWAYS], ids=pages.name_of)
 def test_quick_commands(page, tmp_path, hub):
     follow(page, tmp_path, hub)
 
 
 @pytest.mark.slow
 @pytest.mark.server
-@pytest.mark.parametrize("page", _WITH_SLOW, ids=pages.name_of)
+@pytest.mark.parametrize("page", _STEPS, ids=pages.name_of)
 def test_all_commands(page, tmp_path_factory, hub, servers):
     follow(page, tmp_path_factory.mktemp("page"), hub, servers)  # a server may need this folder after the test
 

@@ -21,6 +21,7 @@ def endless(checkpoint):
     return npu_tts.load(checkpoint("voxcpm2", frames=0), device="cpu", batch_size=1, max_length=256, flow_steps=2)
 
 
+@pytest.mark.heavy
 def test_a_runaway_is_an_error_under_any_cap_that_it_reaches(endless):
     guard = endless.plan("Hi").prompts[0].runaway_frames
     for cap in (guard, guard + 1, 400):
@@ -31,6 +32,7 @@ def test_a_runaway_is_an_error_under_any_cap_that_it_reaches(endless):
     assert endless.speak("Hi", max_frames=guard + 1).frames == guard + 1
 
 
+@pytest.mark.heavy
 def test_a_suspect_speech_is_made_again_under_a_cap(on_cpu, caplog):
     model = on_cpu("voxcpm2")
     job = under(400, model, "Hey", seed=3)

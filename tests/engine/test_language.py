@@ -67,6 +67,7 @@ def theirs(model, ids, count=24, **settings):
 
 
 @pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.heavy
 def test_greedy_tokens_are_those_of_transformers(made, name):
     """More prompts than slots. One takes two chunks, and one grows into the next length bucket."""
     model, folder = made(name)
@@ -76,6 +77,7 @@ def test_greedy_tokens_are_those_of_transformers(made, name):
     assert [done.tokens for done in load(folder).generate_many(prompts, max_new_tokens=24)] == want
 
 
+@pytest.mark.heavy
 def test_trained_weights_give_the_same_64_tokens():
     folder = trained_weights()
     chat = [{"role": "user", "content": "Tell me a long story about a lighthouse."}]
@@ -247,6 +249,7 @@ def on_the_npu(tmp_path, folders, prompts, counts, chip="910B3", **options):
 
 
 @pytest.mark.dryrun
+@pytest.mark.slow
 def test_a_token_of_the_trained_model_is_one_replay(tmp_path):
     [(cost, _, _)] = on_the_npu(tmp_path, [trained_weights()], [prompt(5)], (1, 9))
     assert cost == [2.125, 1, 0.125, 327, 0]

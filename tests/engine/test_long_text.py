@@ -56,6 +56,7 @@ def test_parts_end_with_sentences(model, monkeypatch):
         ("voxcpm2", {"ref_audio": True, "instruct": "Sad"}),
     ],
 )
+@pytest.mark.heavy
 def test_a_preset_or_a_clip_speaks_every_part(model, clip, monkeypatch, name, settings):
     tts, request = model(name), Request(STORY, seed=5, **settings)
     request = replace(request, ref_audio=request.ref_audio and clip)
@@ -69,6 +70,7 @@ def test_a_preset_or_a_clip_speaks_every_part(model, clip, monkeypatch, name, se
 
 
 @pytest.mark.parametrize(("name", "instruct"), [("voxcpm-0.5b", None), ("voxcpm2", "Low")])
+@pytest.mark.heavy
 def test_voxcpm_clones_the_first_part_when_nothing_else_sets_the_voice(model, monkeypatch, name, instruct):
     tts, request = model(name), Request(STORY, seed=5, instruct=instruct)
     opening, *rest = texts_of(tts, request, monkeypatch)
@@ -105,6 +107,7 @@ def test_every_later_part_of_a_designed_voice_continues_the_first(model, monkeyp
 
 
 @pytest.mark.parametrize("name", ["customvoice", "voxcpm-0.5b"])
+@pytest.mark.heavy
 def test_max_frames_counts_all_the_parts(model, name):
     tts, request = model(name), Request(STORY * 3, seed=1)  # so long that no cap lets it fit one pass
     first = tts.speak(replace(request, text=parts.cut(tts.frontend, request, 18)[0].strip())).frames
@@ -130,6 +133,7 @@ def test_the_reported_seed_repeats_all_the_parts(model):
     assert_same_audio(model("customvoice").speak(TEXT, seed=first.seed).audio, first.audio)
 
 
+@pytest.mark.heavy
 def test_a_part_that_is_made_again_keeps_the_parts_before_it(model, clip, monkeypatch, caplog):
     """The speech of a single letter is too long for it, and ends within the grace that a last attempt has."""
     tts, request = model("voxcpm2", 14), Request(STORY, ref_audio=clip, seed=3)
@@ -148,6 +152,7 @@ def test_a_failed_part_fails_the_request_and_is_named(checkpoint, poisoned):
     assert tts.engine.jobs == 0
 
 
+@pytest.mark.heavy
 def test_a_first_part_that_leaves_no_room_for_the_next_is_an_error(model):
     with pytest.raises(SynthesisError, match=r"Part 2 of \d+: The first part left no room"):
         model("voicedesign", 228).speak(STORY, instruct="Low", max_frames=999, seed=1)

@@ -15,6 +15,7 @@ def endless(checkpoint):
     return npu_tts.load(checkpoint(frames=0), device="cpu", batch_size=2, max_length=256)
 
 
+@pytest.mark.heavy
 def test_runaway_speech_is_an_error_and_a_cap_replaces_the_guard(endless):
     guarded, capped, too_long = Request("Hi"), Request("Hi", max_frames=200), Request("a" * 30, max_frames=999)
     results = dict(endless.as_completed([guarded, capped, too_long]))
@@ -24,6 +25,7 @@ def test_runaway_speech_is_an_error_and_a_cap_replaces_the_guard(endless):
     assert "after 216 frames (17 s), which filled its slot" in str(results[2])
 
 
+@pytest.mark.heavy
 def test_a_stream_that_fails_raises_after_its_audio(endless):
     chunks = endless.stream("a" * 30)
     assert len(next(chunks)) == 1920
@@ -95,7 +97,7 @@ def test_an_interrupted_step_fails_its_requests_and_the_engine_goes_on(on_cpu, m
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"batch_size": 0}, "batch_size must be a whole number from 1 to 256"),
+        ({"batch_size": 0}, "batch_size must be a whole number from 1 to 1024"),
         ({"max_length": 10**6}, "max_length must be a whole number from 1 to 32768"),
         ({"dtype": "int8"}, "cannot run the dtype int8"),
         ({"device": "tpu"}, "Unknown device"),

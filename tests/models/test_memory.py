@@ -44,7 +44,8 @@ def test_a_vocoder_that_takes_a_batch_in_turns_makes_the_same_audio(checkpoint, 
 
 
 @pytest.mark.dryrun
-@pytest.mark.parametrize("name", ["customvoice", pytest.param("voxcpm2", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["customvoice", "voxcpm2"])
+@pytest.mark.slow
 def test_the_device_takes_nothing_more_over_a_long_speech(checkpoint, tmp_path, name):
     """It crosses from one KV bucket into the next."""
     options = "frames=300", "batch_size=1", "max_length=512"

@@ -52,11 +52,13 @@ def test_in_the_interpreter(checkpoint, upstream):
 
 
 @pytest.mark.triton
-@pytest.mark.parametrize(
-    "family", [pytest.param(name, marks=[pytest.mark.slow] * (name != "910B")) for name in FAMILIES]
-)
-def test_huaweis_compiler_takes_every_kernel_for_each_family_that_is_listed(family):
-    """The dry run counts a Triton kernel as one launch only on these families."""
+def test_huaweis_compiler_takes_every_kernel():
+    assert len(passed(in_triton_env(CHECK, "--chip", "910B", "--dtype", "bfloat16"))) == 9
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
+def test_huaweis_compiler_in_each_dtype_for_each_family_that_is_listed(family):
     assert len(passed(in_triton_env(CHECK, "--chip", family))) == 9 * 3
 
 

@@ -29,6 +29,7 @@ def test_910b(tmp_path):
     checks(tmp_path, "910B3", sys.executable)
 
 
+@pytest.mark.slow
 def test_310p(tmp_path):
     checks(tmp_path, "310P", sys.executable, "-k", "not halved")
 

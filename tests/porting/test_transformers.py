@@ -24,6 +24,7 @@ FAMILIES = {
 }
 
 
+@pytest.mark.slow
 def test_trained_weights_give_the_same_64_greedy_tokens():
     """One forward pass of the plain model over those tokens shows which token it would choose after each."""
     model, greedy = trained()

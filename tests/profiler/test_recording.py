@@ -155,6 +155,7 @@ def test_speak_timings_on_torch_npu_tells_the_stages_of_a_graph_apart(checkpoint
 
 
 @pytest.mark.dryrun
+@pytest.mark.slow
 def test_record_on_torch_npus_profiler_with_one_graph_per_stage(checkpoint, tmp_path):
     flags = "--stage-graphs", "--frames", 3, "--max-length", 256, "--chunk-frames", 2, "--flow-steps", 2, "--json"
     done, _ = dry_run(tmp_path, *NPU_TTS, "profile", "record", checkpoint("voxcpm2"), *flags, "-o", tmp_path / "out")

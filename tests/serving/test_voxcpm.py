@@ -22,7 +22,7 @@ LONG = "This text is long enough for the 180 patches that this checkpoint makes.
 
 @pytest.fixture(
     scope="module",
-    params=[pytest.param(name, marks=[pytest.mark.slow] * (name != "voxcpm-0.5b")) for name in FRAME],
+    params=FRAME,
 )
 def name(request):
     return request.param

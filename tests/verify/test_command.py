@@ -141,6 +141,7 @@ def test_bad_input_is_refused_before_anything_is_written(checkpoint, tmp_path, a
 
 
 @pytest.mark.dryrun
+@pytest.mark.slow
 def test_under_the_dry_run_the_clock_is_not_a_cards(checkpoint, tmp_path):
     command = *NPU_TTS, "verify", checkpoint("voxcpm-0.5b")
     options = "-o", tmp_path / "out", "--max-frames", 2, "--flow-steps", 2

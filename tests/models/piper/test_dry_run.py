@@ -39,7 +39,10 @@ def test_a_card_keeps_its_own_default_and_gets_the_gpl_extra_only_for_a_voice():
     assert '".[piper]"' in recipe("MODEL=voices/ann.onnx")
 
 
-@pytest.mark.parametrize(("chip", "counts", "decibels"), [("910B3", (42, 7, 1653), 35), ("310P", (486, 7, 3207), 50)])
+@pytest.mark.parametrize(
+    ("chip", "counts", "decibels"),
+    [("910B3", (42, 7, 1653), 35), pytest.param("310P", (486, 7, 3207), 50, marks=pytest.mark.slow)],
+)
 def test_counts_and_distance_from_float32(chip, counts, decibels):
     """Half precision in the flow or before it would fail this: see `python -m benchmarks.speech --parts`.
 

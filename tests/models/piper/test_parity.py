@@ -40,7 +40,9 @@ def sizes(file):
     return [sum(a.size for name, a in arrays.items() if name.startswith("dec.") == last) for last in (False, True)]
 
 
-@pytest.mark.parametrize("name", ["en_US-ljspeech-medium", "en_US-john-medium", "en_GB-cori-high"])
+@pytest.mark.parametrize(
+    "name", ["en_US-ljspeech-medium", "en_US-john-medium", pytest.param("en_GB-cori-high", marks=pytest.mark.slow)]
+)
 def test_each_trained_voice_whole_and_streamed(name):
     file = piper_voice(name)
     model, want = load(f"rhasspy/piper-voices:{name}"), theirs(file)
@@ -63,7 +65,8 @@ def test_the_quality_low_and_a_length_scale(tmp_path):
     assert_same_audio(speech.audio, theirs(file, "Slowly, now.", length_scale=1.7), 2e-3)
 
 
-@pytest.mark.parametrize("fold", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("fold", [False, True])
+@pytest.mark.slow
 def test_the_quality_x_low_with_several_speakers(tmp_path, fold):
     """The weights are random, so this is noise."""
     file = export_x_low(tmp_path / "three.onnx", fold)

@@ -120,6 +120,7 @@ def test_speak_bench_and_profile(model, tmp_path):
 
 
 @pytest.mark.heavy
+@pytest.mark.slow
 def test_verify_passes_it_and_finds_a_fault_in_each_stage(monkeypatch):
     options = {"device": "cpu", "batch_size": 2, "chunk_frames": 4}
     fast = Recorded(piper_voice(), **options)

@@ -191,7 +191,8 @@ def test_config_and_doctor_know_it_without_torch(checkpoint):
 
 
 @pytest.mark.dryrun
-@pytest.mark.parametrize("chip", ["910B3", *(pytest.param(chip, marks=pytest.mark.slow) for chip in ("A3", "310P"))])
+@pytest.mark.parametrize("chip", ["910B3", "A3", "310P"])
+@pytest.mark.slow
 def test_on_the_npu_replays_equal_eager_steps(checkpoint, tmp_path, chip):
     """With the self-check on, which also tries every graph against its eager step."""
     program = f"""
