@@ -7,6 +7,7 @@ aclnn call, with the kernels that CANN adds to it. A class with too few measurem
 """
 
 import json
+import math
 import re
 import statistics
 import zlib
@@ -76,8 +77,10 @@ def read_table(path: Path, chip: Chip) -> Iterator[Row | None]:
             try:
                 parsed = [json.loads(text) for text in lists]
                 operands = *operands_of(*parsed[:2]), *operands_of(*parsed[2:])
-                times = (float(text.replace(",", ".")) for text in (median, whole or median))
-                measured = Measured(name.strip(), operands, int(calls or 1), next(times), next(times))
+                count, *times = (float(text.replace(",", ".")) for text in (calls or "1", median, whole or median))
+                if not all(map(math.isfinite, (count, *times))):
+                    raise ValueError("a number is not finite")
+                measured = Measured(name.strip(), operands, round(count), times[0], times[1])
             except (ValueError, TypeError) as error:
                 raise InputError(f"A row for {name} in {path} cannot be read: {error}") from None
             yield row_of(measured, model.strip(), parse_chip(where.strip("? ")) if where.strip("? ") else chip)
@@ -85,7 +88,7 @@ def read_table(path: Path, chip: Chip) -> Iterator[Row | None]:
 
 def is_table(path: Path) -> bool:
     with open_text(path.open("rb"), "replace") as file:
-        return "median_us" in file.read(4096)
+        return "median_us" in file.read(4096).lower()
 
 
 def read(source: Path, chip: Chip) -> list[Row]:
@@ -96,7 +99,9 @@ def read(source: Path, chip: Chip) -> list[Row]:
         rows = [row_of(measured, source.name, chip) for measured in read_shapes(layout.find(source).tables)]
     if not any(rows):
         raise InputError(f"{source} has no kernel with shapes. Record it at Level1, with record_shapes=True.")
-    return [row for row in rows if row]
+    kept = [row for row in rows if row]
+    click.echo(f"{source}: {len(kept)} of {len(rows)} rows are of operators that the model has a class for.", err=True)
+    return kept
 
 
 def fit(rows: Sequence[Row], kinds: Collection[str]) -> np.ndarray:

@@ -17,7 +17,7 @@ HEADER = "model chip type input_shapes input_dtypes output_shapes output_dtypes 
 def fit(*arguments):
     done = CliRunner().invoke(main, [*map(str, arguments), "--json"])
     assert done.exit_code == 0, done.output
-    return json.loads(done.output)
+    return json.loads(done.stdout)
 
 
 @pytest.mark.heavy
@@ -59,8 +59,12 @@ def test_it_finds_the_costs_that_made_a_table(tmp_path, content):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(norms(time="soon"), "cannot be read"), ("".join(norms().splitlines(True)[:4]), "No class has the 10 shapes")],
-    ids=["no number", "too few"],
+    [
+        (norms(time="soon"), "cannot be read"),
+        (norms(time="nan"), "not finite"),
+        ("".join(norms().splitlines(True)[:4]), "No class has the 10 shapes"),
+    ],
+    ids=["no number", "NaN", "too few"],
 )
 def test_a_bad_table_is_refused(tmp_path, content, message):
     (tmp_path / "kernels.csv").write_text(content)
