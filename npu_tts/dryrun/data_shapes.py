@@ -39,7 +39,8 @@ def after_operator(op: Any, args: Any, result: Any) -> None:
     """Call it while `read.left` is above 0. A size is an argument that is new in the result's shape."""
     read.left -= 1
     given = [*leaves(args)]
-    if isinstance(result, Tensor) and any(type(each) in (int, float) and each == read.number for each in given):
+    is_given = any(type(each) in (int, float) and each == read.number for each in given)
+    if is_given and isinstance(result, Tensor) and not result.is_cpu:
         is_new = not any(read.number in each.shape for each in given if isinstance(each, Tensor))
         if (is_new and read.number in result.shape) or op.overloadpacket is torch.ops.aten.constant_pad_nd:
             read.left = 0

@@ -73,4 +73,5 @@ with torch.inference_mode():
     Stretch()(durations)
     position = int(durations.sum())  # an index, which gives no shape
     x[:, position].exp()
+    torch.zeros(position)  # a shape on the host
 print(json.dumps(found))
