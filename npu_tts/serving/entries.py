@@ -1,17 +1,20 @@
 """Hooks the two entry points of vLLM-Omni, `vllm serve` and `Omni(...)`, to choose the config before they start."""
 
+import copy
 import functools
 import re
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
-from npu_tts.config import bundled
+from npu_tts.config import bundled, models
 from npu_tts.errors import NpuTtsError
 from npu_tts.platform.imports import after_import
 from npu_tts.serving import active_release, logger
 
 _COMMAND = "vllm_omni.entrypoints.cli.serve", "OmniServeCommand", "cmd"
+_VALIDATION = *_COMMAND[:2], "validate"
 _ENGINES = (  # the class to hook from 0.30, from 0.18, and in 0.16
     ("vllm_omni.engine.omni_engine_base", "OmniEngineBase", "__init__"),
     ("vllm_omni.engine.async_omni_engine", "AsyncOmniEngine", "__init__"),
@@ -38,6 +41,8 @@ def watch() -> None:
     """vLLM-Omni is only partly imported when this runs, so each method is wrapped after its module has loaded."""
     for place, wrapper in zip(hook_targets(), (_command, _engine), strict=False):
         _wrap(*place, wrapper)
+    if hook_targets() and _defines(*_VALIDATION):
+        _wrap(*_VALIDATION, _validation)
 
 
 def _wrap(module_name: str, class_name: str, method: str, wrapper: Callable[[Any], Any]) -> None:
@@ -46,6 +51,21 @@ def _wrap(module_name: str, class_name: str, method: str, wrapper: Callable[[Any
         if active_release() is not None:
             owner = getattr(module, class_name)
             setattr(owner, method, wrapper(getattr(owner, method)))
+
+
+def _validation(stock: Any) -> Any:
+    """Upstream asks the hub whether MODEL is a diffusion model. That raises for a file, and for "repository:name"."""
+
+    @functools.wraps(stock)
+    def validate(self: Any, args: Any) -> Any:
+        name = getattr(args, "model_tag", None) or getattr(args, "model", None) or ""
+        path = Path(name).expanduser()
+        if (path.is_file() and models.found(path)) or models.collection_of(name):
+            args = copy.copy(args)
+            args.model = args.model_tag = None
+        return stock(self, args)
+
+    return validate
 
 
 def _command(stock: Any) -> Any:

@@ -94,7 +94,7 @@ def test_static_kernels_are_kept_and_super_kernels_gain_too_little(starts, tmp_p
     ("faults", "compiler", "seconds", "remark"),
     [
         (["slow:static"], "", 300, r"not used: static kernels gained -\d+.*super kernels without Triton gained -.*"),
-        (["slow:triton"], "", 300, r"static kernels, timed .*static kernels without Triton gained .*"),
+        (["slow:triton"], "", 300, r"static kernels without Triton, timed .* faster: super kernels gained .*"),
         ([], "echo no such chip; exit 3", 300, r"not used: static kernels raised .*status 3: no such chip.*"),
         ([], "sleep 600", 20, r"not used: static kernels would add over 20 s to a first start, which .* allows"),
     ],

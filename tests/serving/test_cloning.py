@@ -184,5 +184,5 @@ def test_a_copy_of_our_config_with_precomputed_voices(model, embedded, encoded, 
     (tmp_path / "mine.yaml").write_text(f"{config}custom_voice_dir: {tmp_path}\n")
     with serve(model, tmp_path, f"--deploy-config {tmp_path / 'mine.yaml'} --max-model-len 512") as server:
         assert "3 x 512 positions" in server.log
-        assert_same_audio(server.audio(**SAY, voice="icl"), embedded["saved transcript"])
-        assert_same_audio(server.audio(**SAY, voice="xvec"), embedded["saved vector"])
+        support.assert_same_audio(server.audio(**SAY, voice="icl"), embedded["saved transcript"])
+        support.assert_same_audio(server.audio(**SAY, voice="xvec"), embedded["saved vector"])
