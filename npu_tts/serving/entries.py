@@ -1,6 +1,5 @@
 """Hooks the two entry points of vLLM-Omni, `vllm serve` and `Omni(...)`, to choose the config before they start."""
 
-import copy
 import functools
 import re
 import sys
@@ -60,10 +59,13 @@ def _validation(stock: Any) -> Any:
     def validate(self: Any, args: Any) -> Any:
         name = getattr(args, "model_tag", None) or getattr(args, "model", None) or ""
         path = Path(name).expanduser()
-        if (path.is_file() and models.found(path)) or models.collection_of(name):
-            args = copy.copy(args)
-            args.model = args.model_tag = None
-        return stock(self, args)
+        if not ((path.is_file() and models.found(path)) or models.collection_of(name)):
+            return stock(self, args)
+        given, args.model, args.model_tag = (args.model, args.model_tag), None, None
+        try:
+            return stock(self, args)
+        finally:
+            args.model, args.model_tag = given
 
     return validate
 

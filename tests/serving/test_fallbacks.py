@@ -17,6 +17,7 @@ def cuda_config():
 @pytest.fixture(scope="module")
 def server(checkpoint, cuda_config, tmp_path_factory):
     args, fault = f"--deploy-config {cuda_config} --max-num-seqs 2", {"NPU_TTS_DRY_RUN_FAULTS": "wrong:npu_swiglu"}
+    fault["NPU_TTS_AUTOTUNE"] = "0"  # the embedded engine, whose audio must be the same, has not been timed
     with serve(checkpoint(), tmp_path_factory.mktemp("server"), args, user_defaults=True, **fault) as running:
         yield running
 
