@@ -3,6 +3,7 @@
 import functools
 import re
 import sys
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -61,11 +62,13 @@ def _validation(stock: Any) -> Any:
         path = Path(name).expanduser()
         if not ((path.is_file() and models.found(path)) or models.collection_of(name)):
             return stock(self, args)
-        given, args.model, args.model_tag = (args.model, args.model_tag), None, None
-        try:
-            return stock(self, args)
-        finally:
-            args.model, args.model_tag = given
+        given = args.model, args.model_tag
+        with tempfile.TemporaryDirectory(prefix="npu-tts-") as empty:  # upstream takes this for a model's folder
+            args.model = args.model_tag = empty
+            try:
+                return stock(self, args)
+            finally:
+                args.model, args.model_tag = given
 
     return validate
 
