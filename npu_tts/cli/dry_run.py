@@ -6,14 +6,12 @@ from pathlib import Path
 import click
 
 from npu_tts.dryrun import budget, faults, launcher
-from npu_tts.platform.chips import CHIPS, parse_chip
+from npu_tts.platform.chips import SHORT_NAMES, parse_chip
 from npu_tts.platform.outputs import FORCE_HELP
-
-_CHIPS = ", ".join(dict.fromkeys(chip.name for chip in CHIPS))
 
 
 @click.command("dry-run", context_settings={"allow_interspersed_args": False})
-@click.option("--chip", default="910B3", show_default=True, help=f"The chip to simulate: {_CHIPS}.")
+@click.option("--chip", default="910B3", show_default=True, help=f"The chip to simulate: {SHORT_NAMES}.")
 @click.option(
     "--report", type=click.Path(dir_okay=False, path_type=Path), help="Write the full report to this file, as JSON."
 )

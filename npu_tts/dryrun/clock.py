@@ -93,11 +93,11 @@ def _is_slow(work: Work) -> bool:
     return operator.slow or any(fault.place == layout for fault in _SLOW)
 
 
-def _advance(launch: Launch, time: Nanoseconds) -> None:
+def _advance(host_ns: int, time: Nanoseconds) -> None:
     _Device.now_ns += time[1]
     runtime.library.standin_add_time(*time)
     for listener in listeners:
-        listener.launched(launch.host_ns, time)
+        listener.launched(host_ns, time)
 
 
 def _run(launch: Launch, here: Accounts) -> None:
@@ -113,7 +113,7 @@ def _run(launch: Launch, here: Accounts) -> None:
     times = [accounts.nanoseconds(kernel.time(_Device.cache)) for kernel in kernels]
     for kernel, time in zip(kernels, times, strict=True):
         accounts.charge(kernel.accounts, 1, time)
-    _advance(launch, _sum(times))
+    _advance(launch.host_ns, _sum(times))
 
 
 def _sum(times: Sequence[Nanoseconds]) -> Nanoseconds:
@@ -152,7 +152,7 @@ def _replay(tape: Tape, host_ns: int) -> None:
         accounts.charge((*accounts.thread.open, *inner), kernels, times[-1])
     if tape is not _Device.last_tape:
         _Device.cache, _Device.last_tape = timing.L2Cache(runtime.chip), tape
-    _advance(Launch((), 0, host_ns), _sum(times))
+    _advance(host_ns, _sum(times))
 
 
 def _capture_begins(_: None, graph: Any, *args: Any) -> None:

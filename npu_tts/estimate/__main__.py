@@ -16,7 +16,7 @@ def main(folder: Path) -> None:
     from npu_tts.estimate.traffic import simulate
 
     try:
-        answer = simulate(pickle.loads((folder / "plan").read_bytes()), folder / "model")
+        answer = simulate(pickle.loads((folder / "spec").read_bytes()), folder / "model")
     except NpuTtsError as error:
         answer = {"error": str(error), "bad_input": isinstance(error, InputError)}
     (folder / "answer").write_text(json.dumps(answer))

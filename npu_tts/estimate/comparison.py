@@ -9,7 +9,7 @@ from npu_tts.bench.traces import Json
 from npu_tts.costmodel.ranges import as_text, figure
 from npu_tts.errors import InputError, NpuTtsError
 from npu_tts.estimate import run
-from npu_tts.estimate.plan import Plan
+from npu_tts.estimate.spec import EstimateSpec
 from npu_tts.tracing import facts
 
 logger = logging.getLogger(__name__)
@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 _HEADINGS = ("Streams", "Median RTF", "Estimate", "Median first ms", "Estimate", "")
 
 
-def _plan(measured: Json, loads: SweepSettings, options: Json, model: str | None) -> Plan:
+def _spec(measured: Json, loads: SweepSettings, options: Json, model: str | None) -> EstimateSpec:
     config, levels = measured["config"], [level for level in measured["levels"] if level["requests"]]
     if not config or config["device"] != "npu":
         raise InputError("The cost model is for Ascend, and this run was not seen to be on an NPU.")
@@ -27,7 +27,7 @@ def _plan(measured: Json, loads: SweepSettings, options: Json, model: str | None
     options = options | config["options"] | as_run | {"batch_size": config["slots"]}
     sentences = tuple(request["audio_s"] for request in levels[0]["requests"])
     limits = replace(loads, concurrency=tuple(level["streams"] for level in levels))
-    return Plan(model or measured["model"], measured["chip"], options, limits, sentences=sentences)
+    return EstimateSpec(model or measured["model"], measured["chip"], options, limits, sentences=sentences)
 
 
 def add(found: Json, loads: SweepSettings, options: Json, model: str | None, asked: bool) -> None:
@@ -35,9 +35,9 @@ def add(found: Json, loads: SweepSettings, options: Json, model: str | None, ask
     measured = next(iter(found["runs"].values()))
     if asked or measured["evidence"] == facts.ASCEND_CARD:
         try:
-            plan = _plan(measured, loads, options, model)
+            spec = _spec(measured, loads, options, model)
             logger.info("Estimating the same loads with the cost model. --no-estimate leaves this out.")
-            measured["estimate"] = run.estimate(plan)
+            measured["estimate"] = run.estimate(spec)
         except NpuTtsError as error:
             logger.warning("There is no estimate beside the measurements. %s", error)
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from npu_tts.bench import sweep
 from npu_tts.bench.traces import Json
 from npu_tts.costmodel.ranges import ENDS, Range
-from npu_tts.estimate.plan import Plan
+from npu_tts.estimate.spec import EstimateSpec
 from npu_tts.options import Options
 from npu_tts.platform.chips import parse_chip
 from npu_tts.tracing import facts
@@ -37,13 +37,13 @@ def judged(levels: list[Json], end: str) -> list[Json]:
     return [{"streams": each["streams"], "misses": each["misses"][end]} for each in levels]
 
 
-def answer(plan: Plan, engine: "Engine", options: Options, levels: list[Json], memory_bytes: int) -> Json:
-    chip, described = parse_chip(plan.chip), levels[0]
+def answer(spec: EstimateSpec, engine: "Engine", options: Options, levels: list[Json], memory_bytes: int) -> Json:
+    chip, described = parse_chip(spec.chip), levels[0]
     held = sorted(sweep.bounds(judged(levels, end))[0] for end in ENDS)
     return {
         "version": FORMAT_VERSION,
         "evidence": ESTIMATE,
-        "model": plan.model,
+        "model": spec.model,
         "chip": chip.name,
         "options": {name: getattr(options, name) for name in ("dtype", "batch_size", "max_length", "int8")},
         "frame_audio_ms": 1000 * engine.frame_samples / engine.sample_rate,
@@ -51,8 +51,8 @@ def answer(plan: Plan, engine: "Engine", options: Options, levels: list[Json], m
         **{key: described[key] for key in ("frame_ms", "stages", "rtf", "first_packet_ms", "per_frame")},
         "memory_gib": Range(*(memory_bytes / 2**30 + unseen for unseen in _UNSEEN_GIB)).as_json(1),
         "card_gib": chip.memory_gib,
-        "streams": None if plan.limits.concurrency else dict(zip(ENDS, held, strict=True)),
-        "limits": {"first_packet_ms": 1000 * plan.limits.max_first_packet_s, "gap_ms": 1000 * plan.limits.max_gap_s},
+        "streams": None if spec.limits.concurrency else dict(zip(ENDS, held, strict=True)),
+        "limits": {"first_packet_ms": 1000 * spec.limits.max_first_packet_s, "gap_ms": 1000 * spec.limits.max_gap_s},
         "levels": sorted(levels, key=lambda each: each["streams"]),
         "host": facts.of_host()["processor"],
     }

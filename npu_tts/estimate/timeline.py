@@ -1,7 +1,7 @@
 """The host and the device work side by side. This follows both, at the three ends of the estimate at once."""
 
 from npu_tts.costmodel import constants
-from npu_tts.costmodel.ranges import Range
+from npu_tts.costmodel.ranges import ZERO, Range
 from npu_tts.dryrun.clock import Nanoseconds
 from npu_tts.dryrun.runtime import library
 
@@ -28,17 +28,17 @@ class Timeline:
         self._device = [max(free, sent) + run for free, sent, run in zip(self._device, self._host, time, strict=True)]
 
     def waited(self, host_ns: int) -> None:
-        self._work_until(host_ns, Range(0, 0, 0))
+        self._work_until(host_ns, ZERO)
         ends = zip(self._host, self._device, constants.WAIT, strict=True)
         self._host = [max(host, device) + 1000 * wait for host, device, wait in ends]
 
     def excuse(self, since_ns: int) -> None:
-        self._work_until(since_ns, Range(0, 0, 0))
+        self._work_until(since_ns, ZERO)
         self._counted_up_to = library.standin_host_ns()
 
     def now(self) -> float:
         """The host's clock in seconds, at the middle of the estimate."""
-        self._work_until(library.standin_host_ns(), Range(0, 0, 0))
+        self._work_until(library.standin_host_ns(), ZERO)
         reading = Range(*self._host).times(1e-9)
         self.readings[reading.mid] = reading
         self._counted_up_to = library.standin_host_ns()

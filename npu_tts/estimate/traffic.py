@@ -25,7 +25,7 @@ from npu_tts.engine import Synthesizer
 from npu_tts.engine.synthesizer import prepare
 from npu_tts.errors import InputError, NpuTtsError
 from npu_tts.estimate import model, result
-from npu_tts.estimate.plan import Plan
+from npu_tts.estimate.spec import EstimateSpec
 from npu_tts.estimate.timeline import Timeline
 from npu_tts.models import Prompt, Request
 
@@ -118,17 +118,17 @@ class _MeteredLoad(Load):
         }
 
 
-def _serve(backend: _Sentences, plan: Plan, streams: int, frame_seconds: float) -> Json:
+def _serve(backend: _Sentences, spec: EstimateSpec, streams: int, frame_seconds: float) -> Json:
     """Each client begins in the middle of a sentence, which is not measured. So sentences end at all times."""
-    backend.partly_spoken = skip = 0 if plan.sentences else streams
-    count = plan.limits.count(streams) if plan.sentences else min(max(_FEWEST_REQUESTS, streams), _MOST_REQUESTS)
+    backend.partly_spoken = skip = 0 if spec.sentences else streams
+    count = spec.limits.count(streams) if spec.sentences else min(max(_FEWEST_REQUESTS, streams), _MOST_REQUESTS)
     clock.settle()
     clock.listeners[:] = [timeline := Timeline()]
     backend.serve(load := _MeteredLoad(streams, count, skip, timeline))
     if load.errors:
         raise NpuTtsError(f"A request failed in the estimate: {load.errors[0]}")
     ends = [load.at(end) for end in range(len(ENDS))]
-    return result.level(ends, plan.limits) | load.per_frame(frame_seconds)
+    return result.level(ends, spec.limits) | load.per_frame(frame_seconds)
 
 
 def _search(serve: Callable[[int], Json], deadline: float) -> bool:
@@ -145,22 +145,22 @@ def _search(serve: Callable[[int], Json], deadline: float) -> bool:
     return True
 
 
-def simulate(plan: Plan, scratch: Path) -> Json:
+def simulate(spec: EstimateSpec, scratch: Path) -> Json:
     deadline = psutil.Process().create_time() + _SECONDS
-    release, own = model.identify(plan.model)
-    synthesizer, options = model.build(release, model.with_configs(release, own, scratch), runtime.chip, plan.options)
+    release, own = model.identify(spec.model)
+    synthesizer, options = model.build(release, model.with_configs(release, own, scratch), runtime.chip, spec.options)
     engine, levels = synthesizer.engine, dict[int, Json]()
-    backend = _Sentences(synthesizer, Workload(settings=model.settings_for(release)), plan.sentences)
+    backend = _Sentences(synthesizer, Workload(settings=model.settings_for(release)), spec.sentences)
     gc.freeze()  # otherwise each collection would search the clock's record of every graph
     backend.serve(Load(1, 2))  # this encodes any clip
 
     def serve(streams: int) -> Json:
         if streams not in levels:
-            levels[streams] = _serve(backend, plan, streams, engine.frame_samples / engine.sample_rate)
+            levels[streams] = _serve(backend, spec, streams, engine.frame_samples / engine.sample_rate)
         return levels[streams]
 
-    for streams in plan.limits.concurrency or [plan.streams]:
+    for streams in spec.limits.concurrency or [spec.streams]:
         serve(streams)
-    complete = not plan.limits.concurrency and _search(serve, deadline)
+    complete = not spec.limits.concurrency and _search(serve, deadline)
     memory = torch.get_device_module("npu").memory_reserved()
-    return result.answer(plan, engine, options, [*levels.values()], memory) | {"search_complete": complete}
+    return result.answer(spec, engine, options, [*levels.values()], memory) | {"search_complete": complete}

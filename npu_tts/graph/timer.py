@@ -15,7 +15,7 @@ from npu_tts.tracing.ranges import TIMING, stage
 MARGIN = 0.05  # by which a challenger has to be faster, twice, so that noise does not decide
 _L2_BYTES = 256 << 20  # more than any chip's L2 cache
 
-Work = Callable[[], object]
+Run = Callable[[], object]
 
 
 class Timer:
@@ -29,7 +29,7 @@ class Timer:
         self.calls, self._rounds, self.tries = (1, 1, 1) if in_dry_run() else (20, 7, 2)
 
     @stage(TIMING)
-    def replays(self, replay: Work, cold: bool = False) -> float:
+    def replays(self, replay: Run, cold: bool = False) -> float:
         """The median. With `cold`, each replay starts with an empty L2 cache, and otherwise with what the last left."""
         replay()
         pairs = [[self._api.Event(enable_timing=True) for _ in range(2)] for _ in range(self._rounds)]
@@ -42,14 +42,14 @@ class Timer:
         self._api.synchronize(self._device)
         return 1000 * statistics.median(start.elapsed_time(end) for start, end in pairs)
 
-    def time(self, work: Work, cold: bool = False) -> float:
+    def time(self, work: Run, cold: bool = False) -> float:
         """`work` must have run before. The cost of a replay itself is left out."""
         return max(1e-3, self._in_a_graph(work, cold) - self._replay_alone)
 
-    def beats(self, challenger: Work, holder: Work, cold: bool = False) -> bool:
+    def beats(self, challenger: Run, holder: Run, cold: bool = False) -> bool:
         return all(self.time(challenger, cold) < (1 - MARGIN) * self.time(holder, cold) for _ in range(self.tries))
 
-    def _in_a_graph(self, work: Work, cold: bool) -> float:
+    def _in_a_graph(self, work: Run, cold: bool) -> float:
         graph, _ = GraphPool(self._device).capture(work)
         return self.replays(graph.replay, cold)
 

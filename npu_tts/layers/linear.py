@@ -70,11 +70,13 @@ def _as_int8(target: ops.Target, site: str, kernel: Kernel, arguments: tuple[obj
     slower = [int(rows) for rows, fastest in timed.items() if fastest == plain]
     target.note("weights", site, "int8", f"timed slower than {plain} for batches of {listed(slower)}" if slower else "")
 
-    def rival() -> Kernel:
+    def challenger() -> Kernel:
         return partial(F.linear, weight=target.zeros(*shape))
 
     zeros = partial(torch.zeros, dtype=target.dtype, device=target.device)
-    return target.policy.watch_matmul(Matmul(site, "int8", kernel, arguments, zeros, plain, rival, replaceable=False))
+    return target.policy.watch_matmul(
+        Matmul(site, "int8", kernel, arguments, zeros, plain, challenger, replaceable=False)
+    )
 
 
 def _nz_competes(target: ops.Target, weight: Tensor) -> bool:
@@ -83,11 +85,11 @@ def _nz_competes(target: ops.Target, weight: Tensor) -> bool:
 
 
 def _on_ascend(target: ops.Target, site: str, weight: Tensor, bias: Tensor | None) -> Matmul:
-    def rival() -> Kernel:
+    def challenger() -> Kernel:
         return partial(F.linear, weight=_tiled(weight.clone()), bias=bias)
 
     competes = _nz_competes(target, weight) and not target.policy.against_implementation(_WEIGHTS, _NZ)
-    return Matmul(site, "ND", F.linear, (weight, bias), weight.new_zeros, "NZ", rival if competes else None)
+    return Matmul(site, "ND", F.linear, (weight, bias), weight.new_zeros, "NZ", challenger if competes else None)
 
 
 def _tiled(weight: Tensor) -> Tensor:

@@ -46,9 +46,9 @@ class Matmul:
     kernel: Kernel
     arguments: tuple[Any, ...]  # of `kernel`, after the input
     zeros: Callable[[Any], Any]  # makes an input of a given shape
-    rival_name: str = ""
-    rival: Any = None  # makes a copy of the weight in the other layout, and returns the layer as a function
-    replaceable: bool = True  # False if the rival gives other results, so that only the user may choose it
+    challenger_name: str = ""
+    challenger: Any = None  # makes a copy of the weight in the other layout, and returns the layer as a function
+    replaceable: bool = True  # False if the challenger gives other results, so that only the user may choose it
 
     @property
     def key(self) -> str:

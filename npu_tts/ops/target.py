@@ -54,10 +54,11 @@ class Target:
         left = {each.name: each for each in operator.implementations if self.hardware in each.dtypes}
         last, note = PARTS if operator.parts else REFERENCE, partial(self.note, operator.name, site)
 
-        def runnable(name: str) -> Kernel | str:
-            if name != last:
-                return self.runnable(operator, left[name], call)
+        def plain() -> Kernel:
             return operator.parts(self.chooser(site), call) if operator.parts else operator.reference
+
+        def runnable(name: str) -> Kernel | str:
+            return plain() if name == last else self.runnable(operator, left[name], call)
 
         for name in [*left]:
             kernel = left[name].objection(call) or runnable(name)
@@ -73,7 +74,7 @@ class Target:
             objections.append(kernel)
         lacking = "no one kernel" if operator.parts else "no fast implementation"
         note(last, "; ".join(objections) or f"{lacking} on {self.hardware}")
-        return operator.parts(self.chooser(site), call) if operator.parts else operator.reference
+        return plain()
 
     def chooser(self, site: str) -> Callable[..., Kernel]:
         """Return `choose` for the operators of one site. `detail` distinguishes two uses of one operator."""

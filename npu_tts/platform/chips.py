@@ -186,6 +186,7 @@ def _chips_of(*families: ChipFamily) -> tuple[Chip, ...]:
 
 
 CHIPS = _chips_of(*FAMILIES)
+SHORT_NAMES = ", ".join(dict.fromkeys(chip.name for chip in CHIPS))  # for a message
 _BY_SHORT_NAME = {chip.name: chip for chip in reversed(CHIPS)}
 _BY_SHORT_NAME |= {alias: _BY_SHORT_NAME[name] for family in FAMILIES for alias, name in family.aliases.items()}
 _BY_REPORTED_NAME = {  # npu-smi leaves out the "Ascend" of most names
@@ -224,7 +225,6 @@ def parse_chip(name: str) -> Chip:
     """Like `any_chip`, but the chip must be one of CHIPS."""
     chip = any_chip(name)
     if chip not in CHIPS:
-        known = ", ".join(dict.fromkeys(chip.name for chip in CHIPS))
         first = f"{name} is a first-generation chip, with no fast path"
-        raise InputError(f"{first if chip.family is FIRST else f'Unknown chip {name!r}'}. Use one of: {known}.")
+        raise InputError(f"{first if chip.family is FIRST else f'Unknown chip {name!r}'}. Use one of: {SHORT_NAMES}.")
     return chip

@@ -90,7 +90,7 @@ class Autotuner(FastPathPolicy):
         if function == self.hot_function and self.times_weights and self.timer and self.has_spare_graph():
             steps = defaultdict(list)
             for step in self.matmuls.values():
-                steps[step[0][0].site].append([call for call in step if call[0].rival])
+                steps[step[0][0].site].append([call for call in step if call[0].challenger])
             for site, each in steps.items():
                 if each[0] and each[0][0][0].key not in self.picks:
                     with self.guard(f"timing the weights of {site}"), suppress(torch.OutOfMemoryError):
@@ -143,25 +143,25 @@ class Autotuner(FastPathPolicy):
         return best
 
     def _time_weights(self, timer: Timer, steps: list[list[tuple[Matmul, torch.Size]]]) -> None:
-        """A weight has one layout for all batch sizes, so its rival must win on average and lose clearly at none."""
+        """A weight has one layout for all batch sizes, so the other must win on average and lose clearly at none."""
         first = steps[0][0][0]
-        rival = cache(lambda matmul: matmul.rival())
+        challenger = cache(lambda matmul: matmul.challenger())
         ratios = {}
         for step in steps:
             inputs = {shape: first.zeros(shape) for _, shape in step}
-            now, other = ([partial(of(matmul), inputs[shape]) for matmul, shape in step] for of in (_as_it_is, rival))
+            now, other = (
+                [partial(of(matmul), inputs[shape]) for matmul, shape in step] for of in (_as_it_is, challenger)
+            )
             _call_each(other)
             ratios[str(step[0][1][0])] = max(
                 timer.time(partial(_call_each, other)) / timer.time(partial(_call_each, now))
                 for _ in range(timer.tries)
             )
-        picks = {rows: first.rival_name if ratio < 1 - MARGIN else first.name for rows, ratio in ratios.items()}
+        picks = {rows: first.challenger_name if ratio < 1 - MARGIN else first.name for rows, ratio in ratios.items()}
         if first.replaceable:
             wins = statistics.geometric_mean(ratios.values()) < 1 - MARGIN and max(ratios.values()) < 1 + MARGIN
-            picks, self.weights_changed = (
-                {EVERY_SHAPE: first.rival_name if wins else first.name},
-                self.weights_changed or wins,
-            )
+            picks = {EVERY_SHAPE: first.challenger_name if wins else first.name}
+            self.weights_changed |= wins
         self.picks[first.key] = picks
 
 

@@ -81,9 +81,8 @@ class Verdicts:
         if path in self.failed or (path == FUSED and not fused):
             advice = f" If it is only slow, raise {DEADLINE_VARIABLE}." * (entry.outcome == "hung")
             raise NpuTtsError(f"Even on plain PyTorch, the device {happened}. The output is in {log}.{advice}")
-        if (
-            not _is_graph(path) and path != AUTOTUNE
-        ):  # the failed graphs may have contained this implementation, so they are tried again
+        # The failed graphs may have contained this implementation, so they are tried again.
+        if not _is_graph(path) and path != AUTOTUNE:
             for found in (self.persistent, self.transient):
                 for stale in [name for name in found if name.startswith(graph_path(""))]:
                     del found[stale]

@@ -7,7 +7,7 @@ from npu_tts.bench.sweep import SweepSettings
 
 
 @dataclass(frozen=True)
-class Plan:
+class EstimateSpec:
     model: str
     chip: str
     options: dict[str, Any] = field(default_factory=dict)  # the keywords of `load`
