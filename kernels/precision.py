@@ -21,6 +21,7 @@ from torch import Tensor  # noqa: E402
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel  # noqa: E402
 
 from npu_tts.engine.device import open_target  # noqa: E402
+from npu_tts.graph import Buckets  # noqa: E402
 from npu_tts.layers.kv_cache import PagedCache  # noqa: E402
 from npu_tts.layers.transformer import Rotary, Stack, StackShape  # noqa: E402
 from npu_tts.ops import Target  # noqa: E402
@@ -55,7 +56,7 @@ def _shape(model: PreTrainedModel) -> StackShape:
 def our_logits(model: PreTrainedModel, ids: Tensor, target: Target) -> Tensor:
     shape, weights = _shape(model), model.state_dict()
     stack = Stack(target, shape, weights.__getitem__, "model.", "language model", reread=True)
-    cache, rotary = PagedCache(target, shape, 1, LENGTH), Rotary(target, shape, LENGTH)
+    cache, rotary = PagedCache(target, shape, Buckets.plan(1, LENGTH, 1, 0)), Rotary(target, shape, LENGTH)
     x, slot = target.put(F.embedding(ids, weights["model.embed_tokens.weight"])), target.put(torch.tensor([0]))
     prompt, states = len(ids) // 2, []
     for span in (slice(0, prompt), *(slice(i, i + 1) for i in range(prompt, len(ids)))):

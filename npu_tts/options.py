@@ -58,7 +58,12 @@ class Options:
     max_length: int = _option(
         4096, range(1, 32769), "How many positions a request has for its prompt and speech.", server_key="max_model_len"
     )
-    chunk_frames: int = _option(8, range(1, 33), "How many frames are made between two waits for the device.")
+    cache_positions: int | None = _option(
+        None,
+        range(1, 2**26 + 1),
+        "How many positions the KV cache has for all requests together. By default the free memory decides.",
+    )
+    chunk_frames: int = _option(8, range(1, 33), "The most frames that are made between two waits for the device.")
     lora: str | None = _option(None, Path, "A LoRA adapter, which is merged into the weights at load.", for_model=True)
     flow_steps: int | None = _option(
         None, int, "The steps of a flow solver, if the model has one.", for_model=True, changes_audio=True

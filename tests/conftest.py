@@ -10,7 +10,8 @@ from unittest import mock
 import pytest
 from filelock import FileLock
 
-from npu_tts.platform.host import hide_unusable_torch_npu
+from npu_tts.platform import host
+from npu_tts.platform.host import hide_unusable_torch_npu, in_dry_run
 from tests.startup import sitecustomize
 
 pytest.register_assert_rewrite("tests.support", "tests.budget", "tests.serving.server")
@@ -24,6 +25,8 @@ hide_unusable_torch_npu()
 import torch  # noqa: E402
 
 os.environ.pop("TORCH_DEVICE_BACKEND_AUTOLOAD", None)  # the commands that the tests start must cope by themselves
+if not in_dry_run():
+    host.clock = lambda: 0.0  # otherwise the steps that a test sees would depend on how busy this machine is
 
 
 @pytest.hookimpl(trylast=True)

@@ -45,7 +45,7 @@ class Embedded:
                 now = load.clock()
                 for trace in [load.send(heapq.heappop(idle)) for _ in range(sum(due <= now for due in idle))]:
                     running[self._engine.submit(self._prompt(trace.index), first_chunk=1)] = trace
-                self._engine.step()
+                self._step()
                 for job in running:
                     while job.chunks:
                         load.receive(running[job], job.chunks.popleft().size / self._engine.sample_rate)
@@ -55,6 +55,9 @@ class Embedded:
         finally:
             for job in running:
                 self._engine.cancel(job)
+
+    def _step(self) -> None:
+        self._engine.step()
 
     def launches(self) -> Json | None:
         """The counts per frame. Only the dry run has them."""

@@ -31,7 +31,7 @@ _OPTIONS = [name for name in OPTIONS if name != "device"]
 @click.option("--callers", type=click.IntRange(1, 10**9), help="Also give the cards for this many calls at once.")
 @click.option("--talk-ratio", default=1.0, callback=load_flags.ratio, help="The share of a call that is our speech.")
 @load_flags.limit_flags
-@flags.start_flags(_OPTIONS, defaults={"batch_size": "the most that fit, up to 256", "max_length": 1024})
+@flags.start_flags(_OPTIONS, defaults={"batch_size": "that of a server"})
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @load_flags.plot_flag
 @flags.force_flag

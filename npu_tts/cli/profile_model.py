@@ -26,7 +26,9 @@ logger = logging.getLogger(__name__)
 def _speak(synthesizer: Synthesizer, request: Request) -> Iterator[float]:
     """Streams the request in every slot, as a server would."""
     engine = synthesizer.engine
-    jobs = [engine.submit(prepare(synthesizer.frontend, request), first_chunk=1) for _ in range(engine.buckets.slots)]
+    jobs = [
+        engine.submit(prepare(synthesizer.frontend, request), first_chunk=1) for _ in range(engine.buckets.batch_size)
+    ]
     while engine.jobs:
         engine.step()
         for job in jobs:

@@ -17,6 +17,7 @@ from npu_tts.dryrun.accounts import Accounts
 from npu_tts.dryrun.hooks import after_call, before_call
 from npu_tts.dryrun.keyed_counts import Key
 from npu_tts.dryrun.launch_log import Launch
+from npu_tts.platform import host
 
 Nanoseconds = tuple[int, int, int]  # the three ends of a range
 _SLOWER = 10  # under the fault `slow`
@@ -198,6 +199,11 @@ def attach(npu: Any) -> None:
         real(start, end)  # for its checks
         return (end.dry_run_ns - start.dry_run_ns) / 1e6
 
+    def now() -> float:
+        settle()
+        return _Device.now_ns / 1e9
+
+    host.clock = now
     runtime.library.standin_keep_log()
     after_call(npu.NPUGraph, "capture_begin", _capture_begins)
     before_call(npu.NPUGraph, "capture_end", _capture_ends)

@@ -1,13 +1,15 @@
-"""The scheduler, for every model: requests wait for a slot, share each step, and leave when they end."""
+"""The engine, for every model: requests wait for a slot and its pages, share steps, and leave when they end."""
 
 import logging
+import math
 import threading
 import time
 from collections import deque
-from collections.abc import Collection, Generator, Iterator
+from collections.abc import Callable, Collection, Generator, Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,17 +17,26 @@ import torch
 from npu_tts.engine.device import on_device
 from npu_tts.engine.job import Job
 from npu_tts.engine.parts import PromptSequence
+from npu_tts.engine.scheduler import Candidate, Scheduler, Step
 from npu_tts.engine.summary import describe, setup
 from npu_tts.errors import InputError, SynthesisError
 from npu_tts.graph import Buckets, GraphPool
 from npu_tts.models import Chunk, Family, Prompt
 from npu_tts.ops import Target
 from npu_tts.options import Options
+from npu_tts.platform import host
 from npu_tts.tracing import ranges
 
 logger = logging.getLogger(__name__)
 
 _LENGTH_STEP = 256  # a slot's capacity is a multiple of this
+_NO_WAIT_SECONDS = 1e-3  # after a shorter wait, the device had finished at some unknown time before
+
+
+class _InFlight(NamedTuple):
+    step: Step
+    began: float
+    launched: float
 
 
 class Engine:
@@ -38,7 +49,9 @@ class Engine:
             raise InputError(f"{family.title} has no start-up option {', '.join(sorted(unknown))}.")
         self.pool = GraphPool(target.device, None if options.graphs else 0, options.stage_graphs, target.policy)
         capacity = -(-options.max_length // _LENGTH_STEP) * _LENGTH_STEP
-        self.buckets = Buckets.plan(options.batch_size, capacity, options.chunk_frames, self.pool.limit)
+        self.buckets = Buckets.plan(
+            options.batch_size, capacity, options.chunk_frames, self.pool.limit, options.cache_positions
+        )
         self._waiting: deque[Job] = deque()
         self._running: dict[int, Job] = {}
         self._cancelled: deque[Job] = deque()  # these leave when the step under way is over
@@ -48,12 +61,16 @@ class Engine:
         self.title, self.sample_rate = decoder.title or family.title, decoder.sample_rate
         self.frame_samples, self.has_token_loop = decoder.frame_samples, decoder.has_token_loop
         self.prompt_stage = decoder.prompt_stage
+        self._frame_seconds = self.frame_samples / self.sample_rate if self.sample_rate else math.inf
+        self._scheduler = Scheduler(self.buckets, self._frame_seconds, self.has_token_loop)
+        self.clock: Callable[[], float] = host.clock
+        self._in_flight: _InFlight | None = None
         self.cold_start = self.pool.phases(time.perf_counter() - started)  # seconds, for each phase that ran
         logger.info("%s", self.describe())
 
     def describe(self) -> str:
         """Which operator implementations and graphs are in use, and the reason for each that is not."""
-        return describe(self.title, self.target, self.pool, self.buckets)
+        return describe(self.title, self.target, self.pool, self.buckets, bool(self._decoder.pages))
 
     def facts(self) -> dict[str, Any]:
         """What a recording says about this engine, as JSON values."""
@@ -114,7 +131,7 @@ class Engine:
         """Holds the lock, and carries out the cancellations when the outermost such block ends.
 
         The garbage collector may close an abandoned stream at any allocation, on the thread that is in a step and holds
-        the lock. To free that stream's slot at once would shift the rows of the batch.
+        the lock. The device may still be writing that stream's pages then.
         """
         with self._lock, on_device(self.target.device):
             nested, self._in_step = self._in_step, True
@@ -123,42 +140,97 @@ class Engine:
             finally:
                 try:
                     while self._cancelled and not nested:
-                        if (job := self._cancelled.popleft()).finish is None:
+                        if (job := self._cancelled.popleft()).finish is None and self._in_flight:
+                            self._collect()
+                        if job.finish is None:
                             self._end(job, "cancelled")
                 finally:
                     self._in_step = nested
 
     def step(self) -> None:
-        """Admit the requests that fit, then give every running job its next chunk, with one wait for the device."""
+        """Admit the requests that fit, then give the scheduler's choice of them a chunk, with one wait for the device.
+
+        A step that has been launched cannot take a new request. So the next one is launched before this returns only
+        if requests are waiting anyway. The device then works while the caller handles the audio.
+        """
         with self._stepping():
-            self._admit()
-            if not self._running:
-                return
-            try:
-                frames = self._step_size()
-                chunks = self._decoder.step(frames)
-            except BaseException as error:  # part of the step has changed the slots, so no job can continue
-                for job in list(self._running.values()):
-                    self._end(job, "error", f"The step that this request was part of failed: {error!r}")
-                raise
-            self._note_step(frames, chunks)
-            for slot, chunk in chunks.items():
-                self._deliver(self._running[slot], chunk)
+            if not self._in_flight:
+                self._launch()
+            if self._in_flight:
+                self._collect()
+            if len(self._waiting) > self._room() and self.target.device.type != "cpu":
+                self._launch()
+
+    def _launch(self) -> None:
+        began = self.clock()
+        self._admit()
+        decoder, steady, joining, now = self._decoder, self.buckets.chunks[-1], set(self._decoder.joining), self.clock()
+        candidates = [
+            Candidate(
+                slot,
+                wanted=(lead := decoder.lead(slot)) + job.frames + (job.first_chunk or steady),
+                left=decoder.frames_left(slot, lead + job.limit - job.frames),
+                streamed=job.first_chunk is not None,
+                ahead=None if job.heard_until is None else job.heard_until - now,
+            )
+            for slot, job in self._running.items()
+            if slot not in joining
+        ]
+        if candidates:
+            step = self._scheduler.plan(candidates)
+            with self._failing_together():
+                decoder.launch(*step)
+            self._in_flight = _InFlight(step, began, self.clock())
+
+    def _collect(self) -> None:
+        assert self._in_flight
+        (step, began, launched), self._in_flight = self._in_flight, None
+        with self._failing_together():
+            resumed = self.clock()
+            self._decoder.wait()
+            idle = resumed - launched if self.clock() - resumed < _NO_WAIT_SECONDS else 0
+            chunks = self._decoder.collect()
+        self._note_step(step.frames, chunks)
+        now = self.clock()
+        self._scheduler.times.record(len(step.slots), step.frames, now - began - idle)
+        for slot, chunk in chunks.items():
+            job = self._running[slot]
+            if len(chunk.audio):
+                job.heard_until = max(job.heard_until or now, now) + len(chunk.audio) * self._frame_seconds
+            self._deliver(job, chunk)
+
+    @contextmanager
+    def _failing_together(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:  # part of the step has changed the slots, so no job can continue
+            for job in list(self._running.values()):
+                self._end(job, "error", f"The step that this request was part of failed: {error!r}")
+            raise
+
+    def _room(self) -> int:
+        """How many more requests may begin. Only a listener can hear that the device has too many."""
+        jobs = *self._running.values(), *islice(self._waiting, self.buckets.batch_size)
+        streams = any(job.first_chunk is not None for job in jobs)
+        return max(0, (self._scheduler.most_streams() if streams else self.buckets.batch_size) - len(self._running))
 
     def _admit(self) -> None:
-        """A prompt that cannot be read fails alone, or with those that were in one batch of the prompt stage."""
-        joined = []
-        while self._waiting and len(self._running) < self.buckets.slots:
-            slot, job = self._idle_slot(), self._waiting[0]
+        """Requests begin in their order. One that has begun goes on to its next pass whatever the load."""
+        room = self._room() if self._waiting else 0
+        idle = [slot for slot in reversed(range(self.buckets.batch_size)) if slot not in self._running]
+        while self._waiting and (room > 0 or self._waiting[0].frames):
+            job = self._waiting[0]
             with self._reading([job]):
-                self._decoder.join(slot, job.prompt)
-                self._running[slot] = self._waiting.popleft()
-                joined.append(job)
-        with self._reading(joined):
+                if not self._decoder.join(idle[-1], job.prompt, job.positions):
+                    break
+                self._running[idle.pop()] = self._waiting.popleft()
+                room -= 1
+        with self._reading([self._running[slot] for slot in self._decoder.joining]):
             self._decoder.read_prompts()
 
     @contextmanager
     def _reading(self, jobs: list[Job]) -> Iterator[None]:
+        """A prompt that cannot be read fails alone, or with those that the device was reading with it."""
         try:
             yield
         except BaseException as error:
@@ -170,31 +242,10 @@ class Engine:
             device = self.target.device
             torch.get_device_module(device).synchronize(device)  # this raises again if the device has failed
 
-    def _step_size(self) -> int:
-        """All slots move together, by as many frames as suit the stream that has got the least audio so far.
-
-        A token loop takes a replay for each frame, so its chunk is rounded down. Without one, a chunk costs about the
-        same at any size, and rounding up saves whole steps.
-        """
-        buckets, decoder, steady = self.buckets, self._decoder, self.buckets.chunks[-1]
-        jobs = [(slot, decoder.lead(slot), job) for slot, job in self._running.items()]
-        wanted = min(lead + job.frames + (job.first_chunk or steady) for _, lead, job in jobs)
-        left = max(decoder.frames_left(slot, lead + job.limit - job.frames) for slot, lead, job in jobs)
-        if not decoder.has_vocoder:  # only the vocoder's graphs have fixed chunk sizes
-            return min(wanted, left, steady)
-        rounded = buckets.chunk_within(wanted) if decoder.has_token_loop else buckets.chunk_covering(wanted)
-        return min(rounded, buckets.chunk_covering(left))
-
     def decode(self, latents: np.ndarray) -> np.ndarray:
-        """Runs the vocoder alone. It needs a slot, so running jobs are stepped until one is idle."""
-        with self._lock:
-            while len(self._running) == self.buckets.slots:
-                self.step()
-            with self._stepping():
-                return self._decoder.decode(self._idle_slot(), latents)
-
-    def _idle_slot(self) -> int:
-        return next(slot for slot in range(self.buckets.slots) if slot not in self._running)
+        """Runs the vocoder alone."""
+        with self._stepping():
+            return self._decoder.decode(latents)
 
     def _note_step(self, frames: int, chunks: dict[int, Chunk]) -> None:
         """Tells a profiler how many frames and how much audio the step made."""

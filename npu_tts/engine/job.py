@@ -17,13 +17,14 @@ class Job:
 
     sequence: PromptSequence
     first_chunk: int | None  # frames that a stream will wait for its first audio; None if the audio is wanted whole
-    capacity: int  # of a slot
+    capacity: int  # the most KV positions of one request
     frames: int = 0
     chunks: deque[np.ndarray] = field(default_factory=deque)  # audio not yet collected, each (samples,)
     latents: list[np.ndarray] = field(default_factory=list)  # of all its frames, unless it is a stream
     finish: str | None = None  # at the end: "stop", "max_frames", "cancelled" or "error"
     error: str | None = None
     part: int = 0
+    heard_until: float | None = None  # when a listener who began at its first audio has played all that it has
 
     def __post_init__(self) -> None:
         self._voice: np.ndarray | None = None  # the first part's latents, if the others continue it
@@ -35,6 +36,16 @@ class Job:
         most = prompt.max_frames or self.frames + prompt.runaway_frames
         room = self.frames + self.capacity - prompt.overhead
         self.limit = min(most, room, self.sequence.cap or most)  # `frames` at which this pass ends
+
+    @property
+    def positions(self) -> int:
+        """The most KV positions that this pass or a later one can need. A stream then never waits between its parts."""
+        most = self.prompt.overhead + self.limit - self.frames
+        voice = most if self._voice is None else len(self._voice)
+        for later in self.sequence.prompts[self.part + 1 :]:
+            frames = min(later.max_frames or later.runaway_frames, self.sequence.cap or self.capacity)
+            most = max(most, later.overhead + voice * self.sequence.continues_first + frames)
+        return min(most, self.capacity)
 
     @property
     def capped(self) -> bool:

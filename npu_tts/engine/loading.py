@@ -6,6 +6,7 @@ from typing import Any
 
 from npu_tts.engine.device import open_target, with_defaults
 from npu_tts.engine.engine import Engine
+from npu_tts.engine.memory import with_cache_size
 from npu_tts.engine.selfcheck.check import CheckResult, run_self_check
 from npu_tts.engine.selfcheck.verdicts import MEMORY_ADVICE, brief, out_of_memory
 from npu_tts.engine.spec import EngineSpec
@@ -27,7 +28,7 @@ def load(model: str | os.PathLike[str], *, trial: Request | None = None, **optio
     started = time.perf_counter()
     chosen = with_defaults(Options.of(**options))
     folder = locate(model)
-    frontend = frontend_of(folder, chosen.for_model)
+    frontend, chosen = frontend_of(folder, chosen.for_model), with_cache_size(chosen, folder)
     if trial:
         prepare(frontend, trial)
     return Synthesizer(frontend, open_engine(EngineSpec(port_of(folder).family, folder, chosen), started))

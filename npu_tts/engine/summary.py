@@ -7,12 +7,12 @@ from typing import Any
 import torch
 
 from npu_tts.graph import Buckets, GraphPool
-from npu_tts.ops import Target
+from npu_tts.ops import PAGE, Target
 from npu_tts.ops.contract import dtype_name
 from npu_tts.platform.host import in_dry_run
 
 
-def describe(title: str, target: Target, pool: GraphPool, buckets: Buckets) -> str:
+def describe(title: str, target: Target, pool: GraphPool, buckets: Buckets, has_cache: bool) -> str:
     sites = defaultdict(list)
     for choice in target.choices:
         sites[choice.operator, choice.implementation, choice.reason].append(choice.site)
@@ -20,7 +20,8 @@ def describe(title: str, target: Target, pool: GraphPool, buckets: Buckets) -> s
 
     lines = [
         f"{title} on {target.device} ({target.hardware}), {dtype_name(target.dtype)}, "
-        f"{buckets.slots} x {buckets.capacity} positions",
+        f"{buckets.batch_size} x {buckets.capacity} positions",
+        *[f"  {'KV cache':<18}{buckets.pages * PAGE:,} positions, which the requests share"] * has_cache,
         f"  {'self-check':<18}{target.policy.summary}",
         f"  {'Triton':<18}{target.triton}",
         *(f"  {name:<18}{remark}" for name, remark in target.policy.remarks.items()),
@@ -43,7 +44,8 @@ def setup(target: Target, pool: GraphPool, buckets: Buckets) -> dict[str, Any]:
         "chip": None if device.type == "cpu" else torch.get_device_module(device).get_device_name(device),
         "dry_run": in_dry_run(),
         "dtype": dtype_name(target.dtype),
-        "slots": buckets.slots,
+        "slots": buckets.batch_size,
+        "cache_positions": buckets.pages * PAGE,
         "chunk_frames": buckets.chunks[-1],
         "fused": target.fused,
         "triton": str(target.triton),

@@ -101,7 +101,7 @@ class Synthesizer:
                     jobs[self.engine.submit(self.plan(text, **settings))] = index
                 except InputError as error:
                     yield index, error
-                while len(jobs) >= self.engine.buckets.slots:
+                while len(jobs) >= self.engine.buckets.batch_size:
                     yield from self._collect(jobs)
             while jobs:
                 yield from self._collect(jobs)

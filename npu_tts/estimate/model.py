@@ -1,6 +1,5 @@
 """Builds a model's engine at real size, from its config alone."""
 
-import gc
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,6 +8,8 @@ import torch
 
 from npu_tts.config import models
 from npu_tts.config.models import Model
+from npu_tts.config.omni import memory, ours
+from npu_tts.config.omni.plan import Overrides, Plan
 from npu_tts.engine import Synthesizer
 from npu_tts.engine.device import open_target, with_defaults
 from npu_tts.engine.selfcheck.autotune import Autotuner
@@ -21,9 +22,10 @@ from npu_tts.models.checkpoint import WITHOUT_WEIGHTS, locate
 from npu_tts.models.families import family_in, frontend_of
 from npu_tts.options import Options
 from npu_tts.platform.chips import Chip
+from npu_tts.platform.hardware import Hardware
+from npu_tts.platform.releases import MAIN
 
 _CONFIGS = ["*.json", "*.yaml", "merges.txt"]
-_MOST_SLOTS = 256
 _USABLE = 0.9  # of a card's memory. CANN and the kernels' workspaces take some, which the stand-in does not see
 _CLIP_SECONDS, _CLIP_RATE = 5, 24_000
 
@@ -66,36 +68,34 @@ def settings_for(model: Model) -> dict[str, object]:
     return {model.needs: needed[model.needs]} if model.needs else {}
 
 
-def _slots_to_try(model: Model, chip: Chip, max_length: int) -> list[int]:
-    """Powers of two, from the most whose KV caches fit beside the weights."""
-    free = _USABLE * chip.memory_gib * 2**30 - 2 * (model.parameters + model.vocoder_parameters)
-    sizes = [_MOST_SLOTS >> halvings for halvings in range(_MOST_SLOTS.bit_length())]
-    return [slots for slots in sizes if slots == 1 or 2 * model.kv_values * max_length * slots < free]
+def _as_served(model: Model, chip: Chip, options: Options) -> Options:
+    """With the number of slots that a server would get on an idle card."""
+    overrides = Overrides(length=options.max_length, dtype=options.dtype)
+    (stage,) = ours.tree(Plan(model, Hardware(chip, chip.memory_gib), MAIN, overrides))["stages"]
+    return replace(options, batch_size=stage["max_num_seqs"].value)
 
 
 def build(model: Model, folder: Path, chip: Chip, keywords: dict[str, object]) -> tuple[Synthesizer, Options]:
-    """With no `batch_size`, it takes the largest that fits the card. A LoRA is left out, since it changes no shape."""
+    """A LoRA is left out, since it changes no shape."""
     WITHOUT_WEIGHTS.set(True)
     options = with_defaults(replace(Options.of(**keywords), device="npu", lora=None))
     check_names(options.off)
-    frontend, npu = frontend_of(folder, options.for_model), torch.get_device_module("npu")
-    npu.set_per_process_memory_fraction(_USABLE)
-    tried = [options.batch_size] if "batch_size" in keywords else _slots_to_try(model, chip, options.max_length)
-    for chosen in (replace(options, batch_size=slots) for slots in tried):
-        policy = Autotuner(dict.fromkeys(options.off, "is switched off"))
-        policy.times_weights = False  # the cost model gives NZ less than the timer's margin
-        if options.self_check and options.autotune and options.graphs:
-            policy.timer = Timer(torch.device(str(options.device)))
-        try:
-            return Synthesizer(
-                frontend, EngineSpec(model.port.family, folder, chosen).build(open_target(chosen, policy))
-            ), chosen
-        except RuntimeError as error:
-            if not out_of_memory(str(error)):
-                raise
-        gc.collect()
-        npu.empty_cache()
-    raise NpuTtsError(
-        f"{model.name} with {tried[-1]} slots of {options.max_length:,} positions does not fit in the "
-        f"{chip.memory_gib} GiB of a {chip.name}. Lower --batch-size or --max-length."
-    )
+    options = options if "batch_size" in keywords else _as_served(model, chip, options)
+    planned = memory.planned_positions(model, options.batch_size, options.max_length)
+    options = replace(options, cache_positions=options.cache_positions or planned)
+    frontend = frontend_of(folder, options.for_model)
+    torch.get_device_module("npu").set_per_process_memory_fraction(_USABLE)
+    policy = Autotuner(dict.fromkeys(options.off, "is switched off"))
+    policy.times_weights = False  # the cost model gives NZ less than the timer's margin
+    if options.self_check and options.autotune and options.graphs:
+        policy.timer = Timer(torch.device(str(options.device)))
+    try:
+        engine = EngineSpec(model.port.family, folder, options).build(open_target(options, policy))
+    except RuntimeError as error:
+        if not out_of_memory(str(error)):
+            raise
+        raise NpuTtsError(
+            f"{model.name} with {options.batch_size} slots and {options.cache_positions:,} KV positions does not fit "
+            f"in the {chip.memory_gib} GiB of a {chip.name}. Lower --batch-size, --max-length or --cache-positions."
+        ) from None
+    return Synthesizer(frontend, engine), options

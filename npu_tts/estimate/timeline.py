@@ -43,3 +43,10 @@ class Timeline:
         self.readings[reading.mid] = reading
         self._counted_up_to = library.standin_host_ns()
         return reading.mid
+
+    def between(self, earlier: float, later: float, share: float) -> float:
+        """The time at this share of the way from one reading of `now` to another."""
+        start = self.readings[earlier]
+        reading = Range(*(a + share * (b - a) for a, b in zip(start, self.readings[later], strict=True)))
+        self.readings[reading.mid] = reading
+        return reading.mid

@@ -21,7 +21,7 @@ from npu_tts.bench.traces import SENTENCE_SECONDS, Json, Load, RequestTrace
 from npu_tts.bench.work import ENGLISH, Workload
 from npu_tts.costmodel.ranges import ENDS, ZERO, Range, total
 from npu_tts.dryrun import clock, counters, keyed_counts, report, runtime
-from npu_tts.engine import Synthesizer
+from npu_tts.engine import Engine, Synthesizer
 from npu_tts.engine.synthesizer import prepare
 from npu_tts.errors import InputError, NpuTtsError
 from npu_tts.estimate import model, result
@@ -31,7 +31,7 @@ from npu_tts.models import Prompt, Request
 
 _TEXT = " ".join(ENGLISH).replace(".", ",").replace("?", ",") * 4  # one long sentence, of which a request has a part
 _TOKENS_A_SECOND, _CHARACTERS_A_SECOND = 3.3, 15  # at 150 English words a minute
-_FEWEST_REQUESTS, _MOST_REQUESTS = 16, 64  # that a load measures
+_FEWEST_REQUESTS = 16  # that a load measures. It measures one for each stream if that is more
 _PRECISION = {"mid": 0.05, "high": 0.15, "low": 0.15}  # of the search for the most streams, at each end of the times
 _SECONDS = 100  # the search starts no load that would end later than this. It keeps the most streams that have held
 _GOLDEN = 0.618034  # its multiples spread evenly, so that any few sentences in a row have all lengths
@@ -43,6 +43,12 @@ class _Sentences(Embedded):
     def __init__(self, synthesizer: Synthesizer, work: Workload, seconds: tuple[float, ...]) -> None:
         super().__init__(synthesizer, work)
         self._seconds, self.partly_spoken = seconds, 0
+        self.last_step: tuple[float, float] | None = None  # its start and its end, if requests were left after it
+
+    def _step(self) -> None:
+        began = self._engine.clock()
+        self._engine.step()
+        self.last_step = (began, self._engine.clock()) if self._engine.jobs else None
 
     @functools.cache  # noqa: B019  # there is one instance
     def _text(self, tenths: int) -> str:
@@ -68,10 +74,15 @@ class _Sentences(Embedded):
 
 
 class _MeteredLoad(Load):
-    """Also counts what the engine does between the first measured request and the end of the last."""
+    """Also counts what the engine does between the first measured request and the end of the last.
 
-    def __init__(self, streams: int, count: int, skip: int, timeline: Timeline) -> None:
+    The engine's own clients send between two steps. A real one sends at any time, and waits for the step in progress.
+    So with a `backend`, a request counts as sent at a random moment of the step before.
+    """
+
+    def __init__(self, streams: int, count: int, skip: int, timeline: Timeline, backend: _Sentences | None) -> None:
         super().__init__(streams, count, clock=timeline.now, skip=skip)
+        self._backend = backend
         self._timeline, self._reader = timeline, keyed_counts.Reader(counters.run_folder())
 
     def _meters(self) -> tuple[Counter[str], dict[str, Range]]:
@@ -86,6 +97,8 @@ class _MeteredLoad(Load):
     def send(self, due: float = 0) -> RequestTrace:
         if len(self.traces) == self.skip:
             self._at_start = self._meters()
+        if self._backend and self._backend.last_step and len(self.traces) >= self.skip:
+            due = self._timeline.between(*self._backend.last_step, len(self.traces) * _GOLDEN % 1)
         return super().send(due)
 
     def at(self, end: int) -> Json:
@@ -118,17 +131,18 @@ class _MeteredLoad(Load):
         }
 
 
-def _serve(backend: _Sentences, spec: EstimateSpec, streams: int, frame_seconds: float) -> Json:
+def _serve(backend: _Sentences, spec: EstimateSpec, streams: int, engine: Engine) -> Json:
     """Each client begins in the middle of a sentence, which is not measured. So sentences end at all times."""
     backend.partly_spoken = skip = 0 if spec.sentences else streams
-    count = spec.limits.count(streams) if spec.sentences else min(max(_FEWEST_REQUESTS, streams), _MOST_REQUESTS)
+    count = spec.limits.count(streams) if spec.sentences else max(_FEWEST_REQUESTS, streams)
     clock.settle()
     clock.listeners[:] = [timeline := Timeline()]
-    backend.serve(load := _MeteredLoad(streams, count, skip, timeline))
+    engine.clock = timeline.now
+    backend.serve(load := _MeteredLoad(streams, count, skip, timeline, None if spec.sentences else backend))
     if load.errors:
         raise NpuTtsError(f"A request failed in the estimate: {load.errors[0]}")
     ends = [load.at(end) for end in range(len(ENDS))]
-    return result.level(ends, spec.limits) | load.per_frame(frame_seconds)
+    return result.level(ends, spec.limits) | load.per_frame(engine.frame_samples / engine.sample_rate)
 
 
 def _search(serve: Callable[[int], Json], deadline: float) -> bool:
@@ -156,7 +170,7 @@ def simulate(spec: EstimateSpec, scratch: Path) -> Json:
 
     def serve(streams: int) -> Json:
         if streams not in levels:
-            levels[streams] = _serve(backend, spec, streams, engine.frame_samples / engine.sample_rate)
+            levels[streams] = _serve(backend, spec, streams, engine)
         return levels[streams]
 
     for streams in spec.limits.concurrency or [spec.streams]:

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 from npu_tts.errors import InputError
 from npu_tts.graph.pool import GraphPool
 from npu_tts.graph.stages import StageGraphs, stages_of
-from npu_tts.graph.transfer import Upload, download
+from npu_tts.graph.transfer import Upload, start_download, wait
 
 
 def _signature(args: Sequence[Any]) -> tuple[Hashable, ...]:
@@ -111,11 +111,17 @@ class Graphed:
     def __call__(self, *args: Any) -> Any:
         return tree_map_only(Tensor, Tensor.clone, self._run(args))
 
-    @torch.inference_mode()
     def fetch(self, *args: Any) -> Any:
         """Call, then bring the output tensors to the host with one wait."""
+        outputs = self.start_fetch(*args)
+        wait(self.pool.device)
+        return outputs
+
+    @torch.inference_mode()
+    def start_fetch(self, *args: Any) -> Any:
+        """The same without the wait. The outputs are valid once the caller has waited for the device."""
         outputs, structure = tree_flatten(self._run(args))
-        return tree_unflatten(download(outputs, self.pool.device), structure)
+        return tree_unflatten(start_download(outputs), structure)
 
     def _run(self, args: Sequence[Any]) -> Any:
         bucket = self._buckets.get(_signature(args))

@@ -25,20 +25,32 @@ class Upload:
 
     @stage("transfer")
     def send(self, tensors: Sequence[Tensor]) -> None:
+        pinned = not self._block.is_cpu
         # Use a new block each time, because the last copy may still be reading its own. The pinned allocator tracks
         # that.
-        staging = torch.empty(len(self._block), dtype=torch.uint8, pin_memory=True)
+        staging = torch.empty(len(self._block), dtype=torch.uint8, pin_memory=pinned)
         for place, tensor in zip(self._views(staging, tensors), tensors, strict=True):
             place.copy_(tensor)
         self._block.copy_(staging, non_blocking=True)
 
 
 @stage("transfer")
+def start_download(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Host copies of `tensors`, which are valid after the next `wait`."""
+    return [
+        t.clone() if t.is_cpu else torch.empty(t.shape, dtype=t.dtype, pin_memory=True).copy_(t, non_blocking=True)
+        for t in tensors
+    ]
+
+
+def wait(device: torch.device) -> None:
+    if device.type != "cpu":
+        with stage("transfer"), stage(DEVICE_WAIT):
+            torch.get_device_module(device).current_stream(device).synchronize()
+
+
 def download(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
     """Host copies of `tensors`, after a single wait for the device."""
-    if device.type == "cpu":
-        return [tensor.clone() for tensor in tensors]
-    copies = [torch.empty(t.shape, dtype=t.dtype, pin_memory=True).copy_(t, non_blocking=True) for t in tensors]
-    with stage(DEVICE_WAIT):
-        torch.get_device_module(device).current_stream(device).synchronize()
+    copies = start_download(tensors)
+    wait(device)
     return copies

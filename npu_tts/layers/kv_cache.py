@@ -1,16 +1,21 @@
 """KV caches that a graph can use. Their memory is fixed, and everything that varies is in device tensors."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from npu_tts.graph import Buckets
+from npu_tts.graph.transfer import Upload
 from npu_tts.layers.transformer import StackShape
 from npu_tts.ops import PAGE, CacheView, Target
+from npu_tts.ops.contract import pieces
 from npu_tts.ops.short_attention import scratch_view
 
 
@@ -44,43 +49,88 @@ class _Cache:
         self._data = target.zeros(shape.layers, 2, pages, page, shape.kv_heads, shape.head_dim)
         self.layers = [(keys, values) for keys, values in self._data]
 
+    def prepare_trial(self, length: int) -> None:
+        """Make sure that the rows of a step with any positions below `length` write to different cells."""
+
     def _placed(self, positions: Tensor, end: int, view: Callable[[], CacheView]) -> None:
         if (found := _PLACEMENTS.get()) is not None:
             found.append(Placement(self, positions, end, view))
 
 
-class PagedCache(_Cache):
-    """Holds `capacity` positions for each slot.
+class PageTable:
+    """Says which pages of a `PagedCache` each slot has. Each spare slot has one page, after those of the requests."""
 
-    The pages of a slot never move, so there is no allocator. The page table lets attention read the first `length`
-    positions of any set of slots without a copy. A slice of those positions would not be contiguous.
+    def __init__(self, target: Target, buckets: Buckets) -> None:
+        self._buckets, self._columns = buckets, buckets.capacity // PAGE
+        self.pages = buckets.pages + buckets.slots - buckets.batch_size
+        self._upload = Upload(self._on_host(np.zeros((buckets.batch_size, self._columns), np.int64)), target.device)
+        self.numbers, self._shifts = self._upload.tensors
+        self._column_of = target.put(torch.arange(buckets.capacity)[:, None] // PAGE)
+        self.spread(buckets.lengths[0])
+
+    def _on_host(self, table: np.ndarray) -> tuple[Tensor, Tensor]:
+        """The page numbers, and for each what turns a position into its cell."""
+        spare = np.arange(self._buckets.pages, self.pages)[:, None].repeat(self._columns, 1)
+        numbers = torch.from_numpy(np.concatenate([table, spare]))
+        return numbers.int(), ((numbers - torch.arange(self._columns)) * PAGE).view(-1, 1)
+
+    def assign(self, table: np.ndarray) -> None:
+        """`table` has a row of page numbers for each request's slot."""
+        self._upload.send(self._on_host(table))
+
+    def spread(self, length: int) -> None:
+        """For a warm-up or a trial: give the first slots different pages for `length` positions, as far as they go."""
+        rows, step = self._buckets.batch_size, length // PAGE
+        self.assign((np.arange(rows)[:, None] * step + np.arange(self._columns)) % self._buckets.pages)
+
+    def cells(self, slots: Tensor, positions: Tensor) -> Tensor:
+        """It uses lookup tables, because Ascend may run an integer division on its slow AI CPU."""
+        entries = torch.add(F.embedding(positions, self._column_of)[:, :, 0], slots[:, None], alpha=self._columns)
+        return (positions + F.embedding(entries, self._shifts)[:, :, 0]).flatten()
+
+
+class PagedCache(_Cache):
+    """One pool of pages for all slots. Attention reads a row's pages in place, through the page table.
+
+    Caches that always hold the same positions can share a `table`, and then also a view.
     """
 
-    def __init__(self, target: Target, shape: StackShape, slots: int, capacity: int) -> None:
-        self._capacity = capacity
-        super().__init__(target, shape, slots * capacity // PAGE, PAGE)
-        self._pages = target.put(torch.arange(slots * capacity // PAGE, dtype=torch.int32).view(slots, -1))
-        self._columns = target.put(torch.arange(capacity))
+    def __init__(self, target: Target, shape: StackShape, buckets: Buckets, table: PageTable | None = None) -> None:
+        self.table = table or PageTable(target, buckets)
+        super().__init__(target, shape, self.table.pages, PAGE)
+        self.position_bytes = self._data.nbytes // (self.table.pages * PAGE)
+        self._columns = target.put(torch.arange(buckets.capacity))
 
     def view(self, slots: Tensor, positions: Tensor, length: int) -> CacheView:
         """slots (batch,), positions (batch, tokens), all below `length`."""
         self._placed(positions, length, lambda: self.view(slots, positions, length))
-        cells, spans = torch.add(positions, slots[:, None], alpha=self._capacity).flatten(), None
-        if cells.is_cpu and positions.shape[1] == 1:
-            spans = [slice(cell - cell % self._capacity, cell + 1) for cell in cells.tolist()]
+        pages, spans = self.table.numbers[:, : length // PAGE].index_select(0, slots), None
+        if pages.is_cpu and positions.shape[1] == 1:
+            spans = [_span(row, last + 1) for row, (last,) in zip(pages.tolist(), positions.tolist(), strict=True)]
         return CacheView(
-            cells=cells,
+            cells=self.table.cells(slots, positions),
             length=length,
             hidden=self._columns[:length] > positions[:, None, :, None],
-            pages=self._pages[:, : length // PAGE].index_select(0, slots),
+            pages=pages,
             spans=spans,
             shifts={},
         )
 
-    def wipe(self, slot: int) -> None:
-        """Zero a slot. This is needed only after NaN: a mask does not hide NaN, because zero times NaN is NaN."""
-        pages = self._capacity // PAGE
-        self._data[:, :, slot * pages : (slot + 1) * pages].zero_()
+    def prepare_trial(self, length: int) -> None:
+        self.table.spread(length)
+
+    def wipe(self, pages: Iterable[int]) -> None:
+        """Zero these pages. This is needed only after NaN: a mask does not hide NaN, because zero times NaN is NaN."""
+        for page in pages:
+            self._data[:, :, page].zero_()
+
+
+def _span(pages: list[int], positions: int) -> slice | Tensor:
+    """The cells of a row's first positions. If its pages follow each other, they can be read without a copy."""
+    used = pages[: pieces(positions, PAGE)]
+    if used == list(range(used[0], used[0] + len(used))):
+        return slice(used[0] * PAGE, used[0] * PAGE + positions)
+    return (torch.tensor(used)[:, None] * PAGE + torch.arange(PAGE)).flatten()[:positions]
 
 
 class WindowCache(_Cache):

@@ -75,7 +75,7 @@ class MatmulTimeline(Timeline):
         self._past = self._histories.index_select(0, now.slots)
         self._kept = torch.empty_like(self._past)
         x = layers(x, now)
-        self._histories.index_copy_(0, now.slots, self._kept)
+        self._target.store(self._kept, self._histories, now.slots)
         del self._past, self._kept
         return x
 

@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from numbers import Integral, Real
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from npu_tts import ops
 from npu_tts.errors import InputError
-from npu_tts.ops.sampling import noise_width
 
 
 @dataclass(frozen=True)
@@ -41,15 +41,26 @@ class Sampling:
         return self.temperature == 0
 
 
-def pack(settings: Sequence[Sampling]) -> Tensor:
-    """(5, batch) on the host, for `Sampler.rows`."""
-    rows = [
-        (1.0, 1, 1.0, s.repetition_penalty, 0.0)
-        if s.greedy
-        else (1 / s.temperature, s.top_k, s.top_p, s.repetition_penalty, 1.0)
-        for s in settings
-    ]
-    return torch.tensor(rows, dtype=torch.float32).T.contiguous()
+class Draws:
+    """A request's settings and noise for one sampler. Each sampled id takes one number from `noise`."""
+
+    def __init__(self, settings: Sampling, noise: np.random.Generator | None = None) -> None:
+        temperature, top_k, top_p, penalty = astuple(settings)
+        self.packed = (1.0, 1, 1.0, penalty) if settings.greedy else (1 / temperature, top_k, top_p, penalty)
+        self.noise = None if settings.greedy else noise
+
+
+IDLE = Draws(Sampling(temperature=0.0))  # for a row that only pads a batch
+
+
+def pack(rows: Sequence[Draws], draws: int = 1) -> Tensor:
+    """The host's input to `Sampler.rows` for one frame: (4 + draws, batch). It uses up each row's next noise."""
+    packed = np.zeros((len(rows), 4 + draws), np.float32)
+    packed[:, :4] = [row.packed for row in rows]
+    for row, noise in zip(rows, packed[:, 4:], strict=True):
+        if row.noise:
+            row.noise.random(out=noise, dtype=np.float32)
+    return torch.from_numpy(packed.T.copy())
 
 
 class Rows(NamedTuple):
@@ -57,22 +68,35 @@ class Rows(NamedTuple):
 
     settings: ops.Settings
     penalty: Tensor  # (batch, 1)
-    noise: tuple[Tensor, ...]  # (batch, noise width) for each draw
+    noise: Tensor  # (draws, batch)
+
+
+class Penalties:
+    """Each slot's repetition penalty for each token: 1 until the token has been seen."""
+
+    def __init__(self, target: ops.Target, slots: int, vocabulary: int) -> None:
+        self._factors, self._store = target.zeros(slots, vocabulary, dtype=torch.float32).fill_(1), target.store
+
+    def reset(self, slots: Tensor, factors: Tensor | None = None) -> None:
+        self._store(torch.ones_like(self._factors[: len(slots)]) if factors is None else factors, self._factors, slots)
+
+    def of(self, slots: Tensor) -> Tensor:
+        return self._factors.index_select(0, slots)
+
+    def note(self, slots: Tensor, tokens: Tensor, penalty: Tensor) -> None:
+        """tokens is (batch,), and penalty is (batch, 1)."""
+        self._store(penalty, self._factors.view(-1, 1), torch.add(tokens, slots, alpha=self._factors.shape[1]))
 
 
 class Sampler:
-    """Samples `draws` ids in each frame. A `guarded` one takes penalties and bans, and allows rows with no top-k."""
+    """Samples ids. A `guarded` one takes penalties and bans, and allows rows with no top-k."""
 
-    def __init__(self, target: ops.Target, site: str, vocabulary: int, draws: int = 1, guarded: bool = False) -> None:
-        self.noise_width = noise_width(vocabulary)  # of one draw
-        self._gumbel = target.choose(ops.GUMBEL, site, torch.float32, width=draws * self.noise_width)
+    def __init__(self, target: ops.Target, site: str, vocabulary: int, guarded: bool = False) -> None:
         self._next = target.choose(ops.NEXT_TOKEN, site, vocabulary=vocabulary, guarded=guarded)
 
-    def rows(self, packed: Tensor, uniform: Tensor) -> Rows:
-        """`uniform` is (batch, draws * noise_width) fp32 in [0, 1)."""
-        inverse_temperature, top_k, top_p, penalty, noisy = packed
-        noise = self._gumbel(uniform, noisy).split(self.noise_width, 1)
-        return Rows(ops.Settings(inverse_temperature, top_k.int(), top_p), penalty[:, None], noise)
+    def rows(self, packed: Tensor) -> Rows:
+        inverse_temperature, top_k, top_p, penalty = packed[:4]
+        return Rows(ops.Settings(inverse_temperature, top_k.int(), top_p), penalty[:, None], packed[4:])
 
     def __call__(self, logits: Tensor, rows: Rows, draw: int = 0, guards: ops.Guards | None = None) -> Tensor:
         """logits (batch, vocabulary) to (batch,) ids."""

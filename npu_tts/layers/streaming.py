@@ -33,26 +33,27 @@ class StreamState:
         parts = [tensor.index_select(0, slot).flatten() for tensor in self.tensors]
         return torch.cat(parts) if parts else self.blank()
 
-    def clear(self, slot: Tensor) -> None:
+    def clear(self, slots: Tensor) -> None:
         for tensor in self.tensors:
-            tensor.index_copy_(0, slot, tensor.new_zeros(1, *tensor.shape[1:]))
+            self.target.store(tensor.new_zeros(len(slots), *tensor.shape[1:]), tensor, slots)
 
-    def restore(self, slot: Tensor, snapshot: Tensor) -> None:
+    def restore(self, slots: Tensor, snapshot: Tensor) -> None:
+        """Give each of `slots` the same state."""
         parts = snapshot.split([tensor.numel() // self.slots for tensor in self.tensors])
         for tensor, part in zip(self.tensors, parts, strict=True):
-            tensor.index_copy_(0, slot, part.view(1, *tensor.shape[1:]))
+            self.target.store(part.view(tensor.shape[1:]).expand(len(slots), *tensor.shape[1:]), tensor, slots)
 
 
 class History:
     """Keeps the last `steps` steps of each slot's signal, and puts them in front of the next chunk."""
 
     def __init__(self, state: StreamState, channels: int, steps: int) -> None:
-        self._kept = state.add(channels, steps) if steps else None
+        self._kept, self._store = state.add(channels, steps) if steps else None, state.target.store
 
     def __call__(self, x: Tensor, slots: Tensor) -> Tensor:
         if self._kept is not None:
             x = torch.cat([self._kept.index_select(0, slots), x], 2)
-            self._kept.index_copy_(0, slots, x[:, :, -self._kept.shape[2] :])
+            self._store(x[:, :, -self._kept.shape[2] :], self._kept, slots)
         return x
 
 

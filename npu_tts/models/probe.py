@@ -96,6 +96,7 @@ class Probed(Graphed):
         self, function: Callable[..., None], examples: Iterable[Sequence[Any]], *, pool: GraphPool, name: str
     ) -> None:
         self._probe = probe = _ATTACHING.get()
+        self.is_probed = probe is not None
         self._choices: dict[Hashable, list[Choice]] = {}  # by input shapes: those of the last call that ran in Python
 
         def watched(*args: Any) -> None:
@@ -106,8 +107,8 @@ class Probed(Graphed):
 
         super().__init__(watched if probe else function, examples, pool=pool, name=name)
 
-    def run_for(self, prompts: Iterable[Any], *args: Any, positions: int | None = None) -> None:
-        """Call with a row for each prompt, then idle rows. For a prefill, `positions` is its length without padding."""
+    def run_for(self, prompts: Iterable[Any], *args: Any, positions: Sequence[int] = ()) -> None:
+        """Call with a row for each prompt, then idle rows. For a prefill, `positions` are their lengths."""
         self(*args)
         if self._probe is None or self._probe.tapes is None:
             return
@@ -120,8 +121,9 @@ class Probed(Graphed):
             ]
 
 
-def _kept(tensor: Tensor, positions: int | None) -> Tensor:
+def _kept(tensor: Tensor, positions: Sequence[int]) -> Tensor:
     copy = tensor.clone()
-    if positions is not None and positions < copy.shape[1]:
-        copy[:, positions:].zero_()
+    for row, length in enumerate(positions):
+        if length < copy.shape[1]:
+            copy[row, length:].zero_()
     return copy

@@ -20,8 +20,8 @@ class PromptRunner:
     """A prompt runs only beside those of its own length bucket, so a long one costs the short ones nothing."""
 
     def __init__(self, stage: PromptStage, pool: GraphPool, buckets: Buckets) -> None:
-        self._stage, self._device, self._spare = stage, pool.device, Row(buckets.slots)
-        self._results = torch.zeros(buckets.slots + 1, stage.lengths[-1], dtype=torch.float32).to(pool.device)
+        self._stage, self._device, self._spare = stage, pool.device, Row(buckets.batch_size)
+        self._results = torch.zeros(buckets.batch_size + 1, stage.lengths[-1], dtype=torch.float32).to(pool.device)
         self._batches = {
             length: [n for n in buckets.batches if n == 1 or n * length <= _POSITIONS_AT_ONCE]
             for length in stage.lengths

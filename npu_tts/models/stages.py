@@ -30,6 +30,14 @@ class Stream:
     padding: int = 0  # samples of that last frame that are no part of the speech
     finite: bool = True  # False once NaN or infinity has turned up before the end
     tainted: bool = False  # its KV cache may hold NaN
+    read: int = 0  # the positions of its prompt that are in the KV cache
+    room: int = 0  # the KV positions that it has reserved
+    keys: list[bytes] = field(default_factory=list)  # of the pages that it will share, once they are known to be finite
+    delayed: np.ndarray = field(default_factory=lambda: np.zeros(0))  # the latents that the vocoder has not sounded yet
+
+    @property
+    def unread(self) -> int:
+        return self.prompt.length - self.read
 
 
 class Row(NamedTuple):
@@ -39,6 +47,18 @@ class Row(NamedTuple):
     stream: Stream | None = None
     frame: int = 0
     position: int = 0
+
+
+class PromptChunk(NamedTuple):
+    """One row of a prefill: the positions of a prompt that it reads. A row that only pads the batch has no stream."""
+
+    slot: int
+    stream: Stream | None = None
+    span: slice = slice(0, 0)
+
+    @property
+    def size(self) -> int:
+        return self.span.stop - self.span.start
 
 
 class PromptStage(Protocol):
@@ -59,10 +79,14 @@ class PromptStage(Protocol):
 
 
 class FrameModel(Protocol):
-    """The token loop: one frame for each replay, from the frames before it."""
+    """The token loop: one frame for each replay, from the frames before it.
+
+    One that reads a prompt into its caches also has `prefill(slots, positions, last, *inputs, length)`. slots is
+    (batch,), positions is (batch, size), and `last` is each row's last real position as an index into batch * size.
+    """
 
     caches: list[PagedCache]
-    blank_frame: Tensor  # on the host, with a frame's shape and dtype
+    blank_frame: Tensor  # on the host, with a frame's shape and dtype: fp32, or integers below 2 ** 24
     status_width: int
     weight_bytes: dict[str, int]  # by stage: the matrices that one frame reads, each as often as it is read
 

@@ -6,7 +6,6 @@ from npu_tts.ops.attention import ATTENTION, PAGE, CacheView
 from npu_tts.ops.embedding_sum import EMBEDDING_SUM
 from npu_tts.ops.flow_step import FLOW_STEP
 from npu_tts.ops.gated_tanh import GATED_TANH
-from npu_tts.ops.gumbel import GUMBEL
 from npu_tts.ops.int8_linear import INT8_LINEAR
 from npu_tts.ops.kv_write import KV_WRITE
 from npu_tts.ops.next_token import NEXT_TOKEN, Guards, Settings
@@ -16,6 +15,7 @@ from npu_tts.ops.sampling import MAX_TOP_K, SAMPLING
 from npu_tts.ops.short_attention import SHORT_ATTENTION
 from npu_tts.ops.snake import SNAKE
 from npu_tts.ops.split_qkv import SPLIT_QKV, Heads
+from npu_tts.ops.store_rows import STORE_ROWS
 from npu_tts.ops.swiglu import SWIGLU
 from npu_tts.ops.target import Choice, Target
 from npu_tts.ops.unfold import UNFOLD, Taps
@@ -27,7 +27,6 @@ __all__ = [
     "EMBEDDING_SUM",
     "FLOW_STEP",
     "GATED_TANH",
-    "GUMBEL",
     "INT8_LINEAR",
     "KV_WRITE",
     "MAX_TOP_K",
@@ -39,6 +38,7 @@ __all__ = [
     "SHORT_ATTENTION",
     "SNAKE",
     "SPLIT_QKV",
+    "STORE_ROWS",
     "SWIGLU",
     "UNFOLD",
     "CacheView",

@@ -5,6 +5,7 @@ q is (batch, tokens, heads, dim), keys and values are (pages, page size, kv head
 (batch, tokens, heads * dim).
 """
 
+import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -27,8 +28,8 @@ class CacheView(NamedTuple):
     length: int  # positions read per row
     hidden: Tensor | None  # (batch, 1, tokens, whole pages); True hides a position, the reverse of SDPA
     pages: Tensor | None  # (batch, length / page size) int32; None if row i is page i
-    spans: list[slice] | None = None  # only on the CPU, for one query per row: the cells that each row sees
-    shifts: dict[int, Tensor] | None = None  # `hidden` as a bias, by the number of heads, so that layers share it
+    spans: list[slice | Tensor] | None = None  # only on the CPU, for one query per row: the cells that each row sees
+    shifts: dict[int | str, Tensor] | None = None  # what an implementation makes of the mask, so that layers share it
 
 
 def _rows(cache: Tensor, view: CacheView, batch: int) -> Tensor:
@@ -107,6 +108,39 @@ def shifted(q: Tensor, keys: Tensor, values: Tensor, view: CacheView) -> Tensor:
     return fused_infer(q, keys, values, view._replace(hidden=None), shifts[heads])
 
 
+@functools.cache
+def _other_groups(heads: int, groups: int, positions: int, device: torch.device) -> Tensor:
+    """(1, 1, heads, positions * groups): True where a key belongs to another group than the query head."""
+    own = torch.arange(heads)[:, None] // (heads // groups)
+    return (own != torch.arange(groups).repeat(positions))[None, None].to(device)
+
+
+def heads_as_queries(q: Tensor, keys: Tensor, values: Tensor, view: CacheView) -> Tensor:
+    """Calls the same kernel with one head: a row's query heads are its queries, and a mask keeps each to its group.
+
+    The kernel gives a core one KV head of one row at a time, at a fixed cost. At a large batch that cost is most of its
+    time. Here a core takes a whole row. It multiplies more, but the cube unit would have padded those rows anyway.
+    """
+    (batch, _, heads, dim), (_, page, groups, _) = q.shape, keys.shape
+    kept = {} if view.shifts is None else view.shifts
+    if "mask" not in kept:
+        mask = _other_groups(heads, groups, page if view.pages is None else view.length, q.device)
+        if view.hidden is not None:
+            mask = mask | view.hidden[..., None].expand(-1, -1, -1, -1, groups).flatten(3)
+        kept["mask"] = mask
+        if view.pages is not None:
+            kept["pages"] = torch.add(_counting(groups, q.device), view.pages[:, :, None], alpha=groups).flatten(1)
+    rows = page * groups if view.pages is None else page
+    flat = CacheView(None, view.length * groups, kept["mask"], kept.get("pages"))
+    keys, values = (each.view(-1, rows, 1, dim) for each in (keys, values))
+    return fused_infer(q.view(batch, heads, 1, dim), keys, values, flat).view(batch, 1, -1)
+
+
+@functools.cache
+def _counting(size: int, device: torch.device) -> Tensor:
+    return torch.arange(size, dtype=torch.int32).to(device)
+
+
 def incremental(q: Tensor, keys: Tensor, values: Tensor, view: CacheView) -> Tensor:
     """CANN's incremental attention has no grouped heads on 310P, so each call takes one query head of every group."""
     batch, groups, dim = len(q), keys.shape[2], q.shape[3]
@@ -158,6 +192,14 @@ ATTENTION = Operator(
     (
         Implementation("npu_fused_infer_attention_score", fused_infer, _FUSED_INFER, _HEAD_LIMITS),
         Implementation("pse_shift", shifted, _FUSED_INFER, _HEAD_LIMITS, variant_of="npu_fused_infer_attention_score"),
+        Implementation(
+            "heads_as_queries",
+            heads_as_queries,
+            _FUSED_INFER,
+            {**_ONE_QUERY, **COMMON_HEADS, "4 KV heads or more": lambda c: c.kv_heads >= 4},
+            variant_of="npu_fused_infer_attention_score",
+            timed_only=True,
+        ),
         Implementation("npu_incre_flash_attention", incremental, _INCREMENTAL, _ONE_QUERY | _HEAD_LIMITS),
         Implementation("triton", plan, CUDA, {**_ONE_QUERY, **COMMON_HEADS, "a paged cache": lambda c: c.paged}),
         Implementation("torch", native, NOT_ASCEND),

@@ -77,6 +77,7 @@ class Implementation:
     limits: Mapping[str, Callable[[Call], bool]] = field(default_factory=dict)
     in_graphs: bool = True  # False if `kernel` includes work that a model does only once, at load
     variant_of: str = ""  # another implementation with the same vendor kernel. Switching it off also switches this off
+    timed_only: bool = False  # it is used only at the shapes where a timing finds it the fastest
 
     def objection(self, call: Call) -> str | None:
         """Why the contract excludes `call`, or None. The hardware of `call` must be in `dtypes`."""

@@ -1,7 +1,7 @@
 """Turns logits into ids: repetition penalty, bans, temperature, then `sampling`. Sizes: `vocabulary`, `guarded`.
 
 logits is (batch, vocabulary) in the model's dtype. factors and bans are fp32 tensors of that shape. noise is as in
-`sampling`, and its rows may be strided. Only a `guarded` call has factors and bans, and may switch top-k off for a row.
+`sampling`. Only a `guarded` call has factors and bans, and may switch top-k off for a row.
 """
 
 import functools
@@ -13,6 +13,8 @@ from torch import Tensor
 
 from npu_tts.ops import sampling
 from npu_tts.ops.contract import TRITON, Call, Draw, Implementation, Kernel, Launch, Operator, tile
+
+_GROUP = 64  # the kernel first draws a group of this many ids, and then one id of that group
 
 
 class Settings(NamedTuple):
@@ -49,28 +51,32 @@ def parts(choose: Callable[..., Kernel], c: Call) -> Kernel:
 
 
 def plan(logits: Tensor, settings: Settings, noise: Tensor, guards: Guards | None) -> Launch:
-    assert noise.stride(1) == 1
     batch, vocabulary = logits.shape
     ids = logits.new_empty(batch, dtype=torch.long)
     guarding = [guard.contiguous() for guard in guards] if guards else (None, None)
-    args = logits.contiguous(), *(setting.contiguous() for setting in settings), noise, *guarding, ids, noise.stride(0)
-    return Launch("sampling.next_token", batch, args, {"VOCABULARY": vocabulary, "TILE": tile(vocabulary)}, ids)
+    args = logits.contiguous(), *(each.contiguous() for each in (*settings, noise)), *guarding, ids
+    return Launch(
+        "sampling.next_token",
+        batch,
+        args,
+        {"VOCABULARY": vocabulary, "TILE": max(2 * _GROUP, tile(vocabulary)), "GROUP": _GROUP},
+        ids,
+    )
 
 
 def examples(c: Call, draw: Draw) -> Iterator[tuple[Any, ...]]:
-    """The noise is so large that a wrong top-k or top-p cut would change the sampled id."""
     shape = 4, c.vocabulary
     top_k = torch.tensor([1, 3, 5, 0 if c.guarded else 50], dtype=torch.int32)
     settings = Settings(torch.tensor([1.0, 1.1, 2.0, 1.5]).float(), top_k, torch.tensor([1.0, 1.0, 0.7, 0.3]).float())
     guards = Guards(1 + (draw(*shape) > 0).float(), torch.where(draw(*shape) > 1, -torch.inf, 0.0).float())
-    yield 2 * draw(*shape), settings, 100 * draw(*shape).float(), guards if c.guarded else None
+    yield 2 * draw(*shape), settings, torch.tensor(sampling.EXAMPLE_NOISE).float(), guards if c.guarded else None
 
 
-_ONE_ROUND = {f"a vocabulary of at most {sampling.ONE_ROUND}": lambda c: c.vocabulary <= sampling.ONE_ROUND}
+_LIMITS = {"a vocabulary of at most 4096": lambda c: c.vocabulary <= 4096}
 NEXT_TOKEN = Operator(
     "next_token",
     functools.partial(_in_steps, sampling.reference),
-    (Implementation("triton", plan, TRITON, _ONE_ROUND),),
+    (Implementation("triton", plan, TRITON, _LIMITS),),
     parts,
     examples,
 )

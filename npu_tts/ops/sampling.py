@@ -1,42 +1,32 @@
-"""Top-k, then top-p, then sampling by Gumbel-max. Each row has its own settings.
+"""Top-k, then top-p, then one draw from what is left. Each row has its own settings.
 
-logits and noise are (batch, vocabulary) fp32, and top_p is (batch,) fp32. top_k is (batch,) int32 from 1 to MAX_TOP_K,
-or None for no top-k. Tokens that tie with the k-th value are kept, as in transformers. It returns (batch,) ids.
+logits is (batch, vocabulary) fp32. top_p and noise are (batch,) fp32. top_k is (batch,) int32 from 1 to MAX_TOP_K, or
+None for no top-k. Tokens that tie with the k-th value are kept, as in transformers. It returns (batch,) ids.
 
-Noise is indexed by token id, not by rank. So if two nearly equal logits change their order, each keeps its noise. For a
-large vocabulary, making that noise would take the host longer than a step takes the device. Sampling then has two
-rounds: it picks a group of ids, and then one id in that group. A row of noise then needs only `noise_width` values, and
-the probabilities are the same.
+A row's noise is one uniform number in [0, 1). The draw is the first token at which the sum of the probabilities reaches
+that number, so a noise of 0 takes the first token that is kept. The sum runs in the order of the ids and not of the
+ranks, so nothing changes if two nearly equal logits swap their order.
 """
 
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from npu_tts.ops.contract import FLOATS, Call, Draw, Implementation, Operator, on_ascend
 
 MAX_TOP_K = 1024  # the limit of npu_top_k_top_p. Every device uses it, so all accept the same requests
-ONE_ROUND = 4096  # the largest vocabulary that gets one noise value for each id
-_GROUP = 256
-
-
-def noise_width(vocabulary: int) -> int:
-    return vocabulary if vocabulary <= ONE_ROUND else _GROUP + -(-vocabulary // _GROUP)
+EXAMPLE_NOISE = (0.9, 0.02, 0.97, 0.6)
 
 
 def _draw(kept: Tensor, noise: Tensor) -> Tensor:
-    """`kept` holds minus infinity for what the filters dropped."""
-    if noise.shape == kept.shape:
-        return (kept + noise).argmax(-1)
-    vocabulary = kept.shape[1]
-    chances = F.pad(kept.softmax(-1), (0, -vocabulary % _GROUP)).unflatten(1, (-1, _GROUP))
-    group = (chances.sum(-1).log() + noise[:, _GROUP:]).argmax(-1)
-    members = chances.gather(1, group[:, None, None].expand(-1, 1, _GROUP))[:, 0]
-    member = (members.log() + noise[:, :_GROUP]).argmax(-1)
-    return member.add(group, alpha=_GROUP).clamp(max=vocabulary - 1)  # even NaN must give a valid id
+    """`kept` holds minus infinity for what the filters dropped.
+
+    A device's running sum may dip, or end just below the noise. Even then a dropped token is never drawn.
+    """
+    chances = kept.softmax(-1)
+    return torch.where(chances.cumsum(-1) >= noise[:, None], chances.sign(), chances).argmax(-1)
 
 
 def reference(logits: Tensor, top_k: Tensor | None, top_p: Tensor, noise: Tensor) -> Tensor:
@@ -65,9 +55,9 @@ def on_host(logits: Tensor, top_k: Tensor | None, top_p: Tensor, noise: Tensor) 
 
 
 def examples(c: Call, draw: Draw) -> Iterator[tuple[Any, ...]]:
-    """The noise is so large that a wrong top-k or top-p cut would change the sampled id."""
+    """The noise is near the ends of its range, where a wrong top-k or top-p cut changes the sampled id."""
     for top_k in (torch.tensor([1, 3, 5, 50], dtype=torch.int32), None):
-        yield 3 * draw(4, 2048), top_k, torch.tensor([1.0, 1.0, 0.7, 0.3]).float(), 100 * draw(4, 2048)
+        yield 3 * draw(4, 2048), top_k, torch.tensor([1.0, 1.0, 0.7, 0.3]).float(), torch.tensor(EXAMPLE_NOISE).float()
 
 
 SAMPLING = Operator(

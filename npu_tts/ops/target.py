@@ -4,16 +4,17 @@ import logging
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from npu_tts.ops.compare import try_examples
-from npu_tts.ops.contract import Call, Implementation, Kernel, Operator
+from npu_tts.ops.contract import REDUCED, Call, Implementation, Kernel, Operator
 from npu_tts.ops.policy import FastPathPolicy
 from npu_tts.ops.site import PARTS, REFERENCE, Site
+from npu_tts.ops.store_rows import STORE_ROWS
 from npu_tts.ops.triton.runners import StandIn, Triton
 
 logger = logging.getLogger(__name__)
@@ -60,13 +61,17 @@ class Target:
         def runnable(name: str) -> Kernel | str:
             return plain() if name == last else self.runnable(operator, left[name], call)
 
-        for name in [*left]:
+        for name in [name for name, each in left.items() if not each.timed_only]:
             kernel = left[name].objection(call) or runnable(name)
             del left[name]
             if not isinstance(kernel, str):
                 # A variant does the work of its base and more, so it cannot be faster.
                 others = [
-                    *(n for n, each in left.items() if each.variant_of != name and not each.objection(call)),
+                    *(
+                        n
+                        for n, each in left.items()
+                        if (each.timed_only or each.variant_of != name) and not each.objection(call)
+                    ),
                     last,
                 ]
                 reason = "; ".join(objections)
@@ -79,6 +84,11 @@ class Target:
     def chooser(self, site: str) -> Callable[..., Kernel]:
         """Return `choose` for the operators of one site. `detail` distinguishes two uses of one operator."""
         return lambda operator, dtype=None, detail="", **sizes: self.choose(operator, site + detail, dtype, **sizes)
+
+    @cached_property
+    def store(self) -> Kernel:
+        """`store(values, state, rows)` writes rows of a model's state. Most chips need no special kernel for that."""
+        return self.choose(STORE_ROWS, "state") if self.hardware in REDUCED else STORE_ROWS.reference
 
     def runnable(self, operator: Operator, implementation: Implementation, call: Call) -> Kernel | str:
         """Return the implementation as a function, or the reason why it may not be used."""

@@ -38,7 +38,7 @@ class ChipFamily:
     aliases: Mapping[str, str] = field(default_factory=dict)  # what people type, to a short name
     series: tuple[str, ...] = ()  # a name that starts like this gets the same kernels from CANN, even if it is newer
     dtypes: tuple[str, ...] = ("bfloat16", "float16", "float32")  # the default first
-    # Each graph holds a stream. vllm-ascend 0.13 used up to 1,800 of them on 910B and A3, and we stay far below that.
+    # Each graph holds a stream. 910B and A3 have 1,984 and 310P has 1,024 (hicann/runtime, 06_stream_management.md).
     max_graphs: int = 256
     # CANN's fused operators, by the pages of op-plugin, ops-nn and ops-transformer. "full" has fused attention and
     # SDPA, the paged cache write and top-k/top-p. "reduced" has incremental attention only, and norms and SwiGLU
@@ -62,8 +62,8 @@ class ChipFamily:
 
     @property
     def many_graphs(self) -> bool:
-        """Whether it can hold a graph for each layer and batch size."""
-        return self.max_graphs >= 256
+        """Whether it has streams for vLLM's graphs too, which take one for each layer and batch size."""
+        return self.operators == "full"
 
 
 def _socs(prefix: str, models: str) -> list[str]:
@@ -135,7 +135,6 @@ FAMILIES = (
         "310P",
         (("310P", 48, 204e9, _socs("310P", "3 1 2 4 5 7")),),  # half of an Atlas 300I Duo
         dtypes=("float16", "float32"),
-        max_graphs=8,  # a guess: it has fewer streams, and no figure is published
         operators="reduced",
         nz=True,
         stock="patched",

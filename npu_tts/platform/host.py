@@ -5,14 +5,16 @@ import importlib.util
 import os
 import shutil
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 
-# These four names are all that the rest of npu-tts knows of the dry run.
+# These five names are all that the rest of npu-tts knows of the dry run.
 DRY_RUN_VARIABLE = "NPU_TTS_DRY_RUN"  # `npu-tts dry-run` sets it to the folder of its run
 FAULTS_VARIABLE = "NPU_TTS_DRY_RUN_FAULTS"
 UNCOUNTED_VARIABLE = "NPU_TTS_DRY_RUN_UNCOUNTED"  # a child that is given a folder here stays out of the run's totals
 triton_launcher: Callable[..., None] | None = None  # the dry run sets it when torch-npu is imported
+clock: Callable[[], float] = time.monotonic  # the scheduler's. The dry run sets it to the device's estimated time
 
 _DEVICE_FOLDER = Path("/dev")
 

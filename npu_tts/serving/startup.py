@@ -10,6 +10,7 @@ from npu_tts.config.stock_pipelines import RUNTIME_CONFIG
 from npu_tts.engine import Engine
 from npu_tts.engine.device import with_defaults
 from npu_tts.engine.loading import open_engine
+from npu_tts.engine.memory import with_cache_size
 from npu_tts.engine.spec import EngineSpec
 from npu_tts.errors import InputError
 from npu_tts.models.families import family_of, port_of
@@ -45,4 +46,5 @@ def engine_of(config: Any, device: torch.device) -> Engine:
         max_length=model.max_model_len,
         **options.for_ours({name: getattr(model.hf_config, name, None) for name in names}),
     )
-    return open_engine(EngineSpec(port_of(folder).family, folder, with_defaults(chosen)), started)
+    chosen = with_cache_size(with_defaults(chosen), folder, config.cache_config.gpu_memory_utilization)
+    return open_engine(EngineSpec(port_of(folder).family, folder, chosen), started)

@@ -71,7 +71,9 @@ def assert_staggered_equals_alone(model, pairs):
     for request, _ in pairs:
         jobs.append(model.engine.submit(prepare(model.frontend, request), first_chunk=1))
         model.engine.step()
-        assert jobs[-1].frames or len(jobs) > model.engine.buckets.slots, "with a slot, it has audio after one step"
+        assert jobs[-1].frames or len(jobs) > model.engine.buckets.batch_size, (
+            "with a slot, it has audio after one step"
+        )
     assert model.engine.jobs == len(jobs)
     while model.engine.jobs:
         model.engine.step()
@@ -101,7 +103,7 @@ def test_a_staggered_batch_equals_its_requests_alone(bench, count):
     assert_staggered_equals_alone(bench.load(), [bench.numbered(number) for number in range(count)])
 
 
-@pytest.mark.parametrize("positions", [64, 65, 250, 256, 257, 506, 512, 513])
+@pytest.mark.parametrize("positions", [48, 49, 128, 129, 250, 256, 257, 506, 512, 513])
 def test_every_prefill_and_length_bucket_and_one_past_it(bench, positions):
     """A short request shares the batch, and so is read in the long one's buckets."""
     model = bench.load()

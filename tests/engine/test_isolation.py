@@ -43,8 +43,8 @@ def test_a_stream_that_is_collected_in_mid_step_shifts_no_row(on_cpu, no_collect
     tts = on_cpu()
     want = tts.speak("The bystander.", **SETTINGS).audio
     abandon(tts.stream("Somebody else.", seed=2))
-    vocode = tts.engine._decoder._vocode
-    monkeypatch.setattr(vocode, "fetch", collecting(vocode.fetch))
+    vocode = tts.engine._decoder._graphs._vocode
+    monkeypatch.setattr(vocode, "start_fetch", collecting(vocode.start_fetch))
     assert_same_audio(tts.speak("The bystander.", **SETTINGS).audio, want)
     assert tts.engine.jobs == 0
 
@@ -53,7 +53,7 @@ def test_the_same_for_a_language_model(language_model, no_collection, monkeypatc
     settings = {"seed": 1, "max_new_tokens": 6, "min_new_tokens": 6}
     want = language_model.generate([5, 6, 7], **settings).tokens
     abandon(language_model.stream([70, 80], seed=2, max_new_tokens=50, min_new_tokens=50))
-    monkeypatch.setattr(frame := language_model.loop._decoder._frame, "run_for", collecting(frame.run_for))
+    monkeypatch.setattr(frame := language_model.loop._decoder._graphs._frame, "run_for", collecting(frame.run_for))
     assert language_model.generate([5, 6, 7], **settings).tokens == want
 
 

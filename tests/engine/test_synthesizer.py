@@ -36,12 +36,12 @@ def test_a_stream_that_fails_raises_after_its_audio(endless):
 @pytest.mark.parametrize("name", ["customvoice", "voxcpm-0.5b"])
 def test_silence_is_an_error(checkpoint, monkeypatch, name):
     model = npu_tts.load(checkpoint(name, frames=6), device="cpu", batch_size=1, max_length=256)
-    step = model.engine._decoder.step
+    collect = model.engine._decoder.collect
 
-    def muted(frames):
-        return {slot: replace(chunk, audio=chunk.audio * 1e-4) for slot, chunk in step(frames).items()}
+    def muted():
+        return {slot: replace(chunk, audio=chunk.audio * 1e-4) for slot, chunk in collect().items()}
 
-    monkeypatch.setattr(model.engine._decoder, "step", muted)
+    monkeypatch.setattr(model.engine._decoder, "collect", muted)
     for run in (model.speak, lambda text: list(model.stream(text))):
         with pytest.raises(SynthesisError, match="no sound"):
             run("Hello")

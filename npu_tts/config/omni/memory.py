@@ -11,6 +11,10 @@ GIB = 2**30
 # These are allowances, not measurements. They cover the runtime's context, operator workspaces and the graphs' pool.
 _WORKSPACE = 2.0
 _PER_FRAME_IN_FLIGHT = 6 / 1024  # on our pipeline: a step's frames, and their audio
+_MOST_FRAMES_IN_FLIGHT = 512  # the vocoder takes a larger step in parts
+_PER_SLOT = 6 / 1024  # the vocoder's state
+# The KV cache is planned for this many of the longest requests, or else for a sentence with a clip in each slot.
+_LONGEST_REQUESTS, _SENTENCE_SECONDS, _SENTENCE_POSITIONS = 16, 40, 512
 _STOCK_WORKSPACE = 3.0
 # vLLM does not plan a stock vocoder's memory. Its warm-up alone reserved 5.7 GiB on a GPU (vllm-omni issue 4855).
 _STOCK_VOCODER_WORKSPACE = 6.0
@@ -43,9 +47,17 @@ def _vocoder(model: Model) -> float:
     return model.vocoder_parameters * 4 / GIB
 
 
-def ours(model: Model, dtype: str, slots: int, length: int, chunk: int) -> list[MemoryNeed]:
-    weights, cache = _language_model(model, dtype, slots * length)
-    return [MemoryNeed(weights + _vocoder(model), cache, _WORKSPACE + slots * chunk * _PER_FRAME_IN_FLIGHT)]
+def planned_positions(model: Model, slots: int, length: int) -> int:
+    sentence = max(_SENTENCE_POSITIONS, round(_SENTENCE_SECONDS * model.frame_rate))
+    return min(slots * length, max(_LONGEST_REQUESTS * length, slots * sentence))
+
+
+def ours(
+    model: Model, dtype: str, slots: int, length: int, chunk: int, positions: int | None = None
+) -> list[MemoryNeed]:
+    weights, cache = _language_model(model, dtype, positions or planned_positions(model, slots, length))
+    in_flight = min(slots * chunk, _MOST_FRAMES_IN_FLIGHT) * _PER_FRAME_IN_FLIGHT
+    return [MemoryNeed(weights + _vocoder(model), cache, _WORKSPACE + in_flight + slots * _PER_SLOT)]
 
 
 def stock(model: Model, dtype: str, slots: int, length: int) -> list[MemoryNeed]:

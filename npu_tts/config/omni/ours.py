@@ -15,20 +15,21 @@ FIXED = {
     "enable_prefix_caching": Choice(False, "The engine keeps its own KV cache."),
 }
 _PROFILES = {  # the slots, the frames in a step, and the reason
-    "latency": (16, CHUNK, "A small batch keeps each step short."),
-    "throughput": (64, 16, "A step reads the weights once, however many streams share it."),
+    "latency": (256, CHUNK, "At most this many requests run at once. The engine admits those that stay real time."),
+    "throughput": (256, 16, "A step reads the weights once, however many streams share it."),
     "safe": (4, CHUNK, "The plain path uses a small batch."),
 }
-_FEW_GRAPHS = {"latency": 4, "throughput": 16}  # slots on a chip that cannot hold a graph for each batch size
+# The most slots, by the chip's fused operators. More would only lengthen the start, as the chip could not serve them.
+_SLOWER_CHIPS = {"reduced": {"latency": 64, "throughput": 64}, "none": {"latency": 4, "throughput": 16}}
 
 
 def tree(plan: Plan) -> dict[str, Any]:
     family, profile = plan.hardware.chip.family, plan.overrides.profile
     dtype = plan.overrides.dtype or family.dtypes[0]
     most, chunk, why = _PROFILES[profile]
-    if not family.many_graphs and profile in _FEW_GRAPHS:
-        most, why = _FEW_GRAPHS[profile], "This chip holds few graphs, or none."
-    engine = {"chunk_frames": Choice(chunk, "A step makes this many frames. A stream's chunks double from 1 to this.")}
+    if fewer := _SLOWER_CHIPS.get(family.operators, {}).get(profile):
+        most, why = fewer, "This chip is too slow for more."
+    engine = {"chunk_frames": Choice(chunk, "A step makes at most this many frames. A stream begins with fewer.")}
     if profile == "safe" or family.plain:
         engine |= dict.fromkeys(
             ("graphs", "fused"), Choice(False, "The plain path has no graphs and no fused operators.")

@@ -55,6 +55,7 @@ class State(TorchDispatchMode):
     def use_last_positions(self, placements: Iterable[Placement]) -> None:
         """Give the step's first row the last positions of its bucket, and spread the other rows over the rest."""
         for cache, positions, end, view in placements:
+            cache.prepare_trial(end)
             batch, tokens = positions.shape
             starts = (end - tokens) * torch.arange(batch, 0, -1) // batch
             if all(stride or size == 1 for stride, size in zip(positions.stride(), positions.shape, strict=True)):

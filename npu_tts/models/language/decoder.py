@@ -14,9 +14,9 @@ from npu_tts.layers.sampler import Sampling
 from npu_tts.models.decoder import Decoder
 from npu_tts.models.interface import Family, Prompt
 from npu_tts.models.language.checkpoint import open_weights, read_config
-from npu_tts.models.language.model import Backbone, Head, Turn
+from npu_tts.models.language.model import Backbone, Head
 from npu_tts.models.lora import find_adapter
-from npu_tts.models.stages import Row, Stream
+from npu_tts.models.stages import PromptChunk, Row, Stream
 from npu_tts.ops import Target
 
 
@@ -63,16 +63,21 @@ class LanguageDecoder(Decoder):
         del read, head  # the captures need their memory
         super().__init__(self.backbone, None, pool, buckets)
 
-    def _capture_prefill(self, pool: GraphPool) -> None:
-        self.backbone.capture_prefill(pool)
-
     def _start(self, slot: int, prompt: TokenPrompt) -> Stream:
-        self.backbone.start(slot, prompt.embeddings, prompt.seen, prompt.sampling, prompt.seed)
-        return Stream(prompt, None)
+        return Stream(
+            prompt, None, notes=self.backbone.start(prompt.embeddings, prompt.seen, prompt.sampling, prompt.seed)
+        )
+
+    def _prompt_bytes(self, stream: Stream, span: slice) -> bytes:
+        return self.backbone.prompt_bytes(stream, span)
+
+    def _prefill_inputs(self, chunks: list[PromptChunk], size: int) -> tuple[Tensor, ...]:
+        return self.backbone.prefill_inputs(chunks, size)
 
     def _frame_inputs(self, rows: list[Row]) -> tuple[Tensor, ...]:
-        turns = [Turn(slot, at, bool(stream and made >= stream.prompt.min_tokens)) for slot, stream, made, at in rows]
-        return self.backbone.inputs(turns)
+        return self.backbone.inputs(
+            rows, [bool(row.stream and row.frame >= row.stream.prompt.min_tokens) for row in rows]
+        )
 
     def _spoken(self, stream: Stream, frames: np.ndarray, status: np.ndarray) -> int | None:
         stopped = np.isin(frames, self._stops)

@@ -139,7 +139,7 @@ class PiperDecoder(Decoder):
     def _silent(self, frame: np.ndarray) -> np.ndarray:
         return np.where(np.arange(frame.shape[1]) == frame.shape[1] + _SPEAKER, frame, 0)
 
-    def decode(self, slot: int, frames: np.ndarray) -> np.ndarray:
+    def decode(self, frames: np.ndarray) -> np.ndarray:
         """Leave out the silent steps that pad a sentence's last frame."""
-        steps = super().decode(slot, frames).reshape(len(frames), FRAME_STEPS, -1)
+        steps = super().decode(frames).reshape(len(frames), FRAME_STEPS, -1)
         return steps[frames[:, :, _AUDIBLE] > 0].ravel()

@@ -80,7 +80,7 @@ def _make_it_stop(model: dict[str, Tensor], config: Config, frames: int) -> None
 
 def _set_loudness(codec: dict[str, Tensor], config: Config) -> None:
     frames = 6
-    decode = Codec(HOST, config.codec, codec.__getitem__, Buckets((1,), (256,), (frames,)))
+    decode = Codec(HOST, config.codec, codec.__getitem__, Buckets((1,), (256,), (frames,), pages=2))
     codes = torch.randint(config.code_vocab, (1, frames, config.groups), generator=torch.Generator().manual_seed(0))
     wave = decode(torch.tensor([0]), torch.arange(frames)[None], codes)
     last = f"decoder.decoder.{len(config.codec.strides) + 2}.conv"

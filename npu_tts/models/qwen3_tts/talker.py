@@ -5,9 +5,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from npu_tts.graph import Buckets
+from npu_tts.graph.buckets import MAX_PREFILL_ROWS
 from npu_tts.layers.kv_cache import PagedCache
 from npu_tts.layers.linear import Linear
-from npu_tts.layers.sampler import Sampler
+from npu_tts.layers.sampler import Penalties, Sampler
 from npu_tts.layers.transformer import Rotary, Stack
 from npu_tts.models.checkpoint import Weights, pair
 from npu_tts.models.probe import choose
@@ -23,10 +24,10 @@ class Talker:
     status_width = 1
 
     def __init__(self, target: Target, config: Config, read: Weights, buckets: Buckets) -> None:
-        self._config = config
+        self._config, self._store = config, target.store
         shape, slots = config.talker, buckets.slots
         books = [read(f"talker.code_predictor.model.codec_embedding.{i}.weight") for i in range(config.groups - 1)]
-        spare = books[0].new_zeros(2, shape.width)
+        spare = books[0].new_zeros(1 + MAX_PREFILL_ROWS, shape.width)  # a blank row, and one for each prompt's speaker
         self._table = target.put(torch.cat([read("talker.model.codec_embedding.weight"), *books, spare]))
         self._offsets = target.put(torch.tensor(config.code_offsets))
         self._embed = target.choose(EMBEDDING_SUM, "talker", groups=config.groups, width=shape.width)
@@ -37,7 +38,7 @@ class Talker:
         self._rotary = Rotary(target, shape, buckets.capacity)
         self._sample_first = Sampler(target, "talker", config.first_vocab, guarded=True)
         self._predictor = Predictor(target, config, read, self._table, buckets.batches)
-        self._sample_rest = Sampler(target, "predictor", config.code_vocab, draws=config.groups - 1)
+        self._sample_rest = Sampler(target, "predictor", config.code_vocab)
 
         bans = torch.zeros(2, config.first_vocab)  # row 0 applies before the speech may end, and row 1 after
         bans[:, config.code_vocab :] = -torch.inf
@@ -47,43 +48,34 @@ class Talker:
         self.blank_frame = torch.zeros(config.groups, dtype=torch.long)
         own = self._stack.nbytes + self._head.nbytes + sum(weight.nbytes for weight, _ in self._text_mlp)
         self.weight_bytes = {"talker": own, "code predictor": self._predictor.weight_bytes}
-        self.caches = [PagedCache(target, shape, slots, buckets.capacity)]
+        self.caches = [PagedCache(target, shape, buckets)]
         self._states = target.zeros(slots, shape.width)  # after the final norm, at each slot's last position
-        self._penalties = target.zeros(slots, config.first_vocab, dtype=torch.float32).fill_(1)
-
-    @property
-    def noise_width(self) -> int:
-        """A frame takes one random number for each token of each codebook."""
-        return self._config.blank_row
+        self._penalties = Penalties(target, slots, config.first_vocab)
 
     def prefill(
-        self, slot: Tensor, positions: Tensor, last: Tensor, text: Tensor, rows: Tensor, speaker: Tensor, length: int
+        self, slots: Tensor, positions: Tensor, last: Tensor, text: Tensor, rows: Tensor, speakers: Tensor, length: int
     ) -> None:
-        """Read one chunk of a prompt, at its placement: text (1, size), rows (1, size, groups), speaker (width,)."""
-        self._table[-1].copy_(speaker)
-        states = self._advance(slot, positions, text, rows, None, length)
-        self._states.index_copy_(0, slot, states[0].index_select(0, last))
-        self._penalties.index_copy_(0, slot, torch.ones_like(self._penalties[:1]))
+        """text (batch, size), rows (batch, size, groups) of the codec table, and speakers (batch, width)."""
+        self._table[self._config.blank_row + 1 :][: len(slots)].copy_(speakers)
+        states = self._advance(slots, positions, text, rows, None, length)
+        self._store(states.flatten(0, 1).index_select(0, last), self._states, slots)
+        self._penalties.reset(slots)
 
-    def frame(self, control: Tensor, settings: Tensor, uniform: Tensor, length: int) -> tuple[Tensor, Tensor]:
+    def frame(self, control: Tensor, for_first: Tensor, for_rest: Tensor, length: int) -> tuple[Tensor, Tensor]:
         """Sample a frame and feed it back.
 
-        control (4, batch): slot, position, text id, and 1 if the speech may end. settings (2, ..., batch): the packed
-        sampling of the first code and of the rest. uniform (batch, noise_width).
+        control (4, batch): slot, position, text id, and 1 if the speech may end. for_first and for_rest are the packed
+        sampling of the first code and of the rest.
         Returns the codes (batch, groups) and a checksum (batch, 1) of every logit and of the new state.
         """
         slots, positions, text, may_end = control
-        config = self._config
         with stage("talker"):
-            first = self._sample_first.rows(settings[0], uniform[:, : config.first_vocab])
-            rest = self._sample_rest.rows(settings[1], uniform[:, config.first_vocab :])
-
+            first, rest = self._sample_first.rows(for_first), self._sample_rest.rows(for_rest)
             state = self._states.index_select(0, slots)
             logits = [self._head(state)]
-            penalties = self._penalties.index_select(0, slots)
-            guards = Guards(penalties, self._bans.index_select(0, may_end))
+            guards = Guards(self._penalties.of(slots), self._bans.index_select(0, may_end))
             code = choose("first code", logits[0], lambda scores: self._sample_first(scores, first, 0, guards))
-            self._penalties.index_copy_(0, slots, penalties.scatter_(1, code[:, None], first.penalty))
+            self._penalties.note(slots, code, first.penalty)
 
         def pick(group: int, scores: Tensor) -> Tensor:
             logits.append(scores)
@@ -92,7 +84,7 @@ class Talker:
         codes = self._predictor(state, code, pick)
         with stage("talker"):
             states = self._advance(slots, positions[:, None], text[:, None], codes[:, None], self._offsets, length)
-            self._states.index_copy_(0, slots, states[:, 0])
+            self._store(states[:, 0], self._states, slots)
             return codes, torch.cat([*logits, states[:, 0]], 1).sum(1, keepdim=True, dtype=torch.float32)
 
     def _advance(

@@ -8,10 +8,8 @@ from torch import Tensor
 
 from npu_tts.errors import InputError
 from npu_tts.graph import Buckets, Graphed, GraphPool
-from npu_tts.graph.buckets import LONG_PREFILL, PrefillChunk
 from npu_tts.models.decoder import Decoder
-from npu_tts.models.probe import Probed
-from npu_tts.models.stages import Row, Stream
+from npu_tts.models.stages import PromptChunk, Row, Stream
 from npu_tts.models.voxcpm import tensors
 from npu_tts.models.voxcpm.config import read_config
 from npu_tts.models.voxcpm.frontend import AUDIO, VoxPrompt
@@ -45,40 +43,42 @@ class VoxDecoder(Decoder):
         del model, vae  # unmaps the files before the warm-up needs the memory
         super().__init__(self._vox, vocoder, pool, buckets)
 
-    def _capture_prefill(self, pool: GraphPool) -> None:
-        blank = self._vox.blank_frame
-        examples = [
-            self._prefill_inputs(0, chunk, torch.tensor([0]), blank) for chunk in self._buckets.prefill_shapes()
-        ]
-        self._prefill = Probed(self._vox.prefill, examples, pool=pool, name="prefill")
-        block = torch.arange(CLIP_BLOCK), blank.expand(CLIP_BLOCK, -1, -1)
+    def _capture_more(self, pool: GraphPool) -> None:
+        block = torch.arange(CLIP_BLOCK), self._vox.blank_frame.expand(CLIP_BLOCK, -1, -1)
         self._embed = Graphed(self._vox.embed_clip, [block], pool=pool, name="clip embedding")
 
     def _start(self, slot: int, prompt: VoxPrompt) -> Stream:
-        tokens, blank = torch.tensor(prompt.tokens), self._vox.blank_frame
-        audio = tokens == AUDIO
-        patches = blank.new_zeros(prompt.length + LONG_PREFILL, *blank.shape)  # by position, with room for padding
-        patches[: prompt.length][audio] = torch.tensor(prompt.patches)
-        for chunk in self._buckets.prefill_chunks(prompt.length):
-            for start in range(chunk.span.start, chunk.span.stop, CLIP_BLOCK):
-                if audio[start : start + CLIP_BLOCK].any():  # text needs no encoder
-                    self._embed(torch.arange(CLIP_BLOCK) + start - chunk.span.start, patches[start:][:CLIP_BLOCK])
-            inputs = self._prefill_inputs(slot, chunk, tokens[chunk.span], patches[prompt.length - 1])
-            self._prefill.run_for([prompt], *inputs, positions=len(tokens[chunk.span]))
-
-        stream = Stream(prompt, torch.Generator().manual_seed(prompt.seed % 2**64), prompt.patches[:0])
+        """The stream's notes are its tokens and its patches, both by position."""
+        tokens = np.array(prompt.tokens, np.int64)
+        patches = np.zeros((prompt.length, *self._vox.blank_frame.shape), np.float32)
+        patches[tokens == AUDIO] = prompt.patches
+        noise = torch.Generator().manual_seed(prompt.seed % 2**64)
+        stream = Stream(prompt, noise, prompt.patches[:0], notes=(tokens, patches))
         for _ in range(prompt.drawn):
             self._draw(stream)
-        if audio[-1]:
+        if tokens[-1] == AUDIO:
             stream.context = prompt.patches[-_CONTEXT_PATCHES[self._config.version] :]
         return stream
 
-    def _prefill_inputs(
-        self, slot: int, chunk: PrefillChunk, tokens: Tensor, previous: Tensor
-    ) -> tuple[Tensor | int, ...]:
-        padded = torch.cat([tokens, tokens.new_zeros(chunk.size - len(tokens))])[None]
-        audio = (padded == AUDIO)[:, :, None]
-        return *chunk.placement(slot), padded.clamp(min=0), audio, previous[None], chunk.length
+    def _prompt_bytes(self, stream: Stream, span: slice) -> bytes:
+        return b"".join(part[span].tobytes() for part in stream.notes)
+
+    def _prefill_inputs(self, chunks: list[PromptChunk], size: int) -> tuple[Tensor, ...]:
+        """This also embeds the chunks' patches. Text needs no encoder."""
+        tokens = np.zeros((len(chunks), size), np.int64)
+        patches = np.zeros((len(chunks), size, *self._vox.blank_frame.shape), np.float32)
+        for row, chunk in enumerate(chunks):
+            if chunk.stream:
+                tokens[row, : chunk.size], patches[row, : chunk.size] = (
+                    part[chunk.span] for part in chunk.stream.notes
+                )
+        audio, by_place = tokens == AUDIO, torch.from_numpy(patches).flatten(0, 1)
+        places = torch.from_numpy(np.flatnonzero(audio))
+        for block in places.split(CLIP_BLOCK) if len(places) else ():
+            spare = torch.arange(CLIP_BLOCK - len(block))
+            self._embed(torch.cat([block, self._vox.spare_place + spare]), by_place[torch.cat([block, 0 * spare])])
+        previous = np.stack([row[chunk.size - 1] for row, chunk in zip(patches, chunks, strict=True)])
+        return tuple(map(torch.from_numpy, (tokens.clip(min=0), audio[:, :, None], previous)))
 
     def _draw(self, stream: Stream) -> Tensor:
         """Draw with channels first, so that a seed gives the same noise as in the reference implementation."""

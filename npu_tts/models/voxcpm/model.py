@@ -5,7 +5,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from npu_tts.graph import Buckets
-from npu_tts.graph.buckets import LONG_PREFILL, SHORT_PREFILL
 from npu_tts.layers.kv_cache import PagedCache
 from npu_tts.layers.transformer import Rotary, Rotation, Stack
 from npu_tts.models.checkpoint import Weights, pair
@@ -15,7 +14,7 @@ from npu_tts.models.voxcpm.flow import Flow
 from npu_tts.ops import CacheView, Target
 from npu_tts.tracing import stage
 
-CLIP_BLOCK = SHORT_PREFILL  # patches of a prompt that one call embeds
+CLIP_BLOCK = 64  # patches of prompts that one call embeds
 
 
 def quantise(x: Tensor, steps: int) -> Tensor:
@@ -30,7 +29,7 @@ class VoxModel:
         def linear(name: str) -> list[Tensor]:
             return [*map(target.put, pair(read, name))]
 
-        self._config = config
+        self._config, self._store = config, target.store
         width, slots, patch = config.base.width, buckets.slots, (config.patch, config.vae.latent)
         self._words = target.put(read("base_lm.embed_tokens.weight")).mul_(config.embedding_gain)
         self._base = Stack(target, config.base, read, "base_lm.", "base LM")
@@ -58,18 +57,21 @@ class VoxModel:
             "base LM": self._base.nbytes,
             "residual LM": self._residual.nbytes,
         }
-        self.caches = [PagedCache(target, shape, slots, buckets.capacity) for shape in (config.base, config.residual)]
+        self.caches = [base := PagedCache(target, config.base, buckets)]
+        self.caches.append(PagedCache(target, config.residual, buckets, base.table))
         self._states = [target.zeros(slots, width) for _ in self.caches]  # each model's, at a slot's last position
         self._previous = target.zeros(slots, *patch)
-        self._clip_embeddings = target.zeros(LONG_PREFILL, width)  # the embedded patches of the chunk being read
+        # The embedded patches of the chunks that are being read. The rows from `spare_place` on take a block's padding.
+        self.spare_place = max(shape.size * buckets.prefill_batches(shape)[-1] for shape in buckets.prefill_shapes())
+        self._clip_embeddings = target.zeros(self.spare_place + CLIP_BLOCK, width)
 
     def embed_clip(self, places: Tensor, patches: Tensor) -> None:
-        """Embed patches (CLIP_BLOCK, patch, latent) for the next `prefill`, at their places in its chunk."""
-        self._clip_embeddings.index_copy_(0, places, self._embed(patches.to(self._clip_embeddings.dtype)))
+        """Embed patches (CLIP_BLOCK, patch, latent) for the next `prefill`, at their places in batch * size."""
+        self._store(self._embed(patches.to(self._clip_embeddings.dtype)), self._clip_embeddings, places)
 
     def prefill(
         self,
-        slot: Tensor,
+        slots: Tensor,
         positions: Tensor,
         last: Tensor,
         tokens: Tensor,
@@ -77,17 +79,14 @@ class VoxModel:
         previous: Tensor,
         length: int,
     ) -> None:
-        """Read one chunk of a prompt, at its placement.
-
-        tokens (1, size); audio (1, size, 1), True where a position holds a patch; previous (1, patch, latent).
-        """
-        embedded = self._clip_embeddings[None, : tokens.shape[1]].masked_fill(~audio, 0)
+        """tokens (batch, size); audio (batch, size, 1), True at each patch; previous (batch, patch, latent)."""
+        embedded = self._clip_embeddings[: tokens.numel()].unflatten(0, tokens.shape).masked_fill(~audio, 0)
         x = torch.where(audio, embedded, F.embedding(tokens, self._words))
-        place = self._rotary(positions), self.caches[0].view(slot, positions, length)
+        place = self._rotary(positions), self.caches[0].view(slots, positions, length)
         base = self._advance_base(x, audio, *place)
         for kept, states in zip(self._states, (base, self._advance_residual(base, embedded, *place)), strict=True):
-            kept.index_copy_(0, slot, states[0].index_select(0, last))
-        self._previous.index_copy_(0, slot, previous.to(self._previous.dtype))
+            self._store(states.flatten(0, 1).index_select(0, last), kept, slots)
+        self._store(previous.to(self._previous.dtype), self._previous, slots)
 
     def frame(self, control: Tensor, guidance: Tensor, noise: Tensor, length: int) -> tuple[Tensor, Tensor]:
         """Solve for a patch and feed it back. control (2, batch) holds each row's slot and position.
@@ -99,17 +98,17 @@ class VoxModel:
             before = [kept.index_select(0, slots) for kept in self._states]
             solved = self._flow(before[0], before[1], self._previous.index_select(0, slots), noise, guidance)
             patch = choose("patch", solved)
-            self._previous.index_copy_(0, slots, patch)
+            self._store(patch, self._previous, slots)
         with stage("local encoder"):
             embedded = self._embed(patch)[:, None]
         with stage("base LM"):
             stop = F.linear(choose("stop", F.silu(F.linear(before[0], *self._stop))), self._stop_head)
             place = self._rotary(positions[:, None]), self.caches[0].view(slots, positions[:, None], length)
             base = self._advance_base(embedded, None, *place)
-            self._states[0].index_copy_(0, slots, base[:, 0])
+            self._store(base[:, 0], self._states[0], slots)
         with stage("residual LM"):
             residual = choose("residual state", self._advance_residual(base, embedded, *place))
-            self._states[1].index_copy_(0, slots, residual[:, 0])
+            self._store(residual[:, 0], self._states[1], slots)
             return patch.float(), torch.cat([stop.float(), residual.sum(2, dtype=torch.float32)], 1)
 
     def _embed(self, patches: Tensor) -> Tensor:

@@ -1,19 +1,9 @@
-"""Gumbel noise, and top-k and top-p sampling without a sort."""
+"""Top-k and top-p sampling without a sort."""
 
 # Triton reads a kernel's annotations, and its pointers have none.
 # mypy: allow-untyped-defs, allow-incomplete-defs, disable-error-code="import-not-found"
 import triton
 import triton.language as tl
-
-
-@triton.jit(do_not_specialize=["work", "stride"])
-def gumbel(work, uniform, noisy, out, stride, WIDTH: tl.constexpr, TILE: tl.constexpr):
-    """An item is a piece of a row."""
-    ACROSS: tl.constexpr = (WIDTH + TILE - 1) // TILE
-    for item in range(tl.program_id(0), work, tl.num_programs(0)):
-        row, index = item // ACROSS, item % ACROSS * TILE + tl.arange(0, TILE)
-        drawn = tl.maximum(tl.load(uniform + row * stride + index, mask=index < WIDTH, other=0.5), 1e-20)
-        tl.store(out + row * WIDTH + index, -tl.load(noisy + row) * tl.log(-tl.log(drawn)), mask=index < WIDTH)
 
 
 @triton.jit
@@ -36,13 +26,26 @@ def _cut(scores, weights, goal):
     return _as_float(low)
 
 
-@triton.jit(do_not_specialize=["work", "noise_stride"])
+@triton.jit
+def _draw(chances, goal, SIZE: tl.constexpr):
+    """Return the last place that has a chance and starts at or below `goal`, and how far below it starts.
+
+    The place is an fp32 number. If all chances are NaN it is 0, so it is always valid.
+    """
+    place = tl.arange(0, SIZE).to(tl.float32)
+    starts = tl.sum(tl.where(place[None, :] < place[:, None], chances[None, :], 0.0), axis=1)
+    drawn = tl.max(tl.where(starts <= goal, tl.where(chances > 0, place, 0.0), 0.0), axis=0)
+    return drawn, goal - tl.sum(tl.where(place == drawn, starts, 0.0), axis=0)
+
+
+@triton.jit(do_not_specialize=["work"])
 def next_token(
-    work, logits, inverse_temperature, top_k, top_p, noise, factors, bans, ids, noise_stride,
-    VOCABULARY: tl.constexpr, TILE: tl.constexpr,
+    work, logits, inverse_temperature, top_k, top_p, noise, factors, bans, ids,
+    VOCABULARY: tl.constexpr, TILE: tl.constexpr, GROUP: tl.constexpr,
 ):  # fmt: skip
     """An item is a row."""
-    index = tl.arange(0, TILE)
+    GROUPS: tl.constexpr = TILE // GROUP
+    index, groups = tl.arange(0, TILE), tl.arange(0, GROUPS).to(tl.float32)
     for row in range(tl.program_id(0), work, tl.num_programs(0)):
         tokens = row * VOCABULARY + index
         scores = tl.load(logits + tokens, mask=index < VOCABULARY, other=-float("inf")).to(tl.float32)
@@ -61,8 +64,8 @@ def next_token(
             chances = tl.where(scores >= cut, tl.exp(scores - top), 0.0)
             cut = tl.maximum(cut, _cut(scores, chances, p * tl.sum(chances, axis=0)))
 
-        row_noise = tl.load(noise + row * noise_stride + index, mask=index < VOCABULARY, other=0.0)
-        drawn = tl.where(scores >= cut, scores + row_noise, -float("inf"))
-        # Take the first best id. Even after NaN it must be valid, because the next kernel indexes a table with it.
-        best = tl.where(drawn >= tl.max(drawn, axis=0), index.to(tl.float32), VOCABULARY - 1.0)
-        tl.store(ids + row, tl.min(best, axis=0).to(tl.int32).to(tl.int64))
+        grouped = tl.reshape(tl.where(scores >= cut, tl.exp(scores - top), 0.0), (GROUPS, GROUP))
+        sums = tl.sum(grouped, axis=1)
+        group, rest = _draw(sums, tl.load(noise + row) * tl.sum(sums, axis=0), GROUPS)
+        member, _ = _draw(tl.sum(tl.where(groups[:, None] == group, grouped, 0.0), axis=0), rest, GROUP)
+        tl.store(ids + row, (group * GROUP + member).to(tl.int32).to(tl.int64))

@@ -101,9 +101,12 @@ def too_many_slots(cfg: EffectiveConfig) -> Findings:
     slots, length = stage.get("max_num_seqs", 1), max(stage.get("max_model_len", LENGTH), 1)
     chunk = stage.section("hf_overrides").get("chunk_frames", ours.CHUNK)
     chunk = ours.CHUNK if mismatch(HF_OVERRIDES["chunk_frames"], chunk) else chunk
-    (need,) = memory.ours(cfg.model, dtype_of(stage), slots, length, chunk)
+    positions = stage.section("hf_overrides").get("cache_positions")
+    positions = None if mismatch(HF_OVERRIDES["cache_positions"], positions) else min(positions, slots * length)
+    (need,) = memory.ours(cfg.model, dtype_of(stage), slots, length, chunk, positions)
     free = min(map(cfg.hardware.free, devices_of(stage) or [0]))
     if need.total > free:
         report = error if need.weights + need.cache > free else warning
         message = f"max_num_seqs {slots} may run out of memory: {free:.1f} GiB is free, and it needs {need}."
-        yield report(stage, "max_num_seqs", message, f"Lower it, or max_model_len from {length}.")
+        other = f"cache_positions from {positions}" if positions else f"max_model_len from {length}"
+        yield report(stage, "max_num_seqs", message, f"Lower it, or {other}.")

@@ -31,7 +31,7 @@ _INSTEAD = {
     "enable_sleep_mode": "The engine cannot sleep: stop the server to free its card.",
     **dict.fromkeys(
         ("kv_cache_memory_bytes", "num_gpu_blocks_override", "block_size"),
-        "The KV cache is max_num_seqs times max_model_len.",
+        "Set cache_positions under hf_overrides, or let gpu_memory_utilization size the KV cache.",
     ),
     **dict.fromkeys(
         ("generation_config", "override_generation_config", "default_sampling_params"),
