@@ -40,7 +40,6 @@ CASES: dict[str, dict[str, Sizes]] = {
         "Qwen predictor": {"vocabulary": 2048, "guarded": False},
         "largest": {"vocabulary": 4096, "guarded": True},
     },
-    "gumbel": {"Qwen talker": {"width": 3072}, "Qwen predictor": {"width": 30720}, "Spark-TTS": {"width": 309}},
     "embedding_sum": {
         "Qwen 0.6B": {"groups": 16, "width": 1024},
         "Qwen 1.7B": {"groups": 16, "width": 2048},
@@ -53,6 +52,8 @@ CASES: dict[str, dict[str, Sizes]] = {
         "Piper vocoder, last layers": {"channels": 32, "width": 32},
         "largest": {"channels": 1024, "width": 1024},
     },
+    "conv_input": {"Qwen codec": {"channels": 1536}, "VoxCPM2 VAE": {"channels": 32}, "largest": {"channels": 2048}},
+    "depthwise_conv": {"VoxCPM2 VAE": {"channels": 32, "taps": 7}, "largest": {"channels": 2048, "taps": 7}},
     "gated_tanh": {"Piper flow": {"width": 192}, "largest": {"width": 1024}},
     "add_rms_norm": {"Qwen 0.6B": {"width": 1024}, "VoxCPM2": {"width": 2048}, "largest": {"width": 8192}},
     "swiglu": {"Qwen 0.6B": {"width": 6144}, "VoxCPM2": {"width": 12288}},

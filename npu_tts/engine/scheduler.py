@@ -10,10 +10,11 @@ from typing import NamedTuple
 from npu_tts.graph import Buckets
 from npu_tts.graph.buckets import at_least
 
-_STEP_SECONDS = 0.2  # a new request waits for the step in progress, so a step should take no longer than this...
+_STEP_SECONDS = 0.23  # a new request waits for the step in progress, so a step should take no longer than this...
 _STEP_AUDIO_SECONDS = 0.3  # ...but it makes at least this much audio, or its fixed costs would take the device's time
-_BUSY_FOR_OWN_STEP = 0.8  # new streams get a step of their own while the device is busy for less than this share
+_BUSY_FOR_OWN_STEP = 0.85  # new streams get a step of their own while the device is busy for less than this share
 _BUSY_FOR_ADMISSION = 0.9  # requests wait if they would make it busier than this. The rest is for the host and noise
+_MARGIN = 1.2  # a first chunk lasts this many times as long as the next step is expected to take
 _FIRST_STREAMS = 32  # that may begin before any step has been timed
 
 
@@ -107,7 +108,7 @@ class Scheduler:
         """A step follows the request that wants the most frames, so a new stream does not shorten it."""
         buckets, rows = self._buckets, len(candidates)
         wanted, left = max(each.wanted for each in candidates), max(each.left for each in candidates)
-        frames = max(self._rounded(wanted), buckets.chunk_covering(at_least_seconds / self._frame_seconds))
+        frames = max(self._rounded(wanted), buckets.chunk_covering(_MARGIN * at_least_seconds / self._frame_seconds))
         if rows > 1 and any(each.streamed for each in candidates):
             frames = min(frames, self._steady_frames(rows))
         # Only a vocoder's graphs have fixed chunk sizes.

@@ -100,8 +100,3 @@ def chain(*blocks: Block) -> Block:
         return x
 
     return run
-
-
-def residual(*blocks: Block) -> Block:
-    branch = chain(*blocks)
-    return lambda x, slots: x + branch(x, slots)

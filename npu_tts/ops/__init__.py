@@ -3,6 +3,8 @@
 from npu_tts.ops.add_layer_norm import ADD_LAYER_NORM
 from npu_tts.ops.add_rms_norm import ADD_RMS_NORM
 from npu_tts.ops.attention import ATTENTION, PAGE, CacheView
+from npu_tts.ops.conv import CONV, DEPTHWISE_CONV
+from npu_tts.ops.conv_input import CONV_INPUT, Pointwise
 from npu_tts.ops.embedding_sum import EMBEDDING_SUM
 from npu_tts.ops.flow_step import FLOW_STEP
 from npu_tts.ops.gated_tanh import GATED_TANH
@@ -24,6 +26,9 @@ __all__ = [
     "ADD_LAYER_NORM",
     "ADD_RMS_NORM",
     "ATTENTION",
+    "CONV",
+    "CONV_INPUT",
+    "DEPTHWISE_CONV",
     "EMBEDDING_SUM",
     "FLOW_STEP",
     "GATED_TANH",
@@ -45,6 +50,7 @@ __all__ = [
     "Choice",
     "Guards",
     "Heads",
+    "Pointwise",
     "Settings",
     "Taps",
     "Target",

@@ -17,6 +17,7 @@ class Hardware:
     total_gib: float  # of one device
     free_gib: tuple[float, ...] = ()  # by device. If the host was not asked it is empty, and any device is idle
     idle_gib: float | None = None  # the free memory of such a device, if that is less than the total
+    simulated: bool = False  # by the dry run
 
     def free(self, device: int) -> float:
         if device < len(self.free_gib):
@@ -39,7 +40,7 @@ def named(name: str) -> Hardware:
 def detect() -> Hardware | None:
     """The cards that this process would see, or None if there are none."""
     if in_dry_run():
-        return named(os.environ["NPU_TTS_DRY_RUN_SOC"])
+        return replace(named(os.environ["NPU_TTS_DRY_RUN_SOC"]), simulated=True)
     cards = visible(smi.parse(smi.ask() or ""))
     if not cards:
         return None

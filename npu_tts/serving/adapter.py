@@ -3,7 +3,9 @@
 import asyncio
 import copy
 from collections.abc import Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -17,6 +19,8 @@ from npu_tts.models import Clip, Request
 from npu_tts.models.families import family_in, frontend_of
 from npu_tts.serving import fields, finish, wire
 from npu_tts.serving.stub import checkpoint_of
+
+_CLIP_THREADS = ThreadPoolExecutor(32, "npu-tts-clips")
 
 
 class EngineAdapter(ARTTSAdapter):
@@ -52,8 +56,10 @@ class EngineAdapter(ARTTSAdapter):
         defaults = sampling_params_list[0]
         seed = defaults.seed if request.seed is None else request.seed
         translated = replace(await self.translate(request, defaults), seed=seed)
-        # This runs in a thread, because encoding a new clip takes a while.
-        sequence = await asyncio.to_thread(plan, self._frontend, translated, self._config.max_model_len)
+        # Encoding a new clip takes a while. Clips have threads of their own, so that they delay no other request.
+        threads = None if translated.ref_audio is None else _CLIP_THREADS
+        work = partial(plan, self._frontend, translated, self._config.max_model_len)
+        sequence = await asyncio.get_running_loop().run_in_executor(threads, work)
         sequence = replace(sequence, cap=request.max_new_tokens)
         first_chunk = (request.initial_codec_chunk_frames or 1) if request.is_streaming() else None
         parameters = self.usage_details(sequence.prompts[0]) | {finish.KEY: "stop"}

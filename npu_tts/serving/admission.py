@@ -2,14 +2,16 @@
 
 import asyncio
 import json
+import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from starlette.responses import JSONResponse
 from starlette.types import Message, Receive, Scope, Send
 
+from npu_tts.errors import InputError
 from npu_tts.serving import logger
 from npu_tts.serving.middleware import Middleware, event_in, is_speech
 from npu_tts.serving.watchdog import Watchdog
@@ -18,12 +20,29 @@ _STOPPING = "The server is shutting down."
 _TRY_AGAIN_LATER = 1013  # a WebSocket close code
 _TICK_SECONDS = 0.05
 _ERROR_SECONDS = 5  # the time for errors to reach their clients. Upstream first waits 2 s for each aborted request
+QUEUE_VARIABLE, _QUEUE = "NPU_TTS_MAX_QUEUE", 256
+
+
+class _Refusal(NamedTuple):
+    reason: str
+    status: int = 503
+    kind: str = "ServiceUnavailableError"
+
+
+def queue_size() -> int:
+    """How many requests may wait for each replica, besides one for each of its slots."""
+    text = os.environ.get(QUEUE_VARIABLE, "").strip() or str(_QUEUE)
+    if not (text.isascii() and text.isdecimal() and len(text) < 10):
+        raise InputError(f"{QUEUE_VARIABLE} must be a whole number of requests from 0 up, not {text!r}.")
+    return int(text)
 
 
 class Admission(Middleware):
-    def __init__(self, app: Any, watchdog: Watchdog) -> None:
+    """`most` is the number of requests that may run or wait at once."""
+
+    def __init__(self, app: Any, watchdog: Watchdog, most: float) -> None:
         super().__init__(app)
-        self._watchdog = watchdog
+        self._watchdog, self._most = watchdog, most
         self._draining = False
         self._busy: set[object] = set()  # HTTP requests, and WebSockets in the middle of an utterance
 
@@ -33,10 +52,13 @@ class Admission(Middleware):
             await self._app(scope, receive, send)
         elif scope["type"] == "websocket":
             await self._session(scope, receive, send)
-        elif reason := await self._refusal():
-            error = {"message": reason, "type": "ServiceUnavailableError", "param": None, "code": 503}
+        elif refusal := await self._refusal(counted=not health):
+            reason, status, kind = refusal
+            error = {"message": reason, "type": kind, "param": None, "code": status}
             body = {"status": "unhealthy", "reason": reason} if health else {"error": error}
-            await JSONResponse(body, 503)(scope, receive, send)
+            await JSONResponse(body, status, {"Retry-After": "1"} if status == 429 else None)(scope, receive, send)
+        elif health:
+            await self._app(scope, receive, send)
         else:
             self._busy.add(request := object())
             try:
@@ -44,8 +66,14 @@ class Admission(Middleware):
             finally:
                 self._busy.remove(request)
 
-    async def _refusal(self) -> str | None:
-        return _STOPPING if self._draining else await self._watchdog.fault()
+    async def _refusal(self, counted: bool = True) -> _Refusal | None:
+        """A full server is still healthy. One request to the batch route counts as many as the engine has of it."""
+        if reason := _STOPPING if self._draining else await self._watchdog.fault():
+            return _Refusal(reason)
+        if counted and max(len(self._busy), len(self.state.engine_client.request_states)) >= self._most:
+            full = f"The server is full: {self._most} requests are running or waiting ({QUEUE_VARIABLE}). Try again."
+            return _Refusal(full, 429, "RateLimitError")
+        return None
 
     async def _session(self, scope: Scope, receive: Receive, send: Send) -> None:
         """A WebSocket outlives its utterances, so each utterance is admitted by itself."""
@@ -55,11 +83,12 @@ class Admission(Middleware):
             message = await receive()
             if message["type"] != "websocket.receive" or session in self._busy:
                 return message
-            if reason := await self._refusal():
-                await send({"type": "websocket.send", "text": json.dumps({"type": "error", "message": reason})})
+            speaks = event_in(message).get("type") == "input.text"
+            if refusal := await self._refusal(counted=speaks):
+                await send({"type": "websocket.send", "text": json.dumps({"type": "error", "message": refusal.reason})})
                 await send({"type": "websocket.close", "code": _TRY_AGAIN_LATER})
                 return {"type": "websocket.disconnect", "code": _TRY_AGAIN_LATER}
-            if event_in(message).get("type") == "input.text":
+            if speaks:
                 self._busy.add(session)
             return message
 

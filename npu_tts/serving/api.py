@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import math
 from contextlib import suppress
 from typing import Any
 
@@ -28,16 +29,19 @@ async def _refuse_sleep(*args: Any, **kwargs: Any) -> None:
 
 async def _serve(stock: Any, app: Any, *args: Any, **kwargs: Any) -> Any:
     from npu_tts.serving import media, streams
-    from npu_tts.serving.admission import Admission
+    from npu_tts.serving.admission import Admission, queue_size
     from npu_tts.serving.watchdog import Watchdog
 
     engine, speech = app.state.engine_client, app.state.openai_serving_speech
     if runs_ours(engine):
         engine.sleep = _refuse_sleep
+    (stage, *_), most = engine.engine.stage_pools, math.inf
+    if runs_ours(engine):
+        most = len(stage.clients) * (engine.vllm_config.scheduler_config.max_num_seqs + queue_size())
     await media.install(speech)
     watchdog = Watchdog(engine, runs_ours(engine))
     watching = asyncio.create_task(watchdog.run())
-    admission = Admission(streams.Reporter(app, speech), watchdog)
+    admission = Admission(streams.Reporter(app, speech), watchdog, most)
     try:
         with admission.draining_first(app.state.args.shutdown_timeout):
             return await stock(admission, *args, **kwargs)

@@ -82,12 +82,13 @@ class Runner:
             errors[request_id] = job.error
         if job is None or job.error:
             return [wire.END_TOKEN], None
-        # Audio that is not streamed is held back, because the engine may retry it. vLLM still needs a token each step.
-        held = job.first_chunk is None and not job.finish
-        pending = 0 if held else job.frames + (job.finish == "stop") - self._counted[request_id]
+        # Audio that is not streamed is held back, because the engine may retry it.
+        if not job.finish and (job.first_chunk is None or not job.chunks):
+            return [wire.IDLE_TOKEN], None
+        pending = job.frames + (job.finish == "stop") - self._counted[request_id]
         tokens = [wire.FRAME_TOKEN] * (pending - 1) + [wire.END_TOKEN if job.finish else wire.FRAME_TOKEN]
         self._counted[request_id] += len(tokens)
-        if held or not job.chunks:
+        if not job.chunks:
             return tokens, None
         audio = torch.from_numpy(np.concatenate(job.chunks))
         job.chunks.clear()

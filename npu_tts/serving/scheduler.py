@@ -11,6 +11,11 @@ from npu_tts.serving import wire
 class Scheduler(OmniARScheduler):
     """Without this, a request that fails or is capped would end like any other: a 200 with cut audio."""
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # The engine decides who begins. If it sees that requests are waiting, it launches each step earlier.
+        self.max_num_running_reqs *= 2
+
     def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
         self._errors: dict[str, str] = getattr(model_runner_output, "errors", {})
         self._capped: set[str] = getattr(model_runner_output, "capped", set())
@@ -21,8 +26,9 @@ class Scheduler(OmniARScheduler):
 
         vLLM stops a request at `max_model_len` tokens, but the speech of a split text can be longer than that.
         """
+        tokens = [] if tokens == [wire.IDLE_TOKEN] else tokens
         pending = getattr(request, "npu_tts_pending", 0) + len(tokens)
-        if tokens[-1] != wire.END_TOKEN:
+        if wire.END_TOKEN not in tokens[-1:]:
             if request.num_output_tokens:
                 request.num_computed_tokens -= 1
             else:

@@ -10,7 +10,8 @@ from npu_tts.engine.parts import PromptSequence
 from npu_tts.models import Prompt
 
 # vLLM counts tokens, so the worker reports one for each frame. The last one of a request is END_TOKEN.
-FRAME_TOKEN, END_TOKEN = 0, 1
+# In a step that gives a request nothing, it reports IDLE_TOKEN, which our scheduler drops.
+FRAME_TOKEN, END_TOKEN, IDLE_TOKEN = 0, 1, 2
 _KEY = "npu_tts"
 
 

@@ -3,7 +3,6 @@ import torch
 
 from npu_tts import Graphed, GraphPool, InputError, NpuTtsError
 from npu_tts.dryrun import counting
-from npu_tts.graph import Buckets
 from npu_tts.platform.host import in_dry_run
 
 pytestmark = pytest.mark.device
@@ -66,18 +65,3 @@ def test_the_task_queue_setting_that_breaks_capture_is_named(target, monkeypatch
     monkeypatch.setenv("TASK_QUEUE_ENABLE", "2")
     with pytest.raises(NpuTtsError, match="TASK_QUEUE_ENABLE=2"):
         Graphed(torch.sin, [(torch.zeros(1, device=target.device),)])
-
-
-def test_buckets():
-    buckets = Buckets.plan(slots=6, capacity=1280, chunk=8, max_graphs=256)
-    assert buckets == Buckets((1, 2, 4, 6), (256, 512, 1024, 1280), (1, 2, 4, 8))
-    assert [buckets.length(n) for n in (1, 256, 257, 1280)] == [256, 256, 512, 1280]
-    assert [buckets.rows(active) for active in ([5], [3, 0, 1], [0, 1, 2, 3, 5])] == [
-        [5],
-        [3, 0, 1, 2],
-        [0, 1, 2, 3, 5, 4],
-    ]
-    for slots in (1, 4, 8, 256):
-        few = Buckets.plan(slots, 32768, 8, max_graphs=8)
-        assert len(few.batches) * len(few.lengths) <= 8
-        assert (few.slots, few.capacity) == (slots, 32768)

@@ -30,7 +30,7 @@ def checkpoint_bytes(folder, engine):
     model = sum(math.prod(s) for name, s in tensors.model_tensors(config).items() if "speaker_encoder" not in name)
     sound = sum(math.prod(s) for name, s in vocoder.items() if name.startswith("decoder."))
     position = sum(2 * stack.layers * stack.kv_heads * stack.head_dim for stack in stacks) * size
-    return model * size + sound * vocoder_size, position * engine.buckets.slots * engine.buckets.capacity
+    return model * size + sound * vocoder_size, position * engine.buckets.batch_size * engine.buckets.capacity
 
 
 def main(folder, frames=8, **options):

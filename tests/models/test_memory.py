@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 import npu_tts
 from npu_tts.layers.kv_cache import PagedCache
-from npu_tts.models import decoder
+from npu_tts.models import step_graphs
 from npu_tts.models.checkpoint import Weights
 from tests.models.memory import resident
 from tests.support import ROOT, assert_same_audio, dry_run, run
@@ -37,7 +37,7 @@ def test_what_has_been_read_of_a_file_does_not_stay_in_memory(tmp_path, file):
 def test_a_vocoder_that_takes_a_batch_in_turns_makes_the_same_audio(checkpoint, monkeypatch, name):
     texts, runs = ["One", "Number two", "Three, the last"], []
     for samples in (1 << 30, 1):
-        monkeypatch.setattr(decoder, "_SAMPLES_AT_ONCE", samples)
+        monkeypatch.setattr(step_graphs, "_FEWEST_SAMPLES", samples)
         model = npu_tts.load(checkpoint(name), device="cpu", batch_size=3, max_length=256, chunk_frames=2)
         runs.append(np.concatenate([speech.audio for speech in model.speak_many(texts, seed=1, max_frames=4)]))
     assert_same_audio(*runs)

@@ -109,8 +109,9 @@ def short_attention(qkv, heads, rotation, cache, view):
     return attention(*split_qkv(qkv, heads, rotation, cache, view.cells), view)
 
 
-def gumbel(uniform, noisy):
-    return -np.log(-np.log(np.maximum(uniform, 1e-20))) * noisy[:, None]
+def store_rows(values, state, rows):
+    for row, value in zip(rows, values, strict=True):
+        state[row] = value
 
 
 def sampling(logits, top_k, top_p, noise):
@@ -122,7 +123,8 @@ def sampling(logits, top_k, top_p, noise):
         if top_p[row] < 1:
             last = best_first[np.searchsorted(np.cumsum(softmax(scores[best_first])), top_p[row])]
             best_first = best_first[scores[best_first] >= scores[last]]
-        ids.append(best_first[np.argmax((scores + noise[row])[best_first])])
+        kept = np.sort(best_first)
+        ids.append(kept[np.searchsorted(np.cumsum(softmax(scores[kept])), noise[row])])
     return np.array(ids)
 
 
@@ -138,6 +140,27 @@ def flow_step(velocity, x, guidance, step):
         projection = free * (steered @ free) / (free @ free)
         moved[row] -= step * (projection + guidance[row] * (steered - projection))
     return moved, moved
+
+
+def conv_input(x, skip, each, past, kept):
+    bias, scale, shift, frequency, gain = each.table
+    total = x + bias + (0 if skip is None else skip)
+    window = snake(total * scale + shift, frequency, gain)
+    if past is None:
+        return [window]
+    window = np.concatenate([past, window], 1)
+    kept[:] = window[:, -past.shape[1] :]
+    return [window, total]
+
+
+def conv(window, weight, dilation):
+    taps = weight.shape[1]
+    steps = window.shape[1] - (taps - 1) * dilation
+    return sum(window[:, tap * dilation :][:, :steps] @ weight[:, tap].T for tap in range(taps))
+
+
+def depthwise_conv(window, weight, dilation):
+    return conv(window, np.eye(weight.shape[1])[:, None] * weight, dilation)
 
 
 def unfold(x, mask, past, kept, taps):

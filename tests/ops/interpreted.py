@@ -45,11 +45,12 @@ GRID = [
     (ops.NEXT_TOKEN, {"vocabulary": 3072, "guarded": True}),
     (ops.NEXT_TOKEN, {"vocabulary": 2048, "guarded": False}),
     (ops.NEXT_TOKEN, {"vocabulary": 77, "guarded": True}),
-    *((ops.GUMBEL, {"width": width}) for width in (3072, 1030)),
     *((ops.EMBEDDING_SUM, {"groups": groups, "width": width}) for groups, width in ((16, 1024), (3, 520))),
     *((ops.FLOW_STEP, {"size": size}) for size in (128, 256, 75)),
     (ops.SNAKE, {}),
     *((ops.UNFOLD, {"channels": channels, "width": width}) for channels, width in ((384, 192), (32, 32), (75, 75))),
+    *((ops.CONV_INPUT, {"channels": channels}) for channels in (1536, 32, 75)),
+    *((ops.DEPTHWISE_CONV, {"channels": channels, "taps": 7}) for channels in (1024, 75)),
     *((ops.GATED_TANH, {"width": width}) for width in (192, 64)),
     *((ops.ADD_RMS_NORM, {"width": width}) for width in (1024, 200)),
     *((ops.SWIGLU, {"width": width}) for width in (6144, 2100)),
@@ -93,8 +94,6 @@ def test_each_value_is_rounded_only_once(operator, sizes, dtype):
 
 def test_rows_may_have_gaps():
     torch.manual_seed(0)
-    uniform, noisy = torch.rand(3, 700)[:, 100:400], torch.ones(3)
-    torch.testing.assert_close(kernel_of(ops.GUMBEL)(uniform, noisy), ops.GUMBEL.reference(uniform, noisy))
     args = torch.randn(4, 11, 64)[:, -4:].flatten(1), torch.randn(2, 256), torch.tensor([2.0, 3.0]), 0.1
     torch.testing.assert_close(kernel_of(ops.FLOW_STEP)(*args), ops.FLOW_STEP.reference(*args))
     args = torch.randn(2, 5, 48), torch.randn(2, 200)[:, 96:144]
@@ -108,21 +107,22 @@ def test_rows_may_have_gaps():
 
 
 def survivors(kernel, logits, top_k, top_p):
-    """The tokens that can be drawn. Row i gives token i a very large noise."""
-    size = len(logits)
+    """The tokens that can be drawn, with noise from one end of its range to the other."""
+    noise = torch.tensor([0, 1 - 2**-24, *torch.linspace(0.001, 0.999, 60)])
+    size = len(noise)
     settings = ops.Settings(torch.ones(size), torch.full((size,), top_k).int(), torch.full((size,), top_p))
-    noise = (1e6 * torch.eye(size + 1))[:size, :size]
-    guards = ops.Guards(torch.ones(size, size), torch.zeros(size, size))
+    guards = ops.Guards(torch.ones(size, len(logits)), torch.zeros(size, len(logits)))
     return set(kernel(logits.expand(size, -1), settings, noise, guards).tolist())
 
 
 @pytest.mark.parametrize(("top_k", "top_p"), [*((k, 1.0) for k in (0, 1, 3, 4, 6, 9)), (0, 0.6), (5, 0.9)])
 @pytest.mark.parametrize("shift", [0.0, -7.0])
 def test_the_cut_is_exact_and_keeps_ties(top_k, top_p, shift):
-    logits = torch.tensor([0.0, 2.0, 1.0, 2.0, 1.0, -0.0, -torch.inf, -3.0, 1.0, -torch.inf]) + shift
+    logits = torch.tensor([0.0, 2.0, 1.0, 2.0, 1.0, -0.0, -torch.inf, -0.4, 1.0, -torch.inf]) + shift
     logits[8] = logits[8].nextafter(logits[1])
     want = survivors(ops.NEXT_TOKEN.reference, logits, top_k, top_p)
     assert survivors(kernel_of(ops.NEXT_TOKEN), logits, top_k, top_p) == want
+    assert len(want) > 1
 
 
 def test_nan_still_gives_an_id():
@@ -168,6 +168,6 @@ def test_a_whole_model_speaks_the_same(checkpoint, on_cpu, monkeypatch, name):
     model = Synthesizer(family_of(folder).frontend(folder), engine)
     got = model.speak("Hi", seed=3, max_frames=2)
     assert not here.policy.fallbacks
-    assert len({choice.operator for choice in here.choices if choice.implementation == "triton"}) >= 7
+    assert len({choice.operator for choice in here.choices if choice.implementation == "triton"}) >= 6
     np.testing.assert_allclose(got.latents, want.latents, atol=1e-4)
     assert_same_audio(got.audio, want.audio)

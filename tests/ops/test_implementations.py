@@ -18,7 +18,7 @@ from tests.ops import definitions
 
 HEADS = {"heads": 4, "kv_heads": 2, "head_dim": 128}
 SIZES = HEADS | {"width": 64, "channels": 96, "size": 128, "groups": 3, "vocabulary": 300, "tokens": 2, "positions": 6}
-SIZES |= {"inputs": 96, "outputs": 40}
+SIZES |= {"inputs": 96, "outputs": 40, "taps": 3}
 OPERATORS = [value for value in vars(ops).values() if isinstance(value, Operator)]
 ON_910B = {
     "rms_norm": ("npu_rms_norm", "aclnnRmsNorm"),
@@ -46,12 +46,13 @@ FUSIONS = [
     *((ops.SPLIT_QKV, {"normed": flag, "cached": flag, **HEADS}) for flag in (True, False)),
     *((ops.SHORT_ATTENTION, {"normed": flag, "cached": flag, "positions": 16, **HEADS}) for flag in (True, False)),
     *((ops.NEXT_TOKEN, {"vocabulary": 2048, "guarded": flag}) for flag in (True, False)),
-    (ops.GUMBEL, {"width": 3000}),
     (ops.EMBEDDING_SUM, {"groups": 16, "width": 96}),
     (ops.FLOW_STEP, {"size": 128}),
     (ops.SNAKE, {}),
     (ops.UNFOLD, {"channels": 96, "width": 64}),
     (ops.GATED_TANH, {"width": 96}),
+    (ops.CONV_INPUT, {"channels": 96}),
+    (ops.DEPTHWISE_CONV, {"channels": 96, "taps": 7}),
 ]
 
 
@@ -175,7 +176,7 @@ class TestOnThisDevice:
         top_k = torch.tensor([1, 3, 50, 1024], dtype=torch.int32).repeat(rows // 4) if has_top_k else None
         top_p = torch.tensor([1.0, 0.9, 0.5, 0.01] if has_top_p else [1.0] * 4).repeat_interleave(rows // 4)
         logits = 3 * torch.randn(rows, 2048, generator=torch.Generator().manual_seed(rows))
-        compare(target, ops.SAMPLING, logits, top_k, top_p, 5 * draw(rows, 2048).float(), dtype=torch.float32)
+        compare(target, ops.SAMPLING, logits, top_k, top_p, draw(rows).float().sigmoid(), dtype=torch.float32)
 
     def test_snake(self, target, draw, batch, tokens):
         compare(target, ops.SNAKE, draw(batch, 24, 9 * tokens), draw(24, 1), draw(24, 1))
@@ -190,7 +191,7 @@ class TestOnThisDevice:
 @pytest.mark.parametrize(("operator", "sizes"), FUSIONS, ids=lambda value: getattr(value, "name", ""))
 def test_a_fusion_is_one_launch_where_it_compiles_and_the_same_without(target, operator, sizes, triton):
     target = replace(target, triton=target.triton if triton else "off", choices=[])
-    dtype = torch.float32 if operator is ops.GUMBEL else target.dtype
+    dtype = target.dtype
     kernel = target.choose(operator, "test", dtype, **sizes)
     ours = triton and target.hardware in TRITON
     for ran in check(operator, kernel, target.device, operator.calls(Call(dtype=dtype, **sizes))):

@@ -15,6 +15,7 @@ from npu_tts.engine.device import open_target, with_defaults
 from npu_tts.engine.selfcheck.journal import Disagreement, Journal
 from npu_tts.engine.selfcheck.trials import TrialPolicy
 from npu_tts.engine.spec import EngineSpec
+from npu_tts.graph import Buckets
 from npu_tts.layers.kv_cache import PagedCache
 from npu_tts.layers.transformer import StackShape
 from npu_tts.models.families import port_of
@@ -57,7 +58,7 @@ def with_graphs_that_stop_at_512(model, tokens):
 
 def kernels_of_four_layers(barred):
     target = open_target(Options(), FastPathPolicy(dict.fromkeys(barred, "failed")))
-    cache = PagedCache(target, StackShape(4, 64, 64, 4, 2, 64, 1e-6, 1e4), 1, 256)
+    cache = PagedCache(target, StackShape(4, 64, 64, 4, 2, 64, 1e-6, 1e4), Buckets.plan(1, 256, 1, 0))
     attend = target.choose(ops.ATTENTION, "", tokens=1, heads=4, kv_heads=2, head_dim=64, paged=True)
     q, view = target.zeros(1, 1, 4, 64), cache.view(*map(target.put, (torch.tensor([0]), torch.tensor([[9]]))), 256)
     with counting() as counts:
@@ -84,7 +85,7 @@ if __name__ == "__main__":
         "prefill": lambda: with_fault("drop:attention.prefill@767", model),
         "pse_shift": lambda: with_fault("leak:attention.mask@512", model, [MASK]),
         "replay": lambda: with_graphs_that_stop_at_512(model, 1),
-        "prefill replay": lambda: with_graphs_that_stop_at_512(model, 256),
+        "prefill replay": lambda: with_graphs_that_stop_at_512(model, 128),
         "kernels": lambda: [kernels_of_four_layers(barred) for barred in ([], [MASK], ["attention"])],
         "refusals": lambda: [refusal(each) for each in (shift, *bad_shifts)],
     }

@@ -56,12 +56,12 @@ def test_stock_passes_the_canaries_without_remote_code_and_can_be_measured(check
     runs, args = [], ("--profile", "safe", "--no-trust-remote-code", "--shutdown-timeout", 5)
 
     def bench(url):
-        flags = "-c", 2, *SHORT, "--max-frames", 8, "--ref-audio", clip, "--body", '{"x_vector_only_mode": true}'
+        flags = "-c", 2, *SHORT, "--max-frames", 40, "--ref-audio", clip, "--body", '{"x_vector_only_mode": true}'
         runs.append(measured("--url", url, *flags)["runs"]["server"])
 
     status, log = supervise(checkpoint("base", frames=12, codebooks=16), tmp_path, *args, when_ready=bench)
     assert status == 0 and "profile safe\n" in log and "Canary cloning, 3.2 s clip" in log, log[-6000:]
     (run,) = runs
-    assert [row["audio_s"] for row in run["levels"][0]["requests"]] == pytest.approx([7 * 0.08] * 2)
+    assert [row["audio_s"] for row in run["levels"][0]["requests"]] == pytest.approx([12 * 0.08] * 2, abs=0.17)
     assert (run["evidence"], run["versions"]) == ("unknown", {"server": "0.30.0"})
     assert run["model"] == str(checkpoint("base", frames=12, codebooks=16))

@@ -74,12 +74,12 @@ def test_an_operator_that_is_one_percent_off(checks_of, monkeypatch, name):
 
 
 def test_a_fault_of_the_vocoder_alone(checks_of, monkeypatch):
-    monkeypatch.setitem(FAULTS, "snake", lambda result: result * 1.01)
+    monkeypatch.setitem(FAULTS, "conv", lambda result: result * 1.01)
     assert failures(checks_of("base").batch(1)) == {"audio"}
 
 
 def test_a_sampler_that_picks_wrongly_from_right_scores(checks_of, monkeypatch):
-    monkeypatch.setitem(FAULTS, "gumbel", torch.zeros_like)
+    monkeypatch.setitem(FAULTS, "next_token", lambda ids: (ids + 1) % 2048)
     assert failures(checks_of("base").batch(1)) == {"picks"}
 
 

@@ -21,6 +21,7 @@ _PROFILES = {  # the slots, the frames in a step, and the reason
 }
 # The most slots, by the chip's fused operators. More would only lengthen the start, as the chip could not serve them.
 _SLOWER_CHIPS = {"reduced": {"latency": 64, "throughput": 64}, "none": {"latency": 4, "throughput": 16}}
+_DRY_RUN_SLOTS = 16
 
 
 def tree(plan: Plan) -> dict[str, Any]:
@@ -29,6 +30,8 @@ def tree(plan: Plan) -> dict[str, Any]:
     most, chunk, why = _PROFILES[profile]
     if fewer := _SLOWER_CHIPS.get(family.operators, {}).get(profile):
         most, why = fewer, "This chip is too slow for more."
+    if plan.hardware.simulated and most > _DRY_RUN_SLOTS:
+        most, why = _DRY_RUN_SLOTS, f"The dry run warms each batch size up on the CPU. A card gets up to {most}."
     engine = {"chunk_frames": Choice(chunk, "A step makes at most this many frames. A stream begins with fewer.")}
     if profile == "safe" or family.plain:
         engine |= dict.fromkeys(

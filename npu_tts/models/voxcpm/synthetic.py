@@ -94,7 +94,7 @@ def _set_loudness(vae: dict[str, Tensor], config: Config) -> None:
     decoder = VaeDecoder(HOST, config.vae, vae.__getitem__, slots=1)
     latents = 1.5 * random_weights.normal("latents", (1, config.vae.latent, 8), 0)
     last = f"decoder.model.{len(config.vae.decoder_strides) + 3}"
-    set_loudness(decoder.before_tanh(latents, torch.tensor([0])), vae[f"{last}.weight_g"], vae[f"{last}.bias"])
+    set_loudness(decoder.before_tanh(latents.mT, torch.tensor([0])), vae[f"{last}.weight_g"], vae[f"{last}.bias"])
 
 
 def _tokenizer() -> Tokenizer:

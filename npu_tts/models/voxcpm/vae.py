@@ -3,13 +3,15 @@
 import math
 from bisect import bisect_left
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from npu_tts import ops
-from npu_tts.layers.streaming import Block, CausalConv, CausalUpsample, StreamState, chain, residual, snake
-from npu_tts.models.checkpoint import Read
+from npu_tts.layers.causal_convs import CausalConvs, through
+from npu_tts.layers.streaming import StreamState
+from npu_tts.models.checkpoint import Pair, Read
 from npu_tts.models.dac import DILATIONS, fold_weight_norm, snake_parameters
 from npu_tts.models.voxcpm.config import VaeShape
 
@@ -18,34 +20,36 @@ class VaeDecoder:
     def __init__(self, target: ops.Target, shape: VaeShape, read: Read, slots: int, patch: int = 1) -> None:
         target = replace(target, dtype=torch.float32)
         self.sample_rate, self.frame_samples = shape.out_rate, patch * math.prod(shape.decoder_strides)
-        self.state = state = StreamState(target, slots)
-        kernel = target.choose(ops.SNAKE, "VAE")
+        self.state = StreamState(target, slots)
+        self._convs = convs = CausalConvs(self.state, "VAE")
+        conv, snake = partial(fold_weight_norm, read), partial(snake_parameters, read)
 
-        def conv(name: str, dilation: int = 1, depthwise: bool = False) -> Block:
-            weight, bias = fold_weight_norm(read, name)
-            return CausalConv(state, weight, bias, dilation, len(weight) if depthwise else 1)
-
-        def activation(name: str) -> Block:
-            return snake(target, kernel, *snake_parameters(read, name))
-
-        def unit(name: str, dilation: int) -> Block:
-            first = conv(f"{name}.1", dilation, depthwise=True)
-            return residual(activation(f"{name}.0"), first, activation(f"{name}.2"), conv(f"{name}.3"))
-
-        def for_rate(name: str) -> Block:
+        def for_rate(name: str) -> Pair:
             bucket = bisect_left(shape.rate_boundaries, shape.out_rate)
-            scale, bias = (target.put(read(f"{name}.{x}_embed.weight")[bucket, :, None]) for x in ("scale", "bias"))
-            return lambda x, slots: torch.addcmul(bias, x, scale)
+            return read(f"{name}.scale_embed.weight")[bucket], read(f"{name}.bias_embed.weight")[bucket]
 
-        blocks = [conv("decoder.model.0", depthwise=True), conv("decoder.model.1")]
+        self._layers = [convs.conv(*conv(f"decoder.model.{i}")) for i in range(2)]
         for i, stride in enumerate(shape.decoder_strides, 2):
             name = f"decoder.model.{i}.block"
-            blocks += [for_rate(f"decoder.sr_cond_model.{i}")] if shape.rate_boundaries else []
-            blocks += [activation(f"{name}.0"), CausalUpsample(state, *fold_weight_norm(read, f"{name}.1"), stride)]
-            blocks += [unit(f"{name}.{j}.block", dilation) for j, dilation in enumerate(DILATIONS, 2)]
+            affine = for_rate(f"decoder.sr_cond_model.{i}") if shape.rate_boundaries else None
+            self._layers.append(convs.upsample(*conv(f"{name}.1"), stride, snake(f"{name}.0"), affine))
+            for j, dilation in enumerate(DILATIONS, 2):
+                unit = f"{name}.{j}.block"
+                snakes = snake(f"{unit}.0"), snake(f"{unit}.2")
+                self._layers.append(convs.unit(snakes, (conv(f"{unit}.1"), conv(f"{unit}.3")), dilation))
         end = len(shape.decoder_strides) + 2
-        self.before_tanh = chain(*blocks, activation(f"decoder.model.{end}"), conv(f"decoder.model.{end + 1}"))
+        weight, bias = conv(f"decoder.model.{end + 1}")
+        self._layers.append(convs.conv(weight, bias, snake(f"decoder.model.{end}")))
+        self._bias = target.put(bias)
+        convs.close()
+
+    def before_tanh(self, latents: Tensor, slots: Tensor) -> Tensor:
+        """(batch, steps, latent) to (batch, samples, 1)."""
+        self._convs.begin(slots)
+        wave = through(self._layers, latents).x + self._bias
+        self._convs.end(slots)
+        return wave
 
     def __call__(self, slots: Tensor, positions: Tensor, patches: Tensor) -> Tensor:
         """patches (batch, frames, patch, latent) to (batch, frames, samples). Only the shape of `positions` is used."""
-        return self.before_tanh(patches.flatten(1, 2).transpose(1, 2), slots).tanh().view(*positions.shape, -1)
+        return self.before_tanh(patches.flatten(1, 2), slots).tanh().view(*positions.shape, -1)

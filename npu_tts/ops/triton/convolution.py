@@ -41,6 +41,58 @@ def unfold(
             _store_steps(place, value, at - tap * dilation, steps, taps * WIDTH, channel, WIDTH)
 
 
+@triton.jit
+def _load_steps(place, at, steps, channel, CHANNELS: tl.constexpr):
+    """Steps `at` of `place`, which has `steps` of them, in fp32. Those outside it are 0."""
+    inside = (at[:, None] >= 0) & (at[:, None] < steps) & (channel[None, :] < CHANNELS)
+    return tl.load(place + at[:, None] * CHANNELS + channel[None, :], mask=inside, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def _by_channel(table, row, channel, CHANNELS: tl.constexpr):
+    return tl.load(table + row * CHANNELS + channel, mask=channel < CHANNELS, other=0.0).to(tl.float32)[None, :]
+
+
+@triton.jit(do_not_specialize=["work", "stride", "steps", "span"])
+def conv_input(
+    work, x, skip, table, past, kept, window, total, stride, steps, span,
+    CHANNELS: tl.constexpr, TILE: tl.constexpr, ROWS: tl.constexpr,
+):  # fmt: skip
+    """An item is a tile of one row's window."""
+    tiles, channel = tl.cdiv(span + steps, ROWS), tl.arange(0, TILE)
+    for item in range(tl.program_id(0), work, tl.num_programs(0)):
+        row, at = tl.cast(item // tiles, tl.int64), item % tiles * ROWS + tl.arange(0, ROWS)
+        signal = row * steps * CHANNELS
+        value = _load_steps(x + signal, at - span, steps, channel, CHANNELS) + _by_channel(table, 0, channel, CHANNELS)
+        if skip is not None:
+            value += _load_steps(skip + signal, at - span, steps, channel, CHANNELS)
+        if total is not None:
+            _store_steps(total + signal, value, at - span, steps, CHANNELS, channel, CHANNELS)
+        value = value * _by_channel(table, 1, channel, CHANNELS) + _by_channel(table, 2, channel, CHANNELS)
+        wave = tl.sin(value * _by_channel(table, 3, channel, CHANNELS))
+        value += wave * wave * _by_channel(table, 4, channel, CHANNELS)
+        if past is not None:
+            old = _load_steps(past + row * stride, at, span, channel, CHANNELS)
+            value = tl.where(at.to(tl.float32)[:, None] < span + 0.0, old, value)
+            _store_steps(kept + row * stride, value, at - steps, span, CHANNELS, channel, CHANNELS)
+        _store_steps(window + row * (span + steps) * CHANNELS, value, at, span + steps, CHANNELS, channel, CHANNELS)
+
+
+@triton.jit(do_not_specialize=["work", "steps", "taps", "dilation"])
+def depthwise(
+    work, window, weight, out, steps, taps, dilation, CHANNELS: tl.constexpr, TILE: tl.constexpr, ROWS: tl.constexpr
+):
+    """An item is a tile of one row's result."""
+    tiles, channel, length = tl.cdiv(steps, ROWS), tl.arange(0, TILE), steps + (taps - 1) * dilation
+    for item in range(tl.program_id(0), work, tl.num_programs(0)):
+        row, at = tl.cast(item // tiles, tl.int64), item % tiles * ROWS + tl.arange(0, ROWS)
+        value = tl.zeros((ROWS, TILE), tl.float32)
+        for tap in range(taps):
+            read = _load_steps(window + (row * length + tap * dilation) * CHANNELS, at, steps, channel, CHANNELS)
+            value += read * _by_channel(weight, tap, channel, CHANNELS)
+        _store_steps(out + row * steps * CHANNELS, value, at, steps, CHANNELS, channel, CHANNELS)
+
+
 @triton.jit(do_not_specialize=["work", "stride", "steps"])
 def gated_tanh(work, x, bias, out, stride, steps, WIDTH: tl.constexpr, TILE: tl.constexpr, ROWS: tl.constexpr):
     """An item is a tile of one row's steps."""
