@@ -51,6 +51,9 @@ CLASSES = {
     "weight_layout": KernelClass((4.25, 0, 5.95, 0, 0), THIN, LAYOUTS),
     "depthwise_layout": KernelClass((19.5, 159, 0, 0, 0), THIN, LAYOUTS),  # three kernels
     "triton": KernelClass((9.5, 0, 1, 0, 2), THIN, TRITON),
+    "triton_matmul": KernelClass(
+        (9.5, 0, 1.04, 2.67, 2), THIN, "the fixed costs of triton, and the rates of matmul", "cube", mixed=True
+    ),
     "triton_attention": KernelClass((7, 0, 0, 3200, 2), THIN, CYCLES),
     "triton_sampling": KernelClass((7, 0, 0, 0, 8.5), THIN, CYCLES),
     "ai_cpu": KernelClass((60, 0, 500, 0, 0), GUESSED, f"{MSOPMODELING}: one scatter of int64", "host"),

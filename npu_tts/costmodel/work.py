@@ -52,7 +52,7 @@ class Work(NamedTuple):
     nbytes: float = 0  # that it reads and writes
     flops: float = 0
     items: int = 0  # if the kernel gives each core whole items, such as heads: their number
-    weight: int = 0  # the part of `nbytes` that is a weight, which may still be in the L2 cache. It is operand 1
+    weight: int = 0  # the part of `nbytes` that is a weight, which may still be in the L2 cache
     tiled: bool = False  # that weight is in the NZ layout
 
 
@@ -229,6 +229,10 @@ def of_triton(name: str, operands: Operands, items: int) -> Work:
         tokens = first.shape[1]
         positions = tokens if tokens > 2 else _FRACTAL  # a step with a cache reads the whole of that cache
         return Work("triton_attention", first.nbytes + result.nbytes, 4 * result.size * positions, items)
+    if name.endswith("norm_swiglu") and len(operands) > 2:  # it multiplies both of its addends by the weight
+        weight, rows = operands[2], _FRACTAL * math.ceil(first.size / first.shape[-1] / _FRACTAL)
+        flops = 4 * rows * weight.size * (_FLOAT32_MATMUL if weight.dtype == "float32" else 1)
+        return Work("triton_matmul", _bytes(operands), flops, items, weight.nbytes)
     if name.endswith("next_token"):
         return Work("triton_sampling", _bytes(operands), items=items)
     return Work("triton", _bytes(operands))

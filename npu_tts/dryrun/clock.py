@@ -121,11 +121,11 @@ def _sum(times: Sequence[Nanoseconds]) -> Nanoseconds:
     return sum(time[0] for time in times), sum(time[1] for time in times), sum(time[2] for time in times)
 
 
-def settle(*more: Work, tape: Tape | None = None) -> None:
+def settle(*more: Work, tape: Tape | None = None, weight: int = 0) -> None:
     """Gives a time to all that this thread has logged, then to one launch of `more` kernels or to a replay."""
     if runtime.this_thread.logged.value or more or tape:
         started, here = runtime.library.standin_host_ns(), line()
-        for launch in (*launch_log.take(), *[Launch(more, 0, started)] * bool(more)):
+        for launch in (*launch_log.take(), *[Launch(more, weight, started)] * bool(more)):
             if launch.kernels:
                 _run(launch, here)
             else:
@@ -139,10 +139,11 @@ def settle(*more: Work, tape: Tape | None = None) -> None:
         operator.__init__()  # type: ignore[misc]
 
 
-def launch(kind: str, work: Work) -> None:
-    """Counts and times a kernel that does not go through torch-npu."""
+def launch(kind: str, work: Work, args: Sequence[Any] = ()) -> None:
+    """Counts and times a kernel that does not go through torch-npu. Its weight, if it has one, is among `args`."""
     runtime.count_launch(kind)
-    settle(work)
+    weights = (arg.data_ptr() for arg in args if work.weight and getattr(arg, "nbytes", 0) == work.weight)
+    settle(work, weight=next(weights, 0))
 
 
 def _replay(tape: Tape, host_ns: int) -> None:

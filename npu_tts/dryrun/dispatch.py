@@ -180,7 +180,7 @@ class DryRunMode(TorchDispatchMode):
 
 def _launch(kind: str, items: int, kernel: Callable[..., object], *args: Any, **kwargs: Any) -> None:
     """Stand in for a device kernel from outside torch-npu. `kernel` writes its results into its arguments."""
-    clock.launch(kind, of_triton(kernel.__name__, launch_log.operands_of(args), items))
+    clock.launch(kind, of_triton(kernel.__name__, launch_log.operands_of(args), items), args)
     with _disable_current_modes():
         capture.issue(functools.partial(kernel, *on_host(args), **kwargs))
 

@@ -17,7 +17,7 @@ from npu_tts.tracing import ranges
 
 
 def _launch_triton(kernel: Callable[..., object], *args: Any, items: int = 0) -> None:
-    clock.launch("triton", of_triton(kernel.__name__, launch_log.operands_of(args), items))
+    clock.launch("triton", of_triton(kernel.__name__, launch_log.operands_of(args), items), args)
 
 
 class _Stage:

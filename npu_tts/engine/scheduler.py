@@ -12,9 +12,10 @@ from npu_tts.graph.buckets import at_least
 
 _STEP_SECONDS = 0.23  # a new request waits for the step in progress, so a step should take no longer than this...
 _STEP_AUDIO_SECONDS = 0.3  # ...but it makes at least this much audio, or its fixed costs would take the device's time
-_BUSY_FOR_OWN_STEP = 0.85  # new streams get a step of their own while the device is busy for less than this share
+_BUSY_FOR_OWN_STEP = 0.875  # new streams get a step of their own while the device is busy for less than this share
 _BUSY_FOR_ADMISSION = 0.9  # requests wait if they would make it busier than this. The rest is for the host and noise
 _MARGIN = 1.2  # a first chunk lasts this many times as long as the next step is expected to take
+_YOUNG_STEPS = 8  # a lone stream with long frames takes short steps until it is as long as this many whole ones
 _FIRST_STREAMS = 32  # that may begin before any step has been timed
 
 
@@ -72,7 +73,7 @@ class Scheduler:
         self._buckets, self._frame_seconds, self.times = buckets, frame_seconds, StepTimes(buckets)
         self._rounded = buckets.chunk_within if has_token_loop else buckets.chunk_covering
         self._fewest_frames = buckets.chunk_covering(_STEP_AUDIO_SECONDS / frame_seconds)
-        self._others_go_next = False
+        self._has_token_loop, self._others_go_next = has_token_loop, False
 
     def most_streams(self) -> int:
         """How many may run so that none stutters. If even one stream is slower than real time, a limit cannot help."""
@@ -87,7 +88,7 @@ class Scheduler:
         new = [each for each in candidates if each.streamed and each.ahead is None]
         common = self._step_of(candidates)
         if len(candidates) == 1:  # its steps do not depend on any timing, so its rounding does not either
-            return common
+            return common._replace(frames=min(common.frames, self._most_frames_alone(candidates[0])))
         seconds = self.times(len(candidates), common.frames)
         listeners = [each.ahead for each in candidates if each.streamed and each.ahead is not None]
         if len(new) == len(candidates):
@@ -114,6 +115,12 @@ class Scheduler:
         # Only a vocoder's graphs have fixed chunk sizes.
         last = left if math.isinf(self._frame_seconds) else buckets.chunk_covering(left)
         return Step([each.slot for each in candidates], min(frames, last))
+
+    def _most_frames_alone(self, alone: Candidate) -> int:
+        """The frames of a step that come after the speech's end are wasted, which a short sentence notices."""
+        steady = self._buckets.chunks[-1]
+        young = alone.streamed and self._has_token_loop and alone.wanted < _YOUNG_STEPS * steady
+        return self._buckets.chunk_covering(2 * self._fewest_frames) if young else steady
 
     def _steady_frames(self, rows: int) -> int:
         quick = (frames for frames in self._buckets.chunks if self.times(rows, frames) <= _STEP_SECONDS)

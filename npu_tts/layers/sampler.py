@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import NamedTuple
 
@@ -45,7 +45,7 @@ class Draws:
     """A request's settings and noise for one sampler. Each sampled id takes one number from `noise`."""
 
     def __init__(self, settings: Sampling, noise: np.random.Generator | None = None) -> None:
-        temperature, top_k, top_p, penalty = astuple(settings)
+        temperature, top_k, top_p, penalty = vars(settings).values()
         self.packed = (1.0, 1, 1.0, penalty) if settings.greedy else (1 / temperature, top_k, top_p, penalty)
         self.noise = None if settings.greedy else noise
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +13,8 @@ from torch import Tensor
 from npu_tts import ops
 from npu_tts.layers.linear import Linear
 from npu_tts.ops import short_attention
-from npu_tts.ops.contract import Call
+from npu_tts.ops.contract import TRITON, Call
+from npu_tts.ops.norm_swiglu import MAX_ROWS
 
 Shapes = dict[str, tuple[int, ...]]
 Rotation = tuple[Tensor, Tensor]  # cos and sin, each (batch, tokens, 1, dim)
@@ -69,10 +71,18 @@ class StackShape:
 
 
 class _Layer:
-    """One layer's weights, with QKV and gate-up merged and each branch's scale folded into its last linear."""
+    """One layer's weights, with QKV and gate-up merged and each branch's scale folded into its last linear.
+
+    If it is `folded`, the second norm's gain is in the gate-up matrix, which is then a plain tensor.
+    """
 
     def __init__(
-        self, target: ops.Target, shape: StackShape, read: Callable[[str], Tensor], linear: Callable[..., Linear]
+        self,
+        target: ops.Target,
+        shape: StackShape,
+        read: Callable[[str], Tensor],
+        linear: Callable[..., Linear],
+        folded: bool,
     ) -> None:
         def merged(*names: str) -> Linear:
             bias = torch.cat([read(f"{name}_proj.bias") for name in names]) if names[0] in shape.biased else None
@@ -96,8 +106,13 @@ class _Layer:
         self.attention_gain = target.put(read("input_layernorm.weight"))
         self.qkv = merged("self_attn.q", "self_attn.k", "self_attn.v")
         self.out = scaled("o", "self_attn")
-        self.mlp_gain = target.put(read("post_attention_layernorm.weight"))
-        self.gate_up = merged("mlp.gate", "mlp.up")
+        gain = read("post_attention_layernorm.weight")
+        self.mlp_gain = target.put(torch.ones_like(gain) if folded else gain)
+        self.gate_up: Any
+        if folded:
+            self.gate_up = target.put(torch.cat([read(f"mlp.{x}_proj.weight").float() * gain for x in ("gate", "up")]))
+        else:
+            self.gate_up = merged("mlp.gate", "mlp.up")
         self.down = scaled("down", "mlp")
 
 
@@ -121,9 +136,12 @@ class Stack:
         reread: bool = False,
     ) -> None:
         def layer(name: str) -> _Layer:
-            return _Layer(target, shape, lambda part: read(name + part), linear)
+            return _Layer(target, shape, lambda part: read(name + part), linear, self._folded)
 
         self.shape, linear = shape, partial(Linear, target, site, reread=reread, several=not cached)
+        # Our kernel for a few rows reads a plain matrix with no bias.
+        plain = not (target.nz or (target.int8 and reread) or "mlp.gate" in shape.biased)
+        self._folded = plain and target.fused and target.hardware in TRITON and not isinstance(target.triton, str)
         matrices = sum(math.prod(size) for size in shape.tensors("").values() if len(size) == 2)
         target.reserve(matrices * (1 if target.int8 and reread else target.dtype.itemsize))
         self._layers = [layer(f"{prefix}layers.{i}.") for i in range(shape.layers)]
@@ -133,6 +151,8 @@ class Stack:
         self._norm = choose(ops.RMS_NORM, width=shape.width)
         self._add_norm = choose(ops.ADD_RMS_NORM, width=shape.width)
         self._swiglu = choose(ops.SWIGLU, width=2 * shape.ffn)
+        if self._folded:
+            self._norm_swiglu = choose(ops.NORM_SWIGLU, width=shape.width, ffn=shape.ffn)
         sizes = {"heads": shape.heads, "kv_heads": shape.kv_heads, "head_dim": shape.head_dim}
         sizes |= {"normed": shape.qk_norm, "cached": cached}
         if positions:
@@ -157,9 +177,16 @@ class Stack:
             else:
                 x, residual = self._add_norm(x, residual, layer.attention_gain, eps)
             x = self._attend(layer.qkv(x), layer.heads, rotation, cache[index] if cache else None, view)
-            x, residual = self._add_norm(layer.out(x), residual, layer.mlp_gain, eps)
-            x = layer.down(self._swiglu(layer.gate_up(x)))
+            x, residual = self._widened(layer, layer.out(x), residual)
+            x = layer.down(x)
         return self._add_norm(x, residual, self._final_gain, eps)[0]
+
+    def _widened(self, layer: _Layer, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        """The MLP's activation, and the new residual."""
+        if self._folded and x.shape[0] * x.shape[1] <= MAX_ROWS:
+            return self._norm_swiglu(x, residual, layer.gate_up, self.shape.eps)
+        x, residual = self._add_norm(x, residual, layer.mlp_gain, self.shape.eps)
+        return self._swiglu(F.linear(x, layer.gate_up) if self._folded else layer.gate_up(x)), residual
 
     @property
     def nbytes(self) -> int:

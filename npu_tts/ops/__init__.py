@@ -11,6 +11,7 @@ from npu_tts.ops.gated_tanh import GATED_TANH
 from npu_tts.ops.int8_linear import INT8_LINEAR
 from npu_tts.ops.kv_write import KV_WRITE
 from npu_tts.ops.next_token import NEXT_TOKEN, Guards, Settings
+from npu_tts.ops.norm_swiglu import NORM_SWIGLU
 from npu_tts.ops.rms_norm import RMS_NORM
 from npu_tts.ops.rope import ROPE
 from npu_tts.ops.sampling import MAX_TOP_K, SAMPLING
@@ -36,6 +37,7 @@ __all__ = [
     "KV_WRITE",
     "MAX_TOP_K",
     "NEXT_TOKEN",
+    "NORM_SWIGLU",
     "PAGE",
     "RMS_NORM",
     "ROPE",

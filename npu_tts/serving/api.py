@@ -38,6 +38,7 @@ async def _serve(stock: Any, app: Any, *args: Any, **kwargs: Any) -> Any:
     (stage, *_), most = engine.engine.stage_pools, math.inf
     if runs_ours(engine):
         most = len(stage.clients) * (engine.vllm_config.scheduler_config.max_num_seqs + queue_size())
+        most = math.ceil(most / getattr(app.state, "api_server_count", 1))
     await media.install(speech)
     watchdog = Watchdog(engine, runs_ours(engine))
     watching = asyncio.create_task(watchdog.run())

@@ -11,10 +11,11 @@ from typing import Any
 from npu_tts.config import bundled, models
 from npu_tts.errors import NpuTtsError
 from npu_tts.platform.imports import after_import
-from npu_tts.serving import active_release, logger
+from npu_tts.serving import active_release, logger, register
 
 _COMMAND = "vllm_omni.entrypoints.cli.serve", "OmniServeCommand", "cmd"
 _VALIDATION = *_COMMAND[:2], "validate"
+_API_SERVER = "vllm_omni.entrypoints.openai.api_server"
 _ENGINES = (  # the class to hook from 0.30, from 0.18, and in 0.16
     ("vllm_omni.engine.omni_engine_base", "OmniEngineBase", "__init__"),
     ("vllm_omni.engine.async_omni_engine", "AsyncOmniEngine", "__init__"),
@@ -43,6 +44,19 @@ def watch() -> None:
         _wrap(*place, wrapper)
     if hook_targets() and _defines(*_VALIDATION):
         _wrap(*_VALIDATION, _validation)
+    after_import(_API_SERVER)(_register_in_further_api_servers)
+
+
+def _register_in_further_api_servers(module: Any) -> None:
+    """With --api-server-count, each API server is a new process that looks its pipeline up before it loads plugins."""
+    if stock := getattr(module, "omni_run_server_worker", None):
+
+        @functools.wraps(stock)
+        def run(*args: Any, **kwargs: Any) -> Any:
+            register()
+            return stock(*args, **kwargs)
+
+        module.omni_run_server_worker = run
 
 
 def _wrap(module_name: str, class_name: str, method: str, wrapper: Callable[[Any], Any]) -> None:

@@ -48,7 +48,7 @@ def test_listeners_with_audio_to_spare_sit_out_for_one_who_has_none():
 
 def test_a_lone_stream_and_whole_requests_do_not_depend_on_the_times():
     for scheduler in (timed(), timed(frame_seconds=5)):
-        assert [scheduler.plan([NEW._replace(wanted=wanted)]).frames for wanted in (1, 2, 4, 8, 16)] == [1, 2, 4, 8, 8]
+        assert [scheduler.plan([NEW._replace(wanted=wanted)]).frames for wanted in (1, 2, 4, 8, 64)] == [1, 2, 4, 8, 8]
         assert scheduler.plan([Candidate(slot, 8, 100, False, None) for slot in range(9)]).frames == 8
 
 
@@ -56,6 +56,11 @@ def test_a_lone_stream_and_whole_requests_do_not_depend_on_the_times():
 def test_only_as_many_are_admitted_as_stay_real_time(row_seconds, most):
     """In the last case not even one does, so a limit would help nobody."""
     assert timed(row_seconds).most_streams() == most
+
+
+def test_long_frames_come_in_short_steps_while_the_speech_may_be_one_sentence():
+    scheduler = Scheduler(BUCKETS, 0.16, has_token_loop=True)
+    assert [scheduler.plan([NEW._replace(wanted=wanted)]).frames for wanted in (4, 8, 63, 64)] == [4, 4, 4, 8]
 
 
 def test_a_burst_is_admitted_in_stages_until_the_steps_have_been_timed():

@@ -48,6 +48,10 @@ def swiglu(gate_up):
     return gate * sigmoid(gate) * up
 
 
+def norm_swiglu(x, residual, weight, eps):
+    return swiglu(rms_norm(x + residual, 1, eps) @ weight.T), x + residual
+
+
 def gated_tanh(x, bias):
     signal, gate = np.split(x + bias[:, None], 2, -1)
     return np.tanh(signal) * sigmoid(gate)

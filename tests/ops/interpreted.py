@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 import triton
+import triton.language as tl
 from torch.utils._pytree import tree_leaves, tree_map_only
 from triton.runtime import interpreter
 
@@ -29,6 +30,20 @@ if triton.__version__.startswith("3.2"):
     interpreter._patch_lang = cachetools.cached({}, lambda fn: fn.__module__)(interpreter._patch_lang)
 
 
+def _dot_of_bfloat16(self, a, b, *rest, stock=interpreter.InterpreterBuilder.create_dot):
+    """The interpreter keeps bfloat16 as 16-bit integers, and would multiply those."""
+    a, b = (
+        interpreter.TensorHandle((x.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+        if x.dtype.is_bf16()
+        else x
+        for x in (a, b)
+    )
+    return stock(self, a, b, *rest)
+
+
+interpreter.InterpreterBuilder.create_dot = _dot_of_bfloat16
+
+
 def heads(q, kv, dim, **rest):
     return {"heads": q, "kv_heads": kv, "head_dim": dim, **rest}
 
@@ -46,6 +61,7 @@ GRID = [
     (ops.NEXT_TOKEN, {"vocabulary": 2048, "guarded": False}),
     (ops.NEXT_TOKEN, {"vocabulary": 77, "guarded": True}),
     *((ops.EMBEDDING_SUM, {"groups": groups, "width": width}) for groups, width in ((16, 1024), (3, 520))),
+    *((ops.NORM_SWIGLU, {"width": width, "ffn": ffn}) for width, ffn in ((1024, 512), (200, 140))),
     *((ops.FLOW_STEP, {"size": size}) for size in (128, 256, 75)),
     (ops.SNAKE, {}),
     *((ops.UNFOLD, {"channels": channels, "width": width}) for channels, width in ((384, 192), (32, 32), (75, 75))),
@@ -168,6 +184,6 @@ def test_a_whole_model_speaks_the_same(checkpoint, on_cpu, monkeypatch, name):
     model = Synthesizer(family_of(folder).frontend(folder), engine)
     got = model.speak("Hi", seed=3, max_frames=2)
     assert not here.policy.fallbacks
-    assert len({choice.operator for choice in here.choices if choice.implementation == "triton"}) >= 6
+    assert len({choice.operator for choice in here.choices if choice.implementation == "triton"}) >= 8
     np.testing.assert_allclose(got.latents, want.latents, atol=1e-4)
     assert_same_audio(got.audio, want.audio)

@@ -18,7 +18,7 @@ from tests.ops import definitions
 
 HEADS = {"heads": 4, "kv_heads": 2, "head_dim": 128}
 SIZES = HEADS | {"width": 64, "channels": 96, "size": 128, "groups": 3, "vocabulary": 300, "tokens": 2, "positions": 6}
-SIZES |= {"inputs": 96, "outputs": 40, "taps": 3}
+SIZES |= {"inputs": 96, "outputs": 40, "taps": 3, "ffn": 48}
 OPERATORS = [value for value in vars(ops).values() if isinstance(value, Operator)]
 ON_910B = {
     "rms_norm": ("npu_rms_norm", "aclnnRmsNorm"),
@@ -49,6 +49,7 @@ FUSIONS = [
     (ops.EMBEDDING_SUM, {"groups": 16, "width": 96}),
     (ops.FLOW_STEP, {"size": 128}),
     (ops.SNAKE, {}),
+    (ops.NORM_SWIGLU, {"width": 128, "ffn": 192}),
     (ops.UNFOLD, {"channels": 96, "width": 64}),
     (ops.GATED_TANH, {"width": 96}),
     (ops.CONV_INPUT, {"channels": 96}),

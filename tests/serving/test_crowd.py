@@ -1,4 +1,4 @@
-"""256 callers at once on the real server, with a slot for each. With -s it prints the CPU time that they take."""
+"""256 callers at once on the real server. With -s it prints the CPU time that its API servers take."""
 
 import base64
 import threading
@@ -12,21 +12,21 @@ from tests.support import assert_same_audio
 
 pytestmark = [pytest.mark.server, pytest.mark.slow]
 
-CALLERS, FRAMES = 256, 50
+CALLERS = 256
 
 
 def cpu_seconds(processes):
     return sum(sum(each.cpu_times()[:2]) for each in processes)
 
 
-@pytest.mark.parametrize("api_servers", [1, 2])
-def test_no_stream_is_lost(checkpoint, tmp_path, api_servers):
+@pytest.mark.parametrize(("api_servers", "slots", "frames"), [(1, CALLERS, 50), (2, 16, 6)])
+def test_no_stream_is_lost(checkpoint, tmp_path, api_servers, slots, frames):
     """A server at its capacity takes steps of 4 frames, so these do too."""
-    args = f"""--max-num-seqs {CALLERS} --max-model-len 256 --hf-overrides '{{"chunk_frames": 4}}'"""
+    args = f"""--max-num-seqs {slots} --max-model-len 256 --hf-overrides '{{"chunk_frames": 4}}'"""
     args += f" --api-server-count {api_servers}" * (api_servers > 1)
     bodies = [{"input": f"Hello, caller {n}", "voice": "ryan", "seed": n} for n in range(4)]
-    with serve(checkpoint(frames=FRAMES), tmp_path, args) as server, ThreadPoolExecutor(CALLERS) as pool:
-        assert f"{CALLERS} x 256 positions" in server.log
+    with serve(checkpoint(frames=frames), tmp_path, args) as server, ThreadPoolExecutor(CALLERS) as pool:
+        assert f"{slots} x 256 positions" in server.log
         alone, start = [server.audio(**body) for body in bodies], threading.Barrier(CALLERS)
 
         def call(number):

@@ -101,7 +101,7 @@ def too_many_slots(cfg: EffectiveConfig) -> Findings:
     slots, length = stage.get("max_num_seqs", 1), max(stage.get("max_model_len", LENGTH), 1)
     chunk = stage.section("hf_overrides").get("chunk_frames", ours.CHUNK)
     chunk = ours.CHUNK if mismatch(HF_OVERRIDES["chunk_frames"], chunk) else chunk
-    positions = stage.section("hf_overrides").get("cache_positions")
+    positions = stage.section("hf_overrides").get("cache_positions", 0)
     positions = None if mismatch(HF_OVERRIDES["cache_positions"], positions) else min(positions, slots * length)
     (need,) = memory.ours(cfg.model, dtype_of(stage), slots, length, chunk, positions)
     free = min(map(cfg.hardware.free, devices_of(stage) or [0]))
