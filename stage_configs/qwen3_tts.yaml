@@ -9,11 +9,11 @@ dtype: bfloat16
 stages:
   - stage_id: 0
     devices: '0'
-    # A small batch keeps each step short.
-    max_num_seqs: 16
-    # The stage needs 14.0 GiB: 4.2 for weights, 7.0 for KV cache, 2.8 for graphs and workspace. A device has 32.0
+    # At most this many requests run at once. The engine admits those that stay real time.
+    max_num_seqs: 256
+    # The stage needs 24.7 GiB: 4.2 for weights, 14.0 for KV cache, 6.5 for graphs and workspace. A device has 32.0
     # of 32 GiB free.
-    gpu_memory_utilization: 0.44
+    gpu_memory_utilization: 0.78
     # The prompt and the speech share these positions: 328 s at most.
     max_model_len: 4096
     max_num_batched_tokens: 4096
@@ -26,7 +26,7 @@ stages:
     # The engine keeps its own KV cache.
     enable_prefix_caching: false
     hf_overrides:
-      # A step makes this many frames. A stream's chunks double from 1 to this.
+      # A step makes at most this many frames. A stream begins with fewer.
       chunk_frames: 8
     # These are the model's defaults, with no fixed seed.
     default_sampling_params:

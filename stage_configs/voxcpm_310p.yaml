@@ -9,11 +9,11 @@ dtype: float16
 stages:
   - stage_id: 0
     devices: '0'
-    # This chip holds few graphs, or none.
-    max_num_seqs: 4
-    # The stage needs 7.4 GiB: 4.6 for weights, 0.6 for KV cache, 2.2 for graphs and workspace. A device has 21.0 of
-    # 21 GiB free.
-    gpu_memory_utilization: 0.36
+    # This chip is too slow for more.
+    max_num_seqs: 64
+    # The stage needs 12.2 GiB: 4.6 for weights, 2.2 for KV cache, 5.4 for graphs and workspace. A device has 21.0
+    # of 21 GiB free.
+    gpu_memory_utilization: 0.59
     # The prompt and the speech share these positions: 655 s at most.
     max_model_len: 4096
     max_num_batched_tokens: 4096
@@ -26,5 +26,5 @@ stages:
     # The engine keeps its own KV cache.
     enable_prefix_caching: false
     hf_overrides:
-      # A step makes this many frames. A stream's chunks double from 1 to this.
+      # A step makes at most this many frames. A stream begins with fewer.
       chunk_frames: 8

@@ -4,19 +4,21 @@ FRAMES = (60, 160)
 KEYS = ("host_launches", "syncs", "device_kernels", "cpu_fallbacks")
 # By model: the budget of device kernels, then the count at a batch of 1 and of 8. docs/performance.md quotes these.
 KERNELS = {
-    "customvoice": (1100, 969.8, 969.8),
-    "customvoice-1b7": (1100, 970.8, 970.8),
-    "voxcpm-0.5b": (800, 697.72, 697.84),
-    "voxcpm-1.5": (1200, 1039.32, 1101.12),
-    "voxcpm2": (1600, 1391.64, 1467.12),
+    "customvoice": (1100, 757.52, 759.6),
+    "customvoice-1b7": (1100, 758.52, 760.6),
+    "voxcpm-0.5b": (800, 553.64, 625.64),
+    "voxcpm-1.5": (1200, 809.44, 1002.62),
+    "voxcpm2": (1600, 1071.24, 1350.12),
 }
+FOR_ONE_STREAM = {"customvoice": 760, "customvoice-1b7": 760, "voxcpm-0.5b": 580, "voxcpm-1.5": 850, "voxcpm2": 1150}
 WITHOUT_TRITON = {
-    "customvoice": 1444.4,
-    "customvoice-1b7": 1445.4,
-    "voxcpm-0.5b": 890.16,
-    "voxcpm-1.5": 1316.28,
-    "voxcpm2": 1747.12,
+    "customvoice": 1508.24,
+    "customvoice-1b7": 1509.24,
+    "voxcpm-0.5b": 895.32,
+    "voxcpm-1.5": 1321.8,
+    "voxcpm2": 1753.0,
 }
+UNDER_TRAFFIC = {"host_launches": 5, "syncs": 0.3}  # the budget for a frame of every stream
 
 
 def per_frame(short, long):
@@ -29,7 +31,7 @@ def per_frame_from_chunks(four, eight, twelve):
 
 
 def exact(name, batch=1):
-    return dict(zip(KEYS, (2.6, 0.12, KERNELS[name][1 + (batch > 1)], 0), strict=True))
+    return dict(zip(KEYS, (2.48, 0.12, KERNELS[name][1 + (batch > 1)], 0), strict=True))
 
 
 def assert_within_budget(cost, name):

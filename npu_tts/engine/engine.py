@@ -30,6 +30,7 @@ from npu_tts.tracing import ranges
 logger = logging.getLogger(__name__)
 
 _LENGTH_STEP = 256  # a slot's capacity is a multiple of this
+_STAGES = 3  # with `stage_graphs`, a model needs about this many times as many graphs
 _NO_WAIT_SECONDS = 1e-3  # after a shorter wait, the device had finished at some unknown time before
 
 
@@ -49,9 +50,8 @@ class Engine:
             raise InputError(f"{family.title} has no start-up option {', '.join(sorted(unknown))}.")
         self.pool = GraphPool(target.device, None if options.graphs else 0, options.stage_graphs, target.policy)
         capacity = -(-options.max_length // _LENGTH_STEP) * _LENGTH_STEP
-        self.buckets = Buckets.plan(
-            options.batch_size, capacity, options.chunk_frames, self.pool.limit, options.cache_positions
-        )
+        graphs = -(-self.pool.limit // (_STAGES if options.stage_graphs else 1))
+        self.buckets = Buckets.plan(options.batch_size, capacity, options.chunk_frames, graphs, options.cache_positions)
         self._waiting: deque[Job] = deque()
         self._running: dict[int, Job] = {}
         self._cancelled: deque[Job] = deque()  # these leave when the step under way is over

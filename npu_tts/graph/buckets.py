@@ -134,7 +134,7 @@ class Buckets:
         `replay_cost` positions. So a long request gets its own replay as soon as that is cheaper for the others.
         """
         by_length: dict[int, list[int]] = {}
-        for slot in sorted(positions, key=positions.__getitem__):
+        for slot in sorted(positions, key=lambda slot: self.length(positions[slot])):
             by_length.setdefault(self.length(positions[slot]), []).append(slot)
         lengths, members = [*by_length], [*by_length.values()]
         best: list[tuple[float, list[list[int]]]] = [(0, [])]  # for the first 0, 1, 2... lengths

@@ -20,6 +20,7 @@ CHOSEN = Options(
     batch_size=3,
     max_length=512,
     chunk_frames=2,
+    cache_positions=2048,
     lora="a",
     flow_steps=4,
     graphs=False,

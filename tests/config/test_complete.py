@@ -34,8 +34,10 @@ def test_a_thin_file_is_completed_for_the_pipeline_that_it_was_written_for(text,
 
 
 def test_the_users_sizes_decide_our_share():
-    few, many = (served(f"stages: [{{stage_id: 0, max_num_seqs: {n}}}]").config["stages"][0] for n in (1, 64))
-    assert (many["gpu_memory_utilization"] - few["gpu_memory_utilization"]) * 64 > 63 * 0.4375
+    few, many = (served(f"stages: [{{stage_id: 0, max_num_seqs: {n}}}]").config["stages"][0] for n in (1, 256))
+    assert (many["gpu_memory_utilization"] - few["gpu_memory_utilization"]) * 64 > (256 * 512 - 4096) * 112 / 2**20, (
+        "the KV cache"
+    )
 
 
 def test_the_servers_devices_yield_to_the_files():
@@ -102,7 +104,7 @@ def test_flags_are_written_into_an_old_file_where_it_is_silent():
         ("pipeline: qwen3_tts_fused", 32, QWEN, "unknown-pipeline"),
         ("stages: [{stage_id: 1}]", 30, models.find("VoxCPM1.5"), "missing-model"),
         ("model_runner: v2", 30, QWEN, "gpu-runner"),
-        ("stages: [{stage_id: 0, max_num_seqs: 250}]", 30, QWEN, "too-many-slots"),
+        ("stages: [{stage_id: 0, max_num_seqs: 1024, max_model_len: 32768}]", 30, QWEN, "too-many-slots"),
     ],
     ids=lambda value: "",
 )

@@ -115,7 +115,12 @@ PLANTED = [
     ("memory-shares", "error", SHARE, lambda: stock(cards=BUSY, talker={SHARE: 0.35})),
     ("memory-shares", "warning", SHARE, lambda: stock(talker={SHARE: 0.7}, vocoder={SHARE: 0.28})),
     ("too-little-memory", "error", SHARE, lambda: stock(talker={SHARE: 0.03})),
-    ("too-many-slots", "error", "max_num_seqs", lambda: ours(talker={"max_num_seqs": 200})),
+    (
+        "too-many-slots",
+        "error",
+        "max_num_seqs",
+        lambda: ours(talker={"max_num_seqs": 200, "hf_overrides": {"cache_positions": 800_000}}),
+    ),
     ("frame-cap", "warning", "max_tokens", lambda: stock(sampling={"max_tokens": None})),
     ("frame-cap", "warning", "max_model_len", lambda: ours(talker={"max_model_len": 512})),
     ("vocoder-cap", "warning", "max_model_len", lambda: stock(vocoder={"max_model_len": 4096})),

@@ -44,7 +44,11 @@ REFUSED = [
     ({"hf_overrides": {"chunk-frames": 4}}, "chunk-frames", "Did you mean chunk_frames?"),
     ({"hf_overrides": {"lora_path": "x"}}, "lora_path", "Did you mean lora?"),
     ({"hf_overrides": {"batch_size": 4}}, "batch_size", "Set max_num_seqs"),
-    ({"hf_overrides": {"rope_theta": 1}}, "rope_theta", "VoxCPM takes: autotune, chunk_frames, flow_steps"),
+    (
+        {"hf_overrides": {"rope_theta": 1}},
+        "rope_theta",
+        "VoxCPM takes: autotune, cache_positions, chunk_frames, flow_steps",
+    ),
     ({"hf_overrides": {"chunk_frames": -1}}, "chunk_frames", "from 1 to 32"),
     ({"hf_overrides": {"chunk_frames": True}}, "chunk_frames", "from 1 to 32"),
     ({"hf_overrides": {"flow_steps": "4"}}, "flow_steps", "from 2 to 100"),

@@ -65,13 +65,18 @@ def test_which_pipeline(model, chip, release, profile, pipeline, said):
 def test_slots_follow_the_free_memory():
     def slots(free):
         (stage,) = omni.resolve(BIG, A2.with_free(free), 30, Overrides("throughput")).config["stages"]
-        weights_and_cache = BIG.parameters * 2 + stage["max_num_seqs"] * 4096 * 112 * 1024
+        weights_and_cache = BIG.parameters * 2 + max(4096, 512 * stage["max_num_seqs"]) * 112 * 1024
         assert weights_and_cache / 2**30 + 2 < stage["gpu_memory_utilization"] * 64 <= free - 6.4
         return stage["max_num_seqs"]
 
-    assert [slots(free) for free in (64, 40, 23, 14)] == [64, 32, 16, 1]
+    assert [slots(free) for free in (64, 40, 23, 14)] == [256, 256, 16, 1]
     with pytest.raises(InputError, match=r"needs 6\.8 GiB for one stream.*Device 0 has 9\.0 of 64 GiB free"):
         slots(9)
+
+
+def test_the_dry_run_gets_few_slots_and_says_why():
+    resolution = omni.resolve(QWEN, replace(A2, simulated=True), 30)
+    assert resolution.config["stages"][0]["max_num_seqs"] == 16 and "A card gets up to 256" in resolution.yaml
 
 
 def test_devices_get_replicas_sized_for_the_fullest():
@@ -100,7 +105,7 @@ def test_playback_has_no_gap_at_the_planned_pace(release):
 def test_a_reason_for_each_choice():
     resolution = omni.resolve(QWEN, A2, 30, served_as="my model\nstages: []")
     reasons = {choice["key"]: choice["reason"] for choice in resolution.choices}
-    assert "7.0 for KV cache" in reasons["stages[0].gpu_memory_utilization"]
+    assert "14.0 for KV cache" in reasons["stages[0].gpu_memory_utilization"]
     assert {"pipeline", "dtype", "stages[0].max_num_seqs", "stages[0].enforce_eager"} < reasons.keys()
     assert yaml.safe_load(resolution.yaml) == resolution.config
 

@@ -93,7 +93,7 @@ def test_the_porting_page_names_every_hook():
             *(n for n, v in vars(owner).items() if inspect.isfunction(v)),
         }
         if name.endswith("Decoder"):  # its hooks stand between two headings
-            hooks = inspect.getsource(owner).partition("# What a port may add")[2].partition("# On the device")[0]
+            hooks = inspect.getsource(owner).partition("# What a port may add")[2].partition("# For the engine")[0]
             members = set(re.findall(r"def (\w+)", hooks))
         members = {n for n in members if n == "__call__" or not n.startswith("__")} - {"check_fits"}
         assert members and members <= set(re.findall(r"`(\w+)[`(]", table)), name

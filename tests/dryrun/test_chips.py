@@ -12,8 +12,10 @@ FILES = sorted(path for path in (ROOT / "tests").rglob("test_*.py") if re.search
 
 # `make test` runs every one of these tests on the CPU. Under the dry run it leaves out those that take many seconds
 # and use the same device code as a shorter one.
-_OPERATORS = "not (test_equivalence or test_arrivals or test_checks or test_fused_steps or test_stage_graphs)"
-_ENGINE = "test_stage_graphs or whole[qwen3_tts] or alone[qwen3_tts-9] or it[voxcpm-257] or (nan_fails and prompt])"
+_OPERATORS = (
+    "not (test_equivalence or test_arrivals or test_pages or test_checks or test_fused_steps or test_stage_graphs)"
+)
+_ENGINE = "test_stage_graphs or whole[qwen3_tts] or alone[qwen3_tts-9] or it[voxcpm-257] or (nan_fails and prompt]) or shares_no_page"
 
 # What `make test` runs on each pair of a chip and a torch-npu. The slow tests run all the rest.
 USUAL = {

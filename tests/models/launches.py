@@ -36,6 +36,7 @@ def frame_cost(model, batch, voice):
 
     if voice:
         return per_frame(speak(4), speak(104))
+    speak(1)  # the first request after a clip also loads the blank vocoder state
     return per_frame_from_chunks(*map(speak, (4, 8, 12)))
 
 

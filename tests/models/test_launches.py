@@ -2,11 +2,12 @@
 
 import functools
 import json
+import os
 import sys
 
 import pytest
 
-from tests.budget import KERNELS, WITHOUT_TRITON, assert_within_budget, exact
+from tests.budget import FOR_ONE_STREAM, KERNELS, UNDER_TRAFFIC, WITHOUT_TRITON, assert_within_budget, exact
 from tests.support import ROOT, dry_run
 
 pytestmark = pytest.mark.dryrun
@@ -60,22 +61,32 @@ def test_a_frame(counted, group, name, triton, batch):
     assert counts["frame seconds"] == pytest.approx(0.16 if name in ("voxcpm-1.5", "voxcpm2") else 0.08)
     if triton:
         assert_within_budget(cost, name)
+        assert batch > 1 or cost["device_kernels"] <= FOR_ONE_STREAM[name]
     assert cost == exact(name, batch) | ({} if triton else {"device_kernels": WITHOUT_TRITON[name]})
+
+
+def test_a_frame_of_streams_that_come_and_go(checkpoint, tmp_path):
+    """The scheduler reads the dry run's estimate of the device's time, so these counts are exact too."""
+    command = sys.executable, "-m", "tests.models.traffic", checkpoint(), 64, 256
+    done, _ = dry_run(tmp_path, *command, cwd=ROOT, env=os.environ | {"NPU_TTS_DRY_RUN_NO_VALUES": "1"})
+    costs = json.loads(done.stdout.splitlines()[-1])
+    assert all(cost[key] <= most for cost in costs for key, most in UNDER_TRAFFIC.items())
+    assert costs == []
 
 
 def test_a_frame_of_spark_tts(counted):
     """101 steps come before its first audio, and chunks are rounded up. So the 100 frames take 103 steps."""
     counts = counted("quick")["spark-tts", True]
     assert counts["frame seconds"] == 0.02
-    assert counts["frame"]["1"] == {"host_launches": 2.66, "syncs": 0.12, "device_kernels": 329.31, "cpu_fallbacks": 0}
+    assert counts["frame"]["1"] == {"host_launches": 2.54, "syncs": 0.12, "device_kernels": 269.69, "cpu_fallbacks": 0}
 
 
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
-        ("customvoice", [[12, 4, 1, 1485]]),
-        ("base", [[27, 9, 1, 2283], [12, 4, 1, 1485]]),
-        ("voxcpm2", [[12, 4, 1, 1942], [26, 9, 1, 2495], [14, 5, 1, 2044]]),
+        ("customvoice", [[11, 4, 1, 1195]]),
+        ("base", [[26, 9, 1, 1744], [11, 4, 1, 1195]]),
+        ("voxcpm2", [[11, 4, 1, 1514], [25, 9, 1, 1950], [13, 5, 1, 1616]]),
     ],
 )
 def test_launches_to_first_audio(counted, name, expected):

@@ -122,6 +122,20 @@ def test_whole_streamed_and_in_a_batch_that_reuses_slots(model):
     np.testing.assert_array_equal(model.speak(TEXTS[2], max_frames=3).audio, expected(TEXTS[2])[:6])
 
 
+def test_while_requests_wait_the_next_step_is_launched_early_and_a_cancel_waits_for_it(model):
+    engine, texts = model.engine, [TEXTS[2], TEXTS[4]] * 5
+    jobs = [engine.submit(model.plan(text), first_chunk=1) for text in texts]
+    engine.step()
+    assert (engine._in_flight is None) == (engine.target.device.type == "cpu")
+    np.testing.assert_array_equal(model.decode(expected("12").reshape(2, 2) * 64), expected("12"))
+    engine.cancel(jobs[0])
+    while engine.jobs:
+        engine.step()
+    assert jobs[0].finish == "cancelled" and engine._in_flight is None
+    for job, text in zip(jobs[1:], texts[1:], strict=True):
+        np.testing.assert_array_equal(np.concatenate(job.chunks), expected(text))
+
+
 def test_nan_in_the_prompt_stage_fails_only_its_own_request(model):
     results = dict(model.as_completed(["12", "3x", "456"]))
     assert isinstance(results[1], SynthesisError) and "NaN" in str(results[1])

@@ -177,7 +177,7 @@ class TestOnThisDevice:
         top_k = torch.tensor([1, 3, 50, 1024], dtype=torch.int32).repeat(rows // 4) if has_top_k else None
         top_p = torch.tensor([1.0, 0.9, 0.5, 0.01] if has_top_p else [1.0] * 4).repeat_interleave(rows // 4)
         logits = 3 * torch.randn(rows, 2048, generator=torch.Generator().manual_seed(rows))
-        compare(target, ops.SAMPLING, logits, top_k, top_p, draw(rows).float().sigmoid(), dtype=torch.float32)
+        compare(target, ops.SAMPLING, logits, top_k, top_p, torch.linspace(0.01, 0.99, rows), dtype=torch.float32)
 
     def test_snake(self, target, draw, batch, tokens):
         compare(target, ops.SNAKE, draw(batch, 24, 9 * tokens), draw(24, 1), draw(24, 1))

@@ -72,7 +72,7 @@ def test_the_table_of_an_ascend_950(npu_smi):
     )
     tree = resolved()
     (stage,) = tree["stages"]
-    assert (tree["dtype"], stage["max_num_seqs"], stage["hf_overrides"]) == ("bfloat16", 16, {"chunk_frames": 8})
+    assert (tree["dtype"], stage["max_num_seqs"], stage["hf_overrides"]) == ("bfloat16", 256, {"chunk_frames": 8})
 
 
 def test_columns_may_move_and_new_ones_may_come():

@@ -44,7 +44,7 @@ def rows(outcome, name):
 
 
 def test_the_fastest_is_used_for_each_batch_size_and_cached(starts, on_cpu):
-    faults = "slow:npu_swiglu", "slow:triton.short_attention@2", "crash:addcmul"
+    faults = "slow:npu_swiglu", "slow:triton.short_attention@2", "crash:npu_scatter_pa_kv_cache"
     first, second = starts(faults, *[{"batch_size": 2, "strict": True}] * 2)
     assert rows(first, "swiglu") == ["reference: timed faster than npu_swiglu"]
     assert sorted(rows(first, "short_attention")) == [
@@ -52,7 +52,9 @@ def test_the_fastest_is_used_for_each_batch_size_and_cached(starts, on_cpu):
         "triton in predictor",
     ]
     assert rows(first, "rms_norm") == ["npu_rms_norm"]
-    assert "addcmul" not in str(rows(first, "snake")), "that challenger crashed, which strict mode allows"
+    assert "npu_scatter_pa_kv_cache" not in str(rows(first, "kv_write")), (
+        "that challenger crashed, which strict mode allows"
+    )
     assert (first["children"], second["children"]) == (2, 0)
     assert first["table"].partition("Triton")[2] == second["table"].partition("Triton")[2]
     assert first["counts"] == second["counts"]

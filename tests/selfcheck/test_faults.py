@@ -58,7 +58,7 @@ OPERATOR_FAULTS = {
     "wrong:npu_swiglu": ("swiglu", r"reference: npu_swiglu .* tolerances from its reference"),
     "exception:npu_add_rms_norm": ("add_rms_norm", r"reference: .* raised \(RuntimeError: dry run: an injected"),
     "hang:npu_rms_norm": ("rms_norm", rf"reference: .* hung for {DEADLINE} s"),
-    "crash:triton.snake": ("snake", r"addcmul: triton .* crashed \(Segmentation fault\)"),
+    "crash:triton.conv_input": ("conv_input", r"reference: triton .* crashed \(Segmentation fault\)"),
     "refuse:triton.split_qkv": ("split_qkv", r"in parts: triton .* cannot be captured"),
 }
 
@@ -105,13 +105,17 @@ def test_strict_mode_names_each_fallback_and_loads_nothing(bad_operators):
 @pytest.fixture(scope="module")
 def crowded(starts, tmp_path_factory):
     cache = tmp_path_factory.mktemp("cache")
-    (outcome,) = starts(["memory:npu_swiglu", "kill:triton.snake", "streams@2"], cache=cache)
+    (outcome,) = starts(["memory:npu_swiglu", "kill:triton.conv_input", "streams@2"], cache=cache)
     return outcome, json.loads(next(cache.glob("self-check/*/verdicts.json")).read_text())
 
 
 @pytest.mark.parametrize(
     ("name", "reason"),
-    [("swiglu", "ran out of memory"), ("snake", "was killed"), ("prefill", "eager: needs 2 of the 2 graphs allowed")],
+    [
+        ("swiglu", "ran out of memory"),
+        ("conv_input", "was killed"),
+        ("prefill", "eager: needs 2 of the 2 graphs allowed"),
+    ],
 )
 @pytest.mark.slow
 def test_a_transient_fault_gives_a_fallback_and_no_verdict(crowded, assert_right, name, reason):

@@ -20,9 +20,9 @@ def test_the_cpu_starts_no_child_and_has_the_switches(checkpoint, monkeypatch):
     monkeypatch.setenv("NPU_TTS_OFF", " rms_norm, sampling:topk,")
     load = npu_tts.load
     monkeypatch.setattr("npu_tts.engine.selfcheck.process.Child", None)
-    engine = load(checkpoint(), off=["addcmul"], strict=True, **SMALL).engine
+    engine = load(checkpoint(), off=["attention:torch"], strict=True, **SMALL).engine
     off = {choice.operator for choice in engine.target.choices if choice.reason.endswith("is switched off")}
-    assert off == {"rms_norm", "sampling", "snake"}
+    assert off == {"rms_norm", "sampling", "attention"}
     assert "self-check        not needed on cpu" in engine.describe() and "self_check" not in engine.cold_start
     assert not load(checkpoint(), off="fused", **SMALL).engine.target.fused
 

@@ -180,7 +180,7 @@ def test_a_copy_of_our_config_with_precomputed_voices(model, embedded, encoded, 
     save_file({"speaker_embedding": speaker, "ref_code": codes}, tmp_path / "saved.safetensors")
     voices = {mode: {"mode": mode, "file": "saved.safetensors", "ref_text": "Words"} for mode in ("icl", "xvec")}
     (tmp_path / "custom_voice_manifest.json").write_text(json.dumps({"model_type": "qwen3_tts", "voices": voices}))
-    config = (ROOT / "stage_configs" / "qwen3_tts.yaml").read_text().replace("max_num_seqs: 16", "max_num_seqs: 3")
+    config = (ROOT / "stage_configs" / "qwen3_tts.yaml").read_text().replace("max_num_seqs: 256", "max_num_seqs: 3")
     (tmp_path / "mine.yaml").write_text(f"{config}custom_voice_dir: {tmp_path}\n")
     with serve(model, tmp_path, f"--deploy-config {tmp_path / 'mine.yaml'} --max-model-len 512") as server:
         assert "3 x 512 positions" in server.log

@@ -5,7 +5,8 @@ import http.client
 import io
 import json
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from itertools import islice
 
 import pytest
 import soundfile
@@ -240,3 +241,29 @@ def test_a_disconnect_frees_the_slot(server, streamed):
     assert 0 < after["replays"] - before["replays"] < 120, "it ran to its end, after 180 frames"
     alone = before["device_kernels"] - start["device_kernels"]
     assert one_frame()["device_kernels"] - after["device_kernels"] == alone, "it is still in the batch"
+
+
+def test_a_full_queue_gets_429_and_loses_nobody(server):
+    """The stage is held, so that no request ends before all have come. It has 16 slots, and 256 more may wait."""
+    body = {"input": "Hi", "voice": "ryan", "seed": 1, "max_new_tokens": 1, "response_format": "pcm"}
+
+    def call():
+        response = server.speech(**body, stream_format="sse")
+        return response.status, response.headers, response.read()
+
+    stage, (alone, _) = server.stage, events(server.speech(**body, stream_format="sse"))
+    with ThreadPoolExecutor(275) as pool:
+        stage.suspend()
+        try:
+            calls = [pool.submit(call) for _ in range(275)]
+            refused = [each.result() for each in islice(as_completed(calls, 60), 3)]
+            assert server.is_healthy()
+        finally:
+            stage.resume()
+    for status, headers, error in refused:
+        assert (status, headers["Retry-After"]) == (429, "1") and b"272 requests are running or waiting" in error
+    heard = [events(data.splitlines()) for status, _, data in (each.result() for each in calls) if status == 200]
+    assert len(heard) == 272
+    for delta, done in heard:
+        assert_same_audio(*(samples(base64.b64decode(each["audio"])) for each in (delta, alone)))
+        assert done["usage"]["output_tokens"] == 1

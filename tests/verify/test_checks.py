@@ -97,7 +97,7 @@ def test_a_fault_at_one_batch_size(checks_of, monkeypatch, name):
 @pytest.mark.heavy
 def test_a_fault_at_one_kv_length(checks_of, monkeypatch):
     checks = checks_of("base")
-    (cache,) = decoder_of(checks)._model.caches
+    (cache,) = decoder_of(checks)._caches
     view = cache.view
     monkeypatch.setattr(cache, "view", lambda slots, at, length: view(slots, at % 256, length))
     assert checks.batch(1).status == "passed"
@@ -109,15 +109,15 @@ def test_stream_state_that_is_stale_at_a_join(checks_of, monkeypatch, name):
     """A chunk of one frame, which only a stream has, leaves the vocoder's state as it found it."""
     checks = checks_of(name)
     decoder = decoder_of(checks)
-    step, state, slot = decoder.step, decoder._vocoder.state, torch.tensor([0])
+    launch, state, slot = decoder.launch, decoder._states._vocoder.state, torch.tensor([0])
 
-    def forgetful(count):
-        before, chunks = state.snapshot(slot), step(count)
+    def forgetful(slots, count):
+        before = state.snapshot(slot)
+        launch(slots, count)
         if count == 1:
             state.restore(slot, before)
-        return chunks
 
-    monkeypatch.setattr(decoder, "step", forgetful)
+    monkeypatch.setattr(decoder, "launch", forgetful)
     assert checks.batch(1).status == "passed"
     assert failures(checks.stream("cloned")) == {"audio"}
 
@@ -133,22 +133,14 @@ def test_a_stream_that_repeats_its_last_chunk(checks_of, monkeypatch):
 @pytest.mark.heavy
 def test_vocoder_state_that_leaks_between_requests(checks_of, monkeypatch, name):
     checks = checks_of(name)
-    monkeypatch.setattr(decoder_of(checks), "_restore", lambda slot, state: None)
+    monkeypatch.setattr(decoder_of(checks)._states, "_restore", lambda slots, key: None)
     assert failures(checks.repeat("usual voice")) == {"audio"}
 
 
 def test_penalties_that_leak_between_requests(checks_of, monkeypatch):
     checks = checks_of("base")
     monkeypatch.setitem(checks.work.voices["usual voice"], "repetition_penalty", 100.0)
-    decoder = decoder_of(checks)
-    prefill, penalties = decoder._prefill, decoder._model._penalties
-
-    def leaky(*inputs):
-        before = penalties.clone()
-        prefill(*inputs)
-        penalties.copy_(before)
-
-    monkeypatch.setattr(decoder, "_prefill", leaky)
+    monkeypatch.setattr(decoder_of(checks)._graphs._model._penalties, "reset", lambda slots: None)
     assert checks.repeat("usual voice").error.endswith("another choice of the first code.")
 
 

@@ -55,7 +55,7 @@ def require_each_found(cases, monkeypatch):
 @pytest.mark.heavy
 def test_each_implementation_on_the_cpu_in_bfloat16(checkpoint, monkeypatch):
     cases = cases_of(checkpoint(), device="cpu", dtype="bfloat16")
-    assert {"attention:torch", "rms_norm:torch", "split_qkv:torch", "snake:addcmul"} <= set(cases)
+    assert {"attention:torch", "rms_norm:torch", "split_qkv:torch"} <= set(cases)
     require_each_found(cases, monkeypatch)
 
 

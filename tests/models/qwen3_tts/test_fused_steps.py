@@ -59,7 +59,7 @@ def test_fused_operators_follow_the_references(checkpoint, target, triton):
 
 @pytest.fixture(scope="module")
 def graphed(checkpoint, target):
-    return npu_tts.load(checkpoint(), batch_size=4, max_length=4096 if target.hardware == "310P" else 512)
+    return npu_tts.load(checkpoint(), batch_size=4, max_length=512)
 
 
 def test_fused_replay_equals_fused_eager(checkpoint, graphed):
@@ -77,10 +77,15 @@ def test_what_stays_plain_or_eager(graphed, target):
     eager = {grant.name for grant in engine.pool.grants if not grant.graphs}
     if target.hardware == "310P":
         several = {("attention", f"{site} (several tokens)") for site in ("talker", "predictor", "codec")}
-        samplers = {(operator, site) for operator in ("gumbel", "sampling") for site in ("talker", "predictor")}
-        assert plain == several | samplers | {("embedding_sum", "talker"), ("embedding_sum", "codec")}
-        assert eager == {"vocoder", "prefill", "vocoder alone"}
+        samplers = {("sampling", site) for site in ("talker", "predictor")}
+        codec = {(operator, "codec") for operator in ("embedding_sum", "conv_input", "depthwise_conv")}
+        assert plain == several | samplers | codec | {("embedding_sum", "talker")}
         assert "one query per row" in engine.describe()
     else:
         assert not plain
-        assert not eager
+    assert not eager
+    steps = engine._decoder._graphs
+    tapes = [
+        each._graph.dry_run_tape for graphed in (steps._frame, steps._vocode) for each in graphed._buckets.values()
+    ]
+    assert "ai_cpu" not in {kernel.work.kind for tape in tapes for kernel in tape.kernels}
