@@ -30,8 +30,9 @@ def per_frame_from_chunks(four, eight, twelve):
     return {key: (12 * (twelve[key] - four[key]) + eight[key] - four[key]) / 100 for key in KEYS}
 
 
-def exact(name, batch=1):
-    return dict(zip(KEYS, (2.48, 0.12, KERNELS[name][1 + (batch > 1)], 0), strict=True))
+def exact(name, batch=1, new_pages=0):
+    """Runs of 60 and 160 frames differ by one new KV page, which takes one launch."""
+    return dict(zip(KEYS, ((248 + new_pages) / 100, 0.12, KERNELS[name][1 + (batch > 1)], 0), strict=True))
 
 
 def assert_within_budget(cost, name):

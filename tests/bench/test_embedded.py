@@ -133,7 +133,7 @@ def test_under_the_dry_run_it_counts_launches_and_claims_no_card(checkpoint, tmp
     done, _ = dry_run(tmp_path, *NPU_TTS, "bench", checkpoint("voxcpm-0.5b", "deep", frames=180), *flags, env=env)
     result = json.loads((tmp_path / "a.json").read_text())
     run = result["runs"]["engine"]
-    assert {key: run["per_frame"][key] for key in KEYS} == exact("voxcpm-0.5b")
+    assert {key: run["per_frame"][key] for key in KEYS} == exact("voxcpm-0.5b", new_pages=1)
     assert (run["evidence"], run["streams"], run["levels"][0]["misses"]) == ("dry run", None, None)
     assert all(grant["graphs"] for grant in run["fast_paths"]["graphs"])
     assert "stand-in for Ascend910B3" in done.stdout and "DRY RUN" in done.stdout

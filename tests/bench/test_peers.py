@@ -121,7 +121,7 @@ def counts(record):
 
 
 def ours(name):
-    return [exact(name)[key] for key in ("host_launches", "device_kernels")]
+    return [exact(name, new_pages=1)[key] for key in ("host_launches", "device_kernels")]
 
 
 @pytest.mark.dryrun

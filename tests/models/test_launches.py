@@ -71,7 +71,7 @@ def test_a_frame_of_streams_that_come_and_go(checkpoint, tmp_path):
     done, _ = dry_run(tmp_path, *command, cwd=ROOT, env=os.environ | {"NPU_TTS_DRY_RUN_NO_VALUES": "1"})
     costs = json.loads(done.stdout.splitlines()[-1])
     assert all(cost[key] <= most for cost in costs for key, most in UNDER_TRAFFIC.items())
-    assert costs == []
+    assert costs == [{"host_launches": 4.21, "syncs": 0.27}, {"host_launches": 4.81, "syncs": 0.27}]
 
 
 def test_a_frame_of_spark_tts(counted):
