@@ -14,10 +14,10 @@ from npu_tts import ops
 from npu_tts.layers.linear import Linear
 from npu_tts.ops import short_attention
 from npu_tts.ops.contract import TRITON, Call
-from npu_tts.ops.norm_swiglu import MAX_ROWS
 
 Shapes = dict[str, tuple[int, ...]]
 Rotation = tuple[Tensor, Tensor]  # cos and sin, each (batch, tokens, 1, dim)
+_STEP_TOKENS = 32  # the most in a row of a step. A call with more is a prefill, whose matmuls are never small
 
 
 def biased(name: str, *shape: int, outputs: int | None = None) -> Shapes:
@@ -139,7 +139,7 @@ class Stack:
             return _Layer(target, shape, lambda part: read(name + part), linear, self._folded)
 
         self.shape, linear = shape, partial(Linear, target, site, reread=reread, several=not cached)
-        # Our kernel for a few rows reads a plain matrix with no bias.
+        # Our kernel reads a plain matrix with no bias.
         plain = not (target.nz or (target.int8 and reread) or "mlp.gate" in shape.biased)
         self._folded = plain and target.fused and target.hardware in TRITON and not isinstance(target.triton, str)
         matrices = sum(math.prod(size) for size in shape.tensors("").values() if len(size) == 2)
@@ -183,7 +183,7 @@ class Stack:
 
     def _widened(self, layer: _Layer, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
         """The MLP's activation, and the new residual."""
-        if self._folded and x.shape[0] * x.shape[1] <= MAX_ROWS:
+        if self._folded and x.shape[1] <= _STEP_TOKENS:
             return self._norm_swiglu(x, residual, layer.gate_up, self.shape.eps)
         x, residual = self._add_norm(x, residual, layer.mlp_gain, self.shape.eps)
         return self._swiglu(F.linear(x, layer.gate_up) if self._folded else layer.gate_up(x)), residual

@@ -1,7 +1,9 @@
 """The first half of an MLP: a residual add, RMSNorm, the gate-up projection and SwiGLU. Sizes: `width`, `ffn`.
 
-x and residual are (batch, tokens, width), with at most MAX_ROWS tokens in all. weight is (2 * ffn, width), the gate
-first, with the norm's gain folded in. It returns the activation (batch, tokens, ffn) and the sum.
+x and residual are (batch, tokens, width). weight is (2 * ffn, width), the gate first, with the norm's gain folded in.
+It returns the activation (batch, tokens, ffn) and the sum.
+
+The kernel saves fixed costs, so it wins for a few rows. For many, a timing should find the parts faster.
 """
 
 import functools
@@ -15,8 +17,7 @@ from torch import Tensor
 from npu_tts.ops import add_rms_norm, swiglu
 from npu_tts.ops.contract import TRITON, Call, Draw, Implementation, Kernel, Launch, Operator, pieces
 
-MAX_ROWS = 32  # each item reads all rows, so beyond this the vendor's matmul is the better one
-_COLUMNS, _DEPTH = 128, 128
+_ROWS, _COLUMNS, _DEPTH = 32, 128, 128
 
 
 @functools.cache
@@ -32,7 +33,6 @@ def _in_steps(
 
 
 def parts(choose: Callable[..., Kernel], c: Call) -> Kernel:
-    """This works for any number of rows."""
     add_norm, activate = choose(add_rms_norm.ADD_RMS_NORM, width=c.width), choose(swiglu.SWIGLU, width=2 * c.ffn)
     return functools.partial(_in_steps, add_norm, activate)
 
@@ -40,15 +40,14 @@ def parts(choose: Callable[..., Kernel], c: Call) -> Kernel:
 def plan(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Launch:
     ffn, width = len(weight) // 2, weight.shape[1]
     rows, results = x.numel() // width, (x.new_empty(*x.shape[:-1], ffn), x.new_empty(x.shape))
-    assert rows <= MAX_ROWS
     args = x.contiguous(), residual.contiguous(), weight, *results, rows, eps
-    sizes = {"WIDTH": width, "FFN": ffn, "ROWS": 16 if rows <= 16 else MAX_ROWS, "COLUMNS": _COLUMNS, "DEPTH": _DEPTH}
-    return Launch("matmul.norm_swiglu", pieces(ffn, _COLUMNS), args, sizes, results)
+    sizes = {"WIDTH": width, "FFN": ffn, "ROWS": 16 if rows <= 16 else _ROWS, "COLUMNS": _COLUMNS, "DEPTH": _DEPTH}
+    return Launch("matmul.norm_swiglu", pieces(rows, _ROWS) * pieces(ffn, _COLUMNS), args, sizes, results)
 
 
 def examples(c: Call, draw: Draw) -> Iterator[tuple[Any, ...]]:
     weight = draw(2 * c.ffn, c.width) / c.width**0.5
-    for shape in ((1, 3, c.width), (2, 11, c.width)):
+    for shape in ((1, 3, c.width), (3, 11, c.width)):
         yield 0.01 * draw(*shape), 0.01 * draw(*shape), weight, 1e-4
 
 

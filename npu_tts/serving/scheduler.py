@@ -29,7 +29,7 @@ class Scheduler(OmniARScheduler):
         tokens = [] if tokens == [wire.IDLE_TOKEN] else tokens
         pending = getattr(request, "npu_tts_pending", 0) + len(tokens)
         if wire.END_TOKEN not in tokens[-1:]:
-            if request.num_output_tokens:
+            if request.num_output_tokens or not tokens:
                 request.num_computed_tokens -= 1
             else:
                 request.append_output_token_ids(wire.FRAME_TOKEN)

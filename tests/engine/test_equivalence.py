@@ -66,14 +66,13 @@ def bench(request, checkpoint):
 
 
 def assert_staggered_equals_alone(model, pairs):
-    """Each request joins one step after the one before."""
-    jobs = []
-    for request, _ in pairs:
-        jobs.append(model.engine.submit(prepare(model.frontend, request), first_chunk=1))
+    """The requests join in three groups, each one step after the one before."""
+    jobs, size = [], -(-len(pairs) // 3)
+    for start in range(0, len(pairs), size):
+        for request, _ in pairs[start : start + size]:
+            jobs.append(model.engine.submit(prepare(model.frontend, request), first_chunk=1))
         model.engine.step()
-        assert jobs[-1].frames or len(jobs) > model.engine.buckets.batch_size, (
-            "with a slot, it has audio after one step"
-        )
+        assert all(job.frames for job in jobs[: model.engine.buckets.batch_size]), "a slot gives audio after one step"
     assert model.engine.jobs == len(jobs)
     while model.engine.jobs:
         model.engine.step()

@@ -85,7 +85,7 @@ def test_the_other_paths_stay_on(bad_operators):
 def test_a_second_start_starts_no_child_and_counts_the_same(bad_operators, assert_right):
     first, second, _ = bad_operators
     assert (second["children"], row(second, "self-check")) == (0, "5 faults, from the cache")
-    assert second["table"].splitlines()[2:] == first["table"].splitlines()[2:]
+    assert second["table"].partition("Triton")[2] == first["table"].partition("Triton")[2]
     assert all(second["counts"][key] == first["counts"][key] for key in ("replays", "graphs", "triton"))
     assert_right(second)
 

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -222,7 +223,7 @@ def test_every_bundled_yaml_lints(release):
 
 @pytest.mark.parametrize("name", ["cuda", "copy", "cuda in python"])
 def test_a_cuda_yaml_is_replaced(release, with_plugin, name):
-    wanted = omni.resolve(QWEN, A2, release.minor, omni.Overrides(stock="python" in name))
+    wanted = omni.resolve(QWEN, replace(A2, simulated=True), release.minor, omni.Overrides(stock="python" in name))
     assert wanted.pipeline == ("ours" if release.minor in WITH_OUR_PIPELINE and "python" not in name else "stock")
     assert_in_effect(with_plugin[name], wanted.config, release.minor)
     assert with_plugin[name]["stages"][0]["enforce_eager"] is (release.minor < 24 or wanted.pipeline == "ours")

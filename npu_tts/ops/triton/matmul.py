@@ -16,23 +16,25 @@ def norm_swiglu(
     work, x, residual, weight, out, summed, rows, eps,
     WIDTH: tl.constexpr, FFN: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    """An item is some columns of the result, for all rows.
+    """An item is a tile of the result.
 
     The two addends are multiplied one by one, and the norm's scale is applied to the products. So the cube unit reads
     only from memory, and never waits for the vector unit.
     """
-    row, depth = tl.arange(0, ROWS)[:, None], tl.arange(0, DEPTH)[None, :]
-    squares = tl.zeros((ROWS,), tl.float32)
-    for first in range(0, WIDTH, DEPTH):
-        place, present = row * WIDTH + first + depth, (row < rows) & (first + depth < WIDTH)
-        total = tl.load(x + place, present, 0.0).to(tl.float32) + tl.load(residual + place, present, 0.0).to(tl.float32)
-        squares += tl.sum(total * total, axis=1)
-        if tl.program_id(0) == 0:
-            tl.store(summed + place, total.to(summed.dtype.element_ty), present)
-    scale = tl.rsqrt(squares / WIDTH + eps)[:, None]
-
+    ACROSS: tl.constexpr = (FFN + COLUMNS - 1) // COLUMNS
+    depth = tl.arange(0, DEPTH)[None, :]
     for item in range(tl.program_id(0), work, tl.num_programs(0)):
-        column = item * COLUMNS + tl.arange(0, COLUMNS)
+        row = item // ACROSS * ROWS + tl.arange(0, ROWS)[:, None]
+        column, squares = item % ACROSS * COLUMNS + tl.arange(0, COLUMNS), tl.zeros((ROWS,), tl.float32)
+        for first in range(0, WIDTH, DEPTH):
+            place, present = row * WIDTH + first + depth, (row < rows) & (first + depth < WIDTH)
+            total = tl.load(x + place, present, 0.0).to(tl.float32)
+            total += tl.load(residual + place, present, 0.0).to(tl.float32)
+            squares += tl.sum(total * total, axis=1)
+            if item % ACROSS == 0:
+                tl.store(summed + place, total.to(summed.dtype.element_ty), present)
+        scale = tl.rsqrt(squares / WIDTH + eps)[:, None]
+
         gate, up = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
         for first in range(0, WIDTH, DEPTH):
             place, present = row * WIDTH + first + depth, (row < rows) & (first + depth < WIDTH)
