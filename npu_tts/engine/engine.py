@@ -158,7 +158,7 @@ class Engine:
                 self._launch()
             if self._in_flight:
                 self._collect()
-            if len(self._waiting) > self._room() and self.target.device.type != "cpu":
+            if self._waiting and self.target.device.type != "cpu" and len(self._waiting) > self._room():
                 self._launch()
 
     def _launch(self) -> None:

@@ -47,7 +47,7 @@ def plan(window: Tensor, weight: Tensor, dilation: int) -> Launch:
         {"CHANNELS": channels, "TILE": tile(channels), "ROWS": rows},
     )
     args = window.contiguous(), weight, out, steps, taps, dilation
-    return Launch("convolution.depthwise", batch * pieces(steps, rows), args, constants, out)
+    return Launch("convolution.depthwise_conv", batch * pieces(steps, rows), args, constants, out)
 
 
 def depthwise_examples(c: Call, draw: Draw) -> Iterator[tuple[Any, ...]]:

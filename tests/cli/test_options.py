@@ -12,6 +12,7 @@ from npu_tts.cli import cli
 from npu_tts.options import OPTIONS, Options
 
 FLAGS = "--device cpu --dtype fp16 --batch-size 3 --max-length 512 --chunk-frames 2 --lora a --flow-steps 4 --eager"
+FLAGS += " --cache-positions 2048"
 FLAGS += " --no-fused --no-triton --int8 --no-nz --stage-graphs --off swiglu --off rope --strict --no-self-check"
 FLAGS += " --no-autotune --static-kernels"
 CHOSEN = Options(

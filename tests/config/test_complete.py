@@ -104,7 +104,12 @@ def test_flags_are_written_into_an_old_file_where_it_is_silent():
         ("pipeline: qwen3_tts_fused", 32, QWEN, "unknown-pipeline"),
         ("stages: [{stage_id: 1}]", 30, models.find("VoxCPM1.5"), "missing-model"),
         ("model_runner: v2", 30, QWEN, "gpu-runner"),
-        ("stages: [{stage_id: 0, max_num_seqs: 1024, max_model_len: 32768}]", 30, QWEN, "too-many-slots"),
+        (
+            "stages: [{stage_id: 0, max_num_seqs: 250, hf_overrides: {cache_positions: 999999}}]",
+            30,
+            QWEN,
+            "too-many-slots",
+        ),
     ],
     ids=lambda value: "",
 )

@@ -98,7 +98,7 @@ def test_every_later_part_of_a_designed_voice_continues_the_first(model, monkeyp
     tts, request = model("voicedesign"), Request(STORY[:56], seed=5, instruct="Low")
     opening, *rest = texts_of(tts, request, monkeypatch)
     first, joins, join = tts.speak(replace(request, text=opening.strip())), [], tts.engine._decoder.join
-    monkeypatch.setattr(tts.engine._decoder, "join", lambda slot, prompt: joins.append(prompt) or join(slot, prompt))
+    monkeypatch.setattr(tts.engine._decoder, "join", lambda *args: joins.append(args[1]) or join(*args))
     assert tts.speak(request).finish == "stop"
     for n, (text, prompt) in enumerate(zip(rest, joins[1:], strict=True), 1):
         both = replace(request, text=(opening + text).strip(), seed=5 + n)

@@ -59,9 +59,10 @@ def test_nz_weights_are_captured_beside_convolutions(checkpoint, target, nz):
 @pytest.mark.device
 @pytest.mark.parametrize(("name", "passes"), [("customvoice", 3 * 2), ("voxcpm2", 9 * 2)])
 def test_int8_costs_no_launch(checkpoint, name, passes):
+    """Without Triton, since the kernel `norm_swiglu` takes no int8."""
     counts = []
     for int8 in (False, True):
-        model = npu_tts.load(checkpoint(name), batch_size=1, max_length=256, chunk_frames=1, int8=int8)
+        model = npu_tts.load(checkpoint(name), batch_size=1, max_length=256, chunk_frames=1, int8=int8, triton=False)
         with counting() as ran:
             model.speak("Hello", seed=1, max_frames=1)
         counts.append((ran["device_kernels"], sum(n for kernel, n in ran.items() if "WeightQuant" in kernel)))

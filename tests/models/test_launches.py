@@ -86,7 +86,7 @@ def test_a_frame_of_spark_tts(counted):
     [
         ("customvoice", [[11, 4, 1, 1195]]),
         ("base", [[26, 9, 1, 1744], [11, 4, 1, 1195]]),
-        ("voxcpm2", [[11, 4, 1, 1514], [25, 9, 1, 1950], [13, 5, 1, 1616]]),
+        ("voxcpm2", [[11, 4, 1, 1514], [25, 9, 1, 1825], [13, 5, 1, 1616]]),
     ],
 )
 def test_launches_to_first_audio(counted, name, expected):

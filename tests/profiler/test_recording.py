@@ -50,7 +50,7 @@ def test_95_percent_of_a_recording_is_in_named_stages(checkpoint, clip, tmp_path
     assert report["rtf"] * report["audio_seconds"] == pytest.approx(report["wall_ns"] / 1e9, rel=0.05)
     assert 0 < report["first_packet_ms"] < report["wall_ns"] / 1e6
     assert min(report["cold_start_seconds"][phase] for phase in ("load", "warm_up")) > 0
-    assert "aten::conv1d" in [operator["type"] for operator in report["operators"]]
+    assert "aten::conv2d" in [operator["type"] for operator in report["operators"]]
     assert (report["verdict"], report["warnings"]) == (None, [])
 
 

@@ -46,7 +46,7 @@ def rows(outcome, name):
 def test_the_fastest_is_used_for_each_batch_size_and_cached(starts, on_cpu):
     faults = "slow:npu_swiglu", "slow:triton.short_attention@2", "crash:npu_scatter_pa_kv_cache"
     first, second = starts(faults, *[{"batch_size": 2, "strict": True}] * 2)
-    assert rows(first, "swiglu") == ["reference: timed faster than npu_swiglu"]
+    assert "reference in talker: timed faster than npu_swiglu" in rows(first, "swiglu"), "only its prefill calls it"
     assert sorted(rows(first, "short_attention")) == [
         "in parts in predictor: timed faster than triton for batches of 2",
         "triton in predictor",

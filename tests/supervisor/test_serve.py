@@ -287,7 +287,8 @@ def test_doctor_stops_the_start(serve):
 def test_lint_judges_file_and_flags_and_finds_the_devices(npu_smi, monkeypatch, tmp_path):
     npu_smi(A_CARD)
     monkeypatch.setattr(preflight.releases, "installed", lambda name: "0.30.0")
-    (tmp_path / "my.yaml").write_text("stages: [{stage_id: 0, devices: '1', max_num_seqs: 1024}]")
+    sizes = "max_num_seqs: 250, gpu_memory_utilization: 0.8, hf_overrides: {cache_positions: 999999}"
+    (tmp_path / "my.yaml").write_text(f"stages: [{{stage_id: 0, devices: '1', {sizes}}}]")
 
     def lint(*args):
         return preflight.lint(BASE, arguments.settings_of([f"--deploy-config={tmp_path}/my.yaml", *args]), Overrides())

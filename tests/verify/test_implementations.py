@@ -61,10 +61,10 @@ def test_each_implementation_on_the_cpu_in_bfloat16(checkpoint, monkeypatch):
 
 @pytest.mark.heavy
 def test_an_implementation_that_is_off_at_one_of_the_models_shapes(checkpoint, monkeypatch):
-    monkeypatch.setitem(OFF, "rms_norm:torch", lambda args: args[0].shape[1] == 64)
+    monkeypatch.setitem(OFF, "rms_norm:torch", lambda args: args[0].shape[1] == 48)
     outcome = cases_of(checkpoint(), device="cpu", dtype="bfloat16")["rms_norm:torch"].run()
     assert outcome.status == "failed"
-    assert outcome.measures["tolerances"].where.startswith("at the shape (1, 64, ")
+    assert outcome.measures["tolerances"].where.startswith("at the shape (1, 48, ")
 
 
 WITH_A_WRONG_SWIGLU = """

@@ -79,7 +79,7 @@ def conv_input(
 
 
 @triton.jit(do_not_specialize=["work", "steps", "taps", "dilation"])
-def depthwise(
+def depthwise_conv(
     work, window, weight, out, steps, taps, dilation, CHANNELS: tl.constexpr, TILE: tl.constexpr, ROWS: tl.constexpr
 ):
     """An item is a tile of one row's result."""

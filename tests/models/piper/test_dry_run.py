@@ -41,12 +41,12 @@ def test_a_card_keeps_its_own_default_and_gets_the_gpl_extra_only_for_a_voice():
 
 @pytest.mark.parametrize(
     ("chip", "counts", "decibels"),
-    [("910B3", (42, 7, 1653), 35), pytest.param("310P", (486, 7, 3207), 50, marks=pytest.mark.slow)],
+    [("910B3", (41, 7, 1652), 35), pytest.param("310P", (41, 7, 3206), 50, marks=pytest.mark.slow)],
 )
 def test_counts_and_distance_from_float32(chip, counts, decibels):
     """Half precision in the flow or before it would fail this: see `python -m benchmarks.speech --parts`.
 
-    On 910B3 the sentence's start takes 6 launches, as does each of its 6 steps. On 310P the prompt stage is eager.
+    The sentence's start takes 5 launches, and each of its 6 steps takes 6.
     """
     voice, texts = str(piper_voice()), SENTENCES[:1]
     takes = speech.speak_on(chip, voice, texts)

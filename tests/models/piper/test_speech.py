@@ -57,9 +57,9 @@ def test_chunks_limits_and_latents(model):
 
 @pytest.mark.heavy
 def test_the_vocoder_is_spared_the_flows_silent_start(model, monkeypatch):
-    vocode, counts = model.engine._decoder._vocode, []
-    fetch = vocode.fetch
-    monkeypatch.setattr(vocode, "fetch", lambda slots, at: counts.append(at.shape[1]) or fetch(slots, at))
+    vocode, counts = model.engine._decoder._graphs._vocode, []
+    fetch = vocode.start_fetch
+    monkeypatch.setattr(vocode, "start_fetch", lambda slots, at: counts.append(at.shape[1]) or fetch(slots, at))
     assert model.speak("Yes.", greedy=True).frames == 6
     assert counts == [4, 4]
 

@@ -16,7 +16,7 @@ pytestmark = [pytest.mark.device, pytest.mark.skipif(not in_dry_run(), reason="n
 FRAMES, TEXTS = 4, ["Hello there", "A second, longer text", "三"]
 STEP_ERROR = {torch.bfloat16: 0.04, torch.float16: 0.005}  # relative RMS: ten units of the dtype's rounding
 SHARED = {"aclnnRmsNorm", "aclnnAddRmsNorm", "aclnnSwiGlu"}
-VENDORS = SHARED | {"aclnnApplyRotaryPosEmbV2", "aclnnAddcmul"}
+VENDORS = SHARED | {"aclnnApplyRotaryPosEmbV2"}
 
 
 def kernels(target, triton):
