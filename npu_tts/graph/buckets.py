@@ -13,7 +13,7 @@ SHORT_PREFILL, LONG_PREFILL = 48, PAGE
 _SHORT_BATCHES, _LONG_BATCHES = (1, 2, 4, 8, 16, 32), (1, 4, 16)
 MAX_PREFILL_ROWS = _SHORT_BATCHES[-1]
 # The most KV positions that one replay reads. That takes about as long as a second replay would.
-_POSITIONS_READ = 1 << 17
+_POSITIONS_READ, _PREFILL_POSITIONS_READ = 1 << 17, 1 << 13
 _DOUBLING = 32  # up to this batch size a padding row is nearly free, and reading too many KV positions is too
 
 
@@ -114,7 +114,11 @@ class Buckets:
         return [*(PrefillShape(LONG_PREFILL, length) for length in self.lengths[::-1]), self.prefill_shape(0, 1)]
 
     def prefill_batches(self, shape: PrefillShape) -> tuple[int, ...]:
-        return self._within(_LONG_BATCHES if shape.size == LONG_PREFILL else _SHORT_BATCHES, shape.length)
+        """Many long prompts at once are rare, and each of their shapes would lengthen the first start."""
+        if shape.size != LONG_PREFILL:
+            return self._within(_SHORT_BATCHES, shape.length)
+        most = max(1, min(self.batch_size // 2, _PREFILL_POSITIONS_READ // shape.length))
+        return self._within([batch for batch in _LONG_BATCHES if batch <= most], shape.length)
 
     def chunk_within(self, frames: float) -> int:
         return max((size for size in self.chunks if size <= frames), default=1)
