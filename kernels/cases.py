@@ -40,7 +40,7 @@ CASES: dict[str, dict[str, Sizes]] = {
         "Qwen predictor": {"vocabulary": 2048, "guarded": False},
         "largest": {"vocabulary": 4096, "guarded": True},
     },
-    "norm_swiglu": {"Qwen 0.6B": {"width": 1024, "ffn": 3072}, "Spark-TTS": {"width": 896, "ffn": 4864}},
+    "norm_swiglu": {"Qwen 0.6B": {"width": 1024, "ffn": 3072}, "VoxCPM2": {"width": 2048, "ffn": 6144}},
     "embedding_sum": {
         "Qwen 0.6B": {"groups": 16, "width": 1024},
         "Qwen 1.7B": {"groups": 16, "width": 2048},

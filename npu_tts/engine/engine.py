@@ -62,11 +62,14 @@ class Engine:
         self.frame_samples, self.has_token_loop = decoder.frame_samples, decoder.has_token_loop
         self.prompt_stage = decoder.prompt_stage
         self._frame_seconds = self.frame_samples / self.sample_rate if self.sample_rate else math.inf
-        self._scheduler = Scheduler(self.buckets, self._frame_seconds, self.has_token_loop)
-        self.clock: Callable[[], float] = host.clock
+        self.use_clock(host.clock)
         self._in_flight: _InFlight | None = None
         self.cold_start = self.pool.phases(time.perf_counter() - started)  # seconds, for each phase that ran
         logger.info("%s", self.describe())
+
+    def use_clock(self, clock: Callable[[], float]) -> None:
+        """Schedule by this clock, in seconds. The times of earlier steps are forgotten."""
+        self.clock, self._scheduler = clock, Scheduler(self.buckets, self._frame_seconds, self.has_token_loop)
 
     def describe(self) -> str:
         """Which operator implementations and graphs are in use, and the reason for each that is not."""

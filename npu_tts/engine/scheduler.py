@@ -16,6 +16,7 @@ _BUSY_FOR_OWN_STEP = 0.875  # new streams get a step of their own while the devi
 _BUSY_FOR_ADMISSION = 0.9  # requests wait if they would make it busier than this. The rest is for the host and noise
 _MARGIN = 1.2  # a first chunk lasts this many times as long as the next step is expected to take
 _YOUNG_STEPS = 8  # a lone stream with long frames takes short steps until it is as long as this many whole ones
+_FADE = 0.998  # for each step, so by a third in about 40 s
 _FIRST_STREAMS = 32  # that may begin before any step has been timed
 
 
@@ -35,7 +36,10 @@ class Step(NamedTuple):
 
 
 class StepTimes:
-    """Predicts the seconds of a step from those of the most similar step that has run."""
+    """Predicts the seconds of a step from those of earlier steps.
+
+    A step that is thought too slow is never tried, so an error in that direction would stay. These rules avoid that.
+    """
 
     def __init__(self, buckets: Buckets) -> None:
         self._batches = buckets.batches
@@ -45,22 +49,25 @@ class StepTimes:
         return bool(self._seconds)
 
     def record(self, rows: int, frames: int, seconds: float) -> None:
-        """No step takes longer than in proportion to a smaller one. That rule removes a stall that was timed once."""
+        """No step takes longer than in proportion to this one, and the times of smaller ones fade."""
         key = batch, _ = at_least(self._batches, rows), frames
         self._seconds[key] = seconds = (self._seconds.get(key, seconds) + seconds) / 2
         for (other, count), known in self._seconds.items():
-            self._seconds[other, count] = min(known, seconds * max(1, other / batch) * max(1, count / frames))
+            most = seconds * max(1, other / batch) * max(1, count / frames)
+            self._seconds[other, count] = min(known * (_FADE if other < batch else 1), most)
 
     def __call__(self, rows: int, frames: int) -> float:
-        if not self._seconds:
-            return 0
+        """A step that has not run gets the most hopeful guess from those that have."""
         batch = at_least(self._batches, rows)
-        other, count = min(
-            self._seconds, key=lambda key: abs(math.log(batch / key[0])) + abs(math.log(frames / key[1]))
-        )
-        # A few more rows cost less than in proportion. Many more may not, and a wrong guess would make streams stutter.
-        growth = batch / other
-        return self._seconds[other, count] * frames / count * (growth if growth > 2 else math.sqrt(growth))
+        if (known := self._seconds.get((batch, frames))) is not None:
+            return known
+        guesses = (each * frames / count * _growth(batch / other) for (other, count), each in self._seconds.items())
+        return min(guesses, default=0)
+
+
+def _growth(rows: float) -> float:
+    """A few more rows cost less than in proportion. Many more may not, and a wrong guess would make streams stutter."""
+    return rows if rows > 2 else math.sqrt(rows)
 
 
 class Scheduler:

@@ -37,9 +37,13 @@ def judged(levels: list[Json], end: str) -> list[Json]:
     return [{"streams": each["streams"], "misses": each["misses"][end]} for each in levels]
 
 
-def answer(spec: EstimateSpec, engine: "Engine", options: Options, levels: list[Json], memory_bytes: int) -> Json:
+def answer(
+    spec: EstimateSpec, engine: "Engine", options: Options, runs: dict[str, dict[int, Json]], memory_bytes: int
+) -> Json:
+    """`runs` has the loads by the end of the range that the scheduler saw. What holds in any of them counts."""
+    levels = [*runs["mid"].values()]
     chip, described = parse_chip(spec.chip), levels[0]
-    held = sorted(sweep.bounds(judged(levels, end))[0] for end in ENDS)
+    held = sorted(max(sweep.bounds(judged(each, end))[0] for each in (levels, [*runs[end].values()])) for end in ENDS)
     return {
         "version": FORMAT_VERSION,
         "evidence": ESTIMATE,

@@ -12,11 +12,13 @@ class Timeline:
     The device starts a launch when it is free and the host has sent it. A wait lasts until the device is free.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, end: int) -> None:
+        """`now` reads the clock at this end of the range."""
+        self._end = end
         self._host, self._device = [0.0] * 3, [0.0] * 3
         self._counted_up_to = library.standin_host_ns()
         self.measured_ns = 0
-        self.readings: dict[float, Range] = {}  # all three times, by the middle one that `now` gave
+        self.readings: dict[float, Range] = {}  # all three times, by the one that `now` gave
 
     def _work_until(self, host_ns: int, extra_us: Range) -> None:
         spent, self._counted_up_to = max(0, host_ns - self._counted_up_to), max(host_ns, self._counted_up_to)
@@ -37,16 +39,16 @@ class Timeline:
         self._counted_up_to = library.standin_host_ns()
 
     def now(self) -> float:
-        """The host's clock in seconds, at the middle of the estimate."""
+        """The host's clock in seconds."""
         self._work_until(library.standin_host_ns(), ZERO)
         reading = Range(*self._host).times(1e-9)
-        self.readings[reading.mid] = reading
+        self.readings[reading[self._end]] = reading
         self._counted_up_to = library.standin_host_ns()
-        return reading.mid
+        return reading[self._end]
 
     def between(self, earlier: float, later: float, share: float) -> float:
         """The time at this share of the way from one reading of `now` to another."""
         start = self.readings[earlier]
         reading = Range(*(a + share * (b - a) for a, b in zip(start, self.readings[later], strict=True)))
-        self.readings[reading.mid] = reading
-        return reading.mid
+        self.readings[reading[self._end]] = reading
+        return reading[self._end]

@@ -131,13 +131,16 @@ class _MeteredLoad(Load):
         }
 
 
-def _serve(backend: _Sentences, spec: EstimateSpec, streams: int, engine: Engine) -> Json:
-    """Each client begins in the middle of a sentence, which is not measured. So sentences end at all times."""
+def _serve(backend: _Sentences, spec: EstimateSpec, streams: int, engine: Engine, end: str) -> Json:
+    """Each client begins in the middle of a sentence, which is not measured. So sentences end at all times.
+
+    The scheduler sees the times at this `end` of the range.
+    """
     backend.partly_spoken = skip = 0 if spec.sentences else streams
     count = spec.limits.count(streams) if spec.sentences else max(_FEWEST_REQUESTS, streams)
     clock.settle()
-    clock.listeners[:] = [timeline := Timeline()]
-    engine.clock = timeline.now
+    clock.listeners[:] = [timeline := Timeline(ENDS.index(end))]
+    engine.use_clock(timeline.now)
     backend.serve(load := _MeteredLoad(streams, count, skip, timeline, None if spec.sentences else backend))
     if load.errors:
         raise NpuTtsError(f"A request failed in the estimate: {load.errors[0]}")
@@ -145,17 +148,17 @@ def _serve(backend: _Sentences, spec: EstimateSpec, streams: int, engine: Engine
     return result.level(ends, spec.limits) | load.per_frame(engine.frame_samples / engine.sample_rate)
 
 
-def _search(serve: Callable[[int], Json], deadline: float) -> bool:
+def _search(serve: Callable[[int, str], Json], levels: dict[str, dict[int, Json]], deadline: float) -> bool:
     """Finds the most streams at each end of the times. Returns False if it had to stop at the deadline."""
-    levels, seconds = list[Json](), 0.0
+    last, seconds = 1, 0.0
     for end, precision in _PRECISION.items():
-        seen = result.judged(levels, end)
+        seen = result.judged([*levels[end].values()], end)
         for streams in sweep.search(seen, sweep.MAX_STREAMS, precision):
             started = time.time()
-            if levels and started + seconds * max(1, streams / levels[-1]["streams"]) > deadline:
+            if seconds and started + seconds * max(1, streams / last) > deadline:
                 return False
-            levels.append(serve(streams))
-            seen[:], seconds = result.judged(levels, end), time.time() - started
+            serve(streams, end)
+            seen[:], last, seconds = result.judged([*levels[end].values()], end), streams, time.time() - started
     return True
 
 
@@ -163,18 +166,18 @@ def simulate(spec: EstimateSpec, scratch: Path) -> Json:
     deadline = psutil.Process().create_time() + _SECONDS
     release, own = model.identify(spec.model)
     synthesizer, options = model.build(release, model.with_configs(release, own, scratch), runtime.chip, spec.options)
-    engine, levels = synthesizer.engine, dict[int, Json]()
+    engine, levels = synthesizer.engine, {end: dict[int, Json]() for end in ENDS}
     backend = _Sentences(synthesizer, Workload(settings=model.settings_for(release)), spec.sentences)
     gc.freeze()  # otherwise each collection would search the clock's record of every graph
     backend.serve(Load(1, 2))  # this encodes any clip
 
-    def serve(streams: int) -> Json:
-        if streams not in levels:
-            levels[streams] = _serve(backend, spec, streams, engine)
-        return levels[streams]
+    def serve(streams: int, end: str = "mid") -> Json:
+        if streams not in levels[end]:
+            levels[end][streams] = _serve(backend, spec, streams, engine, end)
+        return levels[end][streams]
 
     for streams in spec.limits.concurrency or [spec.streams]:
         serve(streams)
-    complete = not spec.limits.concurrency and _search(serve, deadline)
+    complete = not spec.limits.concurrency and _search(serve, levels, deadline)
     memory = torch.get_device_module("npu").memory_reserved()
-    return result.answer(spec, engine, options, [*levels.values()], memory) | {"search_complete": complete}
+    return result.answer(spec, engine, options, levels, memory) | {"search_complete": complete}

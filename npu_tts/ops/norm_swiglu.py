@@ -17,7 +17,8 @@ from torch import Tensor
 from npu_tts.ops import add_rms_norm, swiglu
 from npu_tts.ops.contract import TRITON, Call, Draw, Implementation, Kernel, Launch, Operator, pieces
 
-_ROWS, _COLUMNS, _DEPTH = 32, 128, 128
+_ROWS, _DEPTH = 32, 128
+_CUBE_CORES = 20
 
 
 @functools.cache
@@ -41,8 +42,9 @@ def plan(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Launch:
     ffn, width = len(weight) // 2, weight.shape[1]
     rows, results = x.numel() // width, (x.new_empty(*x.shape[:-1], ffn), x.new_empty(x.shape))
     args = x.contiguous(), residual.contiguous(), weight, *results, rows, eps
-    sizes = {"WIDTH": width, "FFN": ffn, "ROWS": 16 if rows <= 16 else _ROWS, "COLUMNS": _COLUMNS, "DEPTH": _DEPTH}
-    return Launch("matmul.norm_swiglu", pieces(rows, _ROWS) * pieces(ffn, _COLUMNS), args, sizes, results)
+    columns = 256 if 128 * _CUBE_CORES < ffn <= 256 * _CUBE_CORES else 128  # so that no core takes a second item
+    sizes = {"WIDTH": width, "FFN": ffn, "ROWS": 16 if rows <= 16 else _ROWS, "COLUMNS": columns, "DEPTH": _DEPTH}
+    return Launch("matmul.norm_swiglu", pieces(rows, _ROWS) * pieces(ffn, columns), args, sizes, results)
 
 
 def examples(c: Call, draw: Draw) -> Iterator[tuple[Any, ...]]:

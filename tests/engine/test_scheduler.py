@@ -12,7 +12,7 @@ BUCKETS = Buckets.plan(256, 4096, 8, 256)
 
 def timed(row_seconds=0.00015, frame_seconds=0.012):
     scheduler = Scheduler(BUCKETS, 0.08, has_token_loop=True)
-    for rows in BUCKETS.batches:
+    for rows in reversed(BUCKETS.batches):
         for frames in BUCKETS.chunks:
             scheduler.times.record(rows, frames, frames * (frame_seconds + rows * row_seconds))
     return scheduler
@@ -76,6 +76,16 @@ def test_one_stall_does_not_limit_the_streams_for_good():
     assert scheduler.most_streams() == 224
     scheduler.times.record(224, 4, 4 * 0.0456)
     assert scheduler.most_streams() == 256
+
+
+def test_a_slow_first_step_does_not_keep_new_streams_from_their_own_for_good():
+    scheduler, crowd = Scheduler(BUCKETS, 0.08, has_token_loop=True), [*listeners(190, ahead=1.0), NEW]
+    scheduler.times.record(1, 1, 0.05)
+    scheduler.times.record(192, 4, 0.17)
+    assert scheduler.plan(crowd).slots == [255]
+    scheduler.times.record(1, 4, 0.15)
+    sizes = [scheduler.times.record(192, 4, 0.17) or len(scheduler.plan(crowd).slots) for _ in range(200)]
+    assert set(sizes[:100]) == {191} and 1 in sizes[100:]
 
 
 def test_tokens_are_not_rounded_to_a_chunk_at_the_end():
