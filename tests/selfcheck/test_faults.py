@@ -163,8 +163,8 @@ def test_attention_that_drops_keys_past_512_gives_way(starts, fault, used, child
 @slow
 @pytest.mark.parametrize("kind", ["wrong", "exception"])
 def test_an_implementation_that_fails_only_in_a_larger_batch(starts, assert_right, kind):
-    (outcome,) = starts([f"{kind}:npu_swiglu@3"], {"batch_size": 3})
-    assert "at the shape (3, " in row(outcome, "swiglu")
+    (outcome,) = starts([f"{kind}:npu_add_rms_norm@3"], {"batch_size": 3})
+    assert "at the shape (3, " in row(outcome, "add_rms_norm")
     assert_right(outcome)
 
 

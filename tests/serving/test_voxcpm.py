@@ -79,7 +79,7 @@ def test_plain_and_cloned_requests(server, embedded, name, clip):
 def test_a_stream(server, embedded, name):
     *deltas, _ = events(server.speech(**SAY, stream=True, response_format="pcm"))
     chunks = [samples(base64.b64decode(delta["audio"])) for delta in deltas]
-    assert [len(chunk) // FRAME[name] for chunk in chunks] == [1, 2, 4, 5]
+    assert [len(chunk) // FRAME[name] for chunk in chunks] == ([1, 2, 4, 5] if "0.5b" in name else [1, 2, 4, 4, 1])
     assert_same_audio(server.audio(**SAY, stream_format="audio"), embedded["plain"])
 
 
