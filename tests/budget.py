@@ -4,13 +4,12 @@ FRAMES = (60, 160)
 KEYS = ("host_launches", "syncs", "device_kernels", "cpu_fallbacks")
 # By model: the budget of device kernels, then the count at a batch of 1 and of 8. docs/performance.md quotes these.
 KERNELS = {
-    "customvoice": (1100, 757.52, 759.6),
-    "customvoice-1b7": (1100, 758.52, 760.6),
-    "voxcpm-0.5b": (800, 553.64, 625.64),
-    "voxcpm-1.5": (1200, 809.44, 1002.62),
-    "voxcpm2": (1600, 1071.24, 1350.12),
+    "customvoice": (760, 757.52, 757.52),
+    "customvoice-1b7": (760, 758.52, 758.52),
+    "voxcpm-0.5b": (580, 553.64, 553.64),
+    "voxcpm-1.5": (850, 809.44, 842.62),
+    "voxcpm2": (1150, 1071.24, 1110.12),
 }
-FOR_ONE_STREAM = {"customvoice": 760, "customvoice-1b7": 760, "voxcpm-0.5b": 580, "voxcpm-1.5": 850, "voxcpm2": 1150}
 WITHOUT_TRITON = {
     "customvoice": 1508.24,
     "customvoice-1b7": 1509.24,

@@ -228,8 +228,9 @@ class Engine:
                     break
                 self._running[idle.pop()] = self._waiting.popleft()
                 room -= 1
-        with self._reading([self._running[slot] for slot in self._decoder.joining]):
-            self._decoder.read_prompts()
+        if joining := [self._running[slot] for slot in self._decoder.joining]:
+            with self._reading(joining):
+                self._decoder.read_prompts()
 
     @contextmanager
     def _reading(self, jobs: list[Job]) -> Iterator[None]:

@@ -18,7 +18,7 @@ def reference(values: Tensor, state: Tensor, rows: Tensor) -> None:
 
 def scatter(values: Tensor, state: Tensor, rows: Tensor) -> None:
     """The chips with fewer operators run `index_copy_` on their slow AI CPU, and this on the AI Core."""
-    torch.ops.npu.npu_scatter_nd_update_(state, rows[:, None], values)
+    torch.ops.npu.npu_scatter_nd_update_(state, rows[:, None], values.contiguous())
 
 
 def examples(c: Call, draw: Draw) -> Iterator[tuple[Any, ...]]:

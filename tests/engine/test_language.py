@@ -252,7 +252,7 @@ def on_the_npu(tmp_path, folders, prompts, counts, chip="910B3", **options):
 @pytest.mark.slow
 def test_a_token_of_the_trained_model_is_one_replay(tmp_path):
     [(cost, _, _)] = on_the_npu(tmp_path, [trained_weights()], [prompt(5)], (1, 9))
-    assert cost == [2.125, 1, 0.125, 327, 0]
+    assert cost == [2.125, 1, 0.125, 257, 0]
 
 
 @pytest.mark.dryrun

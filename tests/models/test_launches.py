@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.budget import FOR_ONE_STREAM, KERNELS, UNDER_TRAFFIC, WITHOUT_TRITON, assert_within_budget, exact
+from tests.budget import KERNELS, UNDER_TRAFFIC, WITHOUT_TRITON, assert_within_budget, exact
 from tests.support import ROOT, dry_run
 
 pytestmark = pytest.mark.dryrun
@@ -61,7 +61,6 @@ def test_a_frame(counted, group, name, triton, batch):
     assert counts["frame seconds"] == pytest.approx(0.16 if name in ("voxcpm-1.5", "voxcpm2") else 0.08)
     if triton:
         assert_within_budget(cost, name)
-        assert batch > 1 or cost["device_kernels"] <= FOR_ONE_STREAM[name]
     assert cost == exact(name, batch) | ({} if triton else {"device_kernels": WITHOUT_TRITON[name]})
 
 
@@ -86,7 +85,7 @@ def test_a_frame_of_spark_tts(counted):
     [
         ("customvoice", [[11, 4, 1, 1195]]),
         ("base", [[26, 9, 1, 1744], [11, 4, 1, 1195]]),
-        ("voxcpm2", [[11, 4, 1, 1514], [25, 9, 1, 1825], [13, 5, 1, 1616]]),
+        ("voxcpm2", [[11, 4, 1, 1514], [25, 9, 1, 1801], [13, 5, 1, 1592]]),
     ],
 )
 def test_launches_to_first_audio(counted, name, expected):
