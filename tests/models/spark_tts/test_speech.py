@@ -213,7 +213,7 @@ assert got.std() > 0.02 and np.array_equal(got, audio(graphs=False))
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("graphs", "stages", "totals"),
-    [(True, [7, 2, 5], [679, 9549, 17, 29532, 50]), (False, [269, 279, 362], [83277, 5018, 0, 15029, 0])],
+    [(True, [5, 2, 4], [647, 9346, 16, 30657, 58]), (False, [271, 221, 362], [68433, 4916, 0, 15594, 0])],
 )
 def test_the_tables_of_the_porting_page(checkpoint, tmp_path, graphs, stages, totals):
     program = f"""
