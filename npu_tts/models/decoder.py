@@ -1,6 +1,7 @@
 """The device half of every model: it captures a port's stages, and runs them on the slots that are in use."""
 
 import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -126,9 +127,10 @@ class Decoder:
     # For the engine: a request's start and end
 
     @stage("prefill")
-    def join(self, slot: int, prompt: Any, positions: int) -> bool:
-        """Begin a request that needs at most `positions`. Returns False if the KV cache has no room for it now."""
+    def join(self, slot: int, prompt: Any, positions: int, limit: int = 0, streamed: bool = False) -> bool:
+        """Begin a request of at most `positions` and `limit` frames. Returns False if the KV cache has no room now."""
         stream = self._start(slot, prompt)
+        stream.limit, stream.streamed = limit, streamed
         stream.room = min(positions + max(0, self._lookahead - prompt.lead), self._buckets.capacity)
         stream.read = 0 if self._prefill else prompt.length
         if self.pages:
@@ -220,8 +222,11 @@ class Decoder:
         stream = self._streams[slot]
         return most if stream.end is None else min(most, stream.end + self._lookahead - stream.frames)
 
-    def launch(self, slots: list[int], count: int) -> None:
-        """Start to advance these slots by `count` frames, one of the chunk sizes. It does not wait for the device."""
+    def launch(self, slots: list[int], count: int, ahead: Mapping[int, float | None] | None = None) -> None:
+        """Start to advance these slots by `count` frames, one of the chunk sizes. It does not wait for the device.
+
+        `ahead` has the seconds of audio that each listener has left, for a subclass that makes audio in larger pieces.
+        """
         groups, self._launched = [slots], []
         if self.pages:
             positions = {slot: self._row(slot, count - 1).position + 1 for slot in slots}

@@ -25,6 +25,8 @@ class Stream:
     noise: Any  # its own generator
     context: np.ndarray = field(default_factory=lambda: np.zeros(0))  # frames that the vocoder hears first, of a clip
     frames: int = 0  # that it has been advanced by
+    limit: int = 0  # the engine takes no more frames than this
+    streamed: bool = False  # its audio is wanted as it comes
     notes: Any = None  # whatever one of the port's stages leaves on the host for a later one
     end: int | None = None  # the frame after the last one of its speech, once that is known
     padding: int = 0  # samples of that last frame that are no part of the speech
