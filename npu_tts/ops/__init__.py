@@ -1,6 +1,6 @@
 """Operators. Each has a PyTorch reference and fast implementations. `kernels/README.md` lists them."""
 
-from npu_tts.ops.add_layer_norm import ADD_LAYER_NORM
+from npu_tts.ops.add_layer_norm import ADD_LAYER_NORM, PRE_LAYER_NORM
 from npu_tts.ops.add_rms_norm import ADD_RMS_NORM
 from npu_tts.ops.attention import ATTENTION, PAGE, CacheView
 from npu_tts.ops.conv import CONV, DEPTHWISE_CONV
@@ -18,6 +18,7 @@ from npu_tts.ops.sampling import MAX_TOP_K, SAMPLING
 from npu_tts.ops.short_attention import SHORT_ATTENTION
 from npu_tts.ops.snake import SNAKE
 from npu_tts.ops.split_qkv import SPLIT_QKV, Heads
+from npu_tts.ops.stft import ISTFT, STFT
 from npu_tts.ops.store_rows import STORE_ROWS
 from npu_tts.ops.swiglu import SWIGLU
 from npu_tts.ops.target import Choice, Target
@@ -34,17 +35,20 @@ __all__ = [
     "FLOW_STEP",
     "GATED_TANH",
     "INT8_LINEAR",
+    "ISTFT",
     "KV_WRITE",
     "MAX_TOP_K",
     "NEXT_TOKEN",
     "NORM_SWIGLU",
     "PAGE",
+    "PRE_LAYER_NORM",
     "RMS_NORM",
     "ROPE",
     "SAMPLING",
     "SHORT_ATTENTION",
     "SNAKE",
     "SPLIT_QKV",
+    "STFT",
     "STORE_ROWS",
     "SWIGLU",
     "UNFOLD",

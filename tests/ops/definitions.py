@@ -43,6 +43,22 @@ def add_layer_norm(x, residual, gain, bias, eps):
     return gain * (total - total.mean(-1, keepdims=True)) / np.sqrt(total.var(-1, keepdims=True) + eps) + bias
 
 
+def pre_layer_norm(x, residual, gain, bias, eps):
+    return add_layer_norm(x, residual, gain, bias, eps), x + residual
+
+
+def stft(wave, basis, hop):
+    starts = range(0, wave.shape[1] - basis.shape[1] + 1, hop)
+    return np.stack([wave[:, start : start + basis.shape[1]] @ basis.T for start in starts], 1)
+
+
+def istft(spectrum, basis, hop):
+    wave = np.zeros((len(spectrum), (spectrum.shape[1] - 1) * hop + len(basis)))
+    for frame in range(spectrum.shape[1]):
+        wave[:, frame * hop : frame * hop + len(basis)] += spectrum[:, frame] @ basis.T
+    return wave
+
+
 def swiglu(gate_up):
     gate, up = np.split(gate_up, 2, -1)
     return gate * sigmoid(gate) * up
@@ -173,4 +189,5 @@ def unfold(x, mask, past, kept, taps):
     kept[:] = window[:, -span:]
     read = np.stack([window[:, tap * taps.dilation :][:, :steps, : taps.width] for tap in range(taps.kernel)], 2)
     columns = np.where(read < 0, taps.slope * read, read)
+    columns = columns if taps.snake is None else snake(columns, *taps.snake)
     return [columns] if taps.lag is None else [columns, window[:, span - taps.lag : span - taps.lag + steps]]

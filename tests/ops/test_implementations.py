@@ -24,6 +24,7 @@ ON_910B = {
     "rms_norm": ("npu_rms_norm", "aclnnRmsNorm"),
     "add_rms_norm": ("npu_add_rms_norm", "aclnnAddRmsNorm"),
     "add_layer_norm": ("npu_add_layer_norm", "aclnnAddLayerNorm"),
+    "pre_layer_norm": ("npu_add_layer_norm", "aclnnAddLayerNorm"),
     "swiglu": ("npu_swiglu", "aclnnSwiGlu"),
     "rope": ("npu_apply_rotary_pos_emb", "aclnnApplyRotaryPosEmb"),
     "kv_write": ("npu_scatter_pa_kv_cache", "aclnnScatterPaKvCache"),
@@ -136,7 +137,8 @@ class TestOnThisDevice:
 
     def test_add_layer_norm(self, target, draw, batch, tokens):
         x, residual = 0.01 * draw(2, batch, tokens, 96) + 0.01
-        compare(target, ops.ADD_LAYER_NORM, x, residual, draw(96), draw(96), 1e-4, width=96)
+        for operator in (ops.ADD_LAYER_NORM, ops.PRE_LAYER_NORM):
+            compare(target, operator, x, residual, draw(96), draw(96), 1e-4, width=96)
 
     def test_swiglu(self, target, draw, batch, tokens):
         compare(target, ops.SWIGLU, draw(batch, tokens, 192), width=192)
@@ -185,6 +187,18 @@ class TestOnThisDevice:
     def test_int8_linear(self, target, draw, batch, tokens):
         weight = quantise(draw(40, 96), target.dtype)
         compare(target, ops.INT8_LINEAR, draw(batch, tokens, 96), *weight, inputs=96, outputs=40)
+
+
+@pytest.mark.device
+@pytest.mark.parametrize("paged", [True, False])
+@pytest.mark.parametrize(("heads", "kv_heads"), [(8, 4), (16, 8)])
+def test_attention_with_heads_as_queries(target, paged, heads, kv_heads):
+    """Only a timing picks it, and the tiny models have too few KV heads for it."""
+    (variant,) = (each for each in ops.ATTENTION.implementations if each.name == "heads_as_queries")
+    if target.hardware not in variant.dtypes:
+        pytest.skip("it needs Ascend's fused attention")
+    call = Call(dtype=target.dtype, tokens=1, heads=heads, kv_heads=kv_heads, head_dim=64, paged=paged)
+    assert check(ops.ATTENTION, variant.kernel, target.device, ops.ATTENTION.calls(call))
 
 
 @pytest.mark.device

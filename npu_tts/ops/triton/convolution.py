@@ -13,34 +13,6 @@ def _store_steps(place, value, at, steps, stride, channel, CHANNELS: tl.constexp
     tl.store(place + at[:, None] * stride + channel[None, :], value.to(place.dtype.element_ty), mask=inside)
 
 
-@triton.jit(
-    do_not_specialize=["work", "mask_stride", "past_stride", "kept_stride", "steps", "span", "taps", "dilation", "lag"]
-)
-def unfold(
-    work, x, mask, past, kept, columns, late, mask_stride, past_stride, kept_stride, steps, span, taps, dilation, lag,
-    slope, CHANNELS: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr, ROWS: tl.constexpr,
-):  # fmt: skip
-    """An item is a tile of one row's window. It is read once, and written to each place that it goes to."""
-    tiles, channel = tl.cdiv(span + steps, ROWS), tl.arange(0, TILE)
-    for item in range(tl.program_id(0), work, tl.num_programs(0)):
-        row, at = tl.cast(item // tiles, tl.int64), item % tiles * ROWS + tl.arange(0, ROWS)
-        step, real = at - span, channel[None, :] < CHANNELS
-        old = past + row * past_stride + at[:, None] * CHANNELS + channel[None, :]
-        value = tl.load(old, mask=(at[:, None] < span) & real, other=0.0).to(tl.float32)
-        new = x + row * steps * CHANNELS + step[:, None] * CHANNELS + channel[None, :]
-        fresh = tl.load(new, mask=(step[:, None] >= 0) & (step[:, None] < steps) & real, other=0.0).to(tl.float32)
-        sounds = tl.load(mask + row * mask_stride + step, mask=(step >= 0) & (step < steps), other=0.0).to(tl.float32)
-        value += fresh * sounds[:, None]
-
-        _store_steps(kept + row * kept_stride, value, at - steps, span, CHANNELS, channel, CHANNELS)
-        if late is not None:
-            _store_steps(late + row * steps * CHANNELS, value, step + lag, steps, CHANNELS, channel, CHANNELS)
-        value = tl.where(value > 0, value, value * slope)
-        for tap in range(taps):
-            place = columns + (row * steps * taps + tap) * WIDTH
-            _store_steps(place, value, at - tap * dilation, steps, taps * WIDTH, channel, WIDTH)
-
-
 @triton.jit
 def _load_steps(place, at, steps, channel, CHANNELS: tl.constexpr):
     """Steps `at` of `place`, which has `steps` of them, in fp32. Those outside it are 0."""
@@ -51,6 +23,35 @@ def _load_steps(place, at, steps, channel, CHANNELS: tl.constexpr):
 @triton.jit
 def _by_channel(table, row, channel, CHANNELS: tl.constexpr):
     return tl.load(table + row * CHANNELS + channel, mask=channel < CHANNELS, other=0.0).to(tl.float32)[None, :]
+
+
+@triton.jit(
+    do_not_specialize=["work", "mask_stride", "past_stride", "kept_stride", "steps", "span", "taps", "dilation", "lag"]
+)
+def unfold(
+    work, x, mask, past, kept, snake, columns, late, mask_stride, past_stride, kept_stride, steps, span, taps, dilation,
+    lag, slope, CHANNELS: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr, ROWS: tl.constexpr,
+):  # fmt: skip
+    """An item is a tile of one row's window. It is read once, and written to each place that it goes to."""
+    tiles, channel = tl.cdiv(span + steps, ROWS), tl.arange(0, TILE)
+    for item in range(tl.program_id(0), work, tl.num_programs(0)):
+        row, at = tl.cast(item // tiles, tl.int64), item % tiles * ROWS + tl.arange(0, ROWS)
+        step = at - span
+        value = _load_steps(past + row * past_stride, at, span, channel, CHANNELS)
+        fresh = _load_steps(x + row * steps * CHANNELS, step, steps, channel, CHANNELS)
+        sounds = tl.load(mask + row * mask_stride + step, mask=(step >= 0) & (step < steps), other=0.0).to(tl.float32)
+        value += fresh * sounds[:, None]
+
+        _store_steps(kept + row * kept_stride, value, at - steps, span, CHANNELS, channel, CHANNELS)
+        if late is not None:
+            _store_steps(late + row * steps * CHANNELS, value, step + lag, steps, CHANNELS, channel, CHANNELS)
+        value = tl.where(value > 0, value, value * slope)
+        if snake is not None:
+            wave = tl.sin(value * _by_channel(snake, 0, channel, WIDTH))
+            value += wave * wave * _by_channel(snake, 1, channel, WIDTH)
+        for tap in range(taps):
+            place = columns + (row * steps * taps + tap) * WIDTH
+            _store_steps(place, value, at - tap * dilation, steps, taps * WIDTH, channel, WIDTH)
 
 
 @triton.jit(do_not_specialize=["work", "stride", "steps", "span"])
