@@ -10,7 +10,16 @@ from npu_tts.errors import InputError, NpuTtsError, SynthesisError
 from npu_tts.tracing import stage
 
 if TYPE_CHECKING:
-    from npu_tts.engine import Completion, LanguageModel, Speech, Synthesizer, load, load_language_model
+    from npu_tts.engine import (
+        Completion,
+        LanguageModel,
+        Segment,
+        Speech,
+        Stream,
+        Synthesizer,
+        load,
+        load_language_model,
+    )
     from npu_tts.graph import Graphed, GraphPool
     from npu_tts.models import EncodedClip, Request
     from npu_tts.platform.host import hide_unusable_torch_npu
@@ -26,7 +35,9 @@ __all__ = [
     "LanguageModel",
     "NpuTtsError",
     "Request",
+    "Segment",
     "Speech",
+    "Stream",
     "SynthesisError",
     "Synthesizer",
     "hide_unusable_torch_npu",
@@ -43,7 +54,9 @@ _HOMES = {
     "Graphed": "graph",
     "LanguageModel": "engine",
     "Request": "models",
+    "Segment": "engine",
     "Speech": "engine",
+    "Stream": "engine",
     "Synthesizer": "engine",
     "hide_unusable_torch_npu": "platform.host",
     "load": "engine",

@@ -15,7 +15,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _VOICE = {
     "voice": "A preset voice. By default it is the checkpoint's first.",
-    "language": "By default the model finds the language by itself.",
+    "language": "A name or a code, such as Chinese or zh-CN. By default the model finds it by itself.",
     "instruct": "How to speak, or a description of the voice to design.",
     "ref_audio": "A clip of the voice to clone, or its saved encoding.",
     "ref_text": "What the clip says. Without it, only the voice is cloned.",
@@ -83,7 +83,7 @@ def voice_flags(command: F) -> F:
 
 
 def encoding_flag(command: F) -> F:
-    help = "The encoding of --input-file, such as gbk, if it has no byte order mark.  [default: UTF-8]"
+    help = "The encoding of the text that is read, such as gbk, if it has no byte order mark.  [default: UTF-8]"
     return click.option("--encoding", help=help)(command)
 
 

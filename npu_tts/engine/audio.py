@@ -13,6 +13,7 @@ import soundfile
 
 from npu_tts.errors import InputError
 from npu_tts.models.clips import MAX_SECONDS, MIN_SECONDS, Clip, checked
+from npu_tts.models.output import G711, RAW, check_format
 from npu_tts.platform.model_files import require
 from npu_tts.platform.outputs import AUDIO_SUFFIXES, STAMP_START, holds, stamp, whole_file
 from npu_tts.tracing import stage
@@ -27,6 +28,14 @@ _OTHER_AUDIO = (  # besides the names of libsndfile's formats
     *("aac", "ac3", "aif", "aifc", "alac", "alaw", "amr", "ape", "g722", "gsm", "m4a", "m4b", "mka", "mp2", "mp4"),
     *("mpga", "mulaw", "oga", "opus", "pcm", "silk", "snd", "sph", "spx", "ulaw", "weba", "webm", "wma", "wv"),
 )
+_LIBSNDFILE = {  # its names for the container and the samples
+    **{name: (name.upper(), None) for name in ("wav", "flac", "mp3", "ogg")},
+    "opus": ("OGG", "OPUS"),
+    "pcm": ("RAW", "PCM_16"),
+    "mulaw": ("RAW", "ULAW"),
+    "alaw": ("RAW", "ALAW"),
+}
+_SUFFIXES = {"pcm": ("pcm",), "mulaw": ("mulaw", "ulaw"), "alaw": ("alaw",), "opus": ("opus", "ogg")}
 _BLOCK = 1 << 16  # the Vorbis encoder overflows its stack on a long write
 
 
@@ -76,37 +85,61 @@ def pcm16(audio: np.ndarray) -> bytes:
     return np.rint(audio * 32768).clip(-32768, 32767).astype("<i2").tobytes()
 
 
-def format_of(path: str | os.PathLike[str]) -> str:
-    """libsndfile's name for what the suffix asks for. A name that says nothing about audio gets WAV."""
-    suffix = Path(path).suffix.lower()
-    if suffix in AUDIO_SUFFIXES:
-        return suffix[1:].upper()
-    if suffix[1:] in _OTHER_AUDIO or suffix[1:].upper() in soundfile.available_formats():
-        raise InputError(f"npu-tts does not write {suffix}. Name a file that ends in {', '.join(AUDIO_SUFFIXES)}.")
-    return "WAV"
+def format_of(path: str | os.PathLike[str], format: str | None = None) -> tuple[str, str | None]:
+    """libsndfile's names for `format`, or else for the suffix. A name that says nothing about audio gets WAV."""
+    check_format(format)
+    suffix = Path(path).suffix.lower()[1:]
+    names_audio = f".{suffix}" in AUDIO_SUFFIXES or suffix in _OTHER_AUDIO
+    names_audio = names_audio or suffix.upper() in soundfile.available_formats()
+    if format is None and names_audio and f".{suffix}" not in AUDIO_SUFFIXES:
+        asked = next((f" Or give the format {name}." for name, own in _SUFFIXES.items() if suffix in own), "")
+        raise InputError(
+            f"npu-tts does not write .{suffix}. Name a file that ends in {', '.join(AUDIO_SUFFIXES)}.{asked}"
+        )
+    if format is None:
+        return _LIBSNDFILE[suffix if names_audio else "wav"]
+    if format in RAW and suffix == "wav":
+        return "WAV", _LIBSNDFILE[format][1]
+    if names_audio and suffix not in (*_SUFFIXES.get(format, (format,)), *["raw"] * (format in RAW)):
+        raise InputError(f"The format is {format}, and the name {path} says another. Name a .{format} file.")
+    return _LIBSNDFILE[format]
 
 
-def _comment(request: str, file_format: str, samples: np.ndarray) -> str:
+def _comment(request: str, file: soundfile.SoundFile, samples: np.ndarray) -> str:
     """The digest covers the audio too, since an editor keeps the comment. A lossy format keeps only the length."""
-    return stamp(request, hashlib.sha256(samples.data).hexdigest() if file_format in ("WAV", "FLAC") else len(samples))
+    return stamp(request, hashlib.sha256(samples.data).hexdigest() if file.subtype == "PCM_16" else len(samples))
+
+
+def _encoded(audio: np.ndarray, sample_rate: int, container: str, subtype: str | None, request: str = "") -> bytes:
+    samples = np.frombuffer(pcm16(audio), "<i2").astype(np.int16)
+    try:
+        with soundfile.SoundFile(data := io.BytesIO(), "w", sample_rate, 1, subtype, format=container) as file:
+            if request and container not in ("WAV", "RAW"):
+                file.comment = _comment(request, file, samples)
+            for start in range(0, len(samples), _BLOCK):
+                file.write(samples[start : start + _BLOCK])
+            if request and container == "WAV":  # after the samples, so that they start at byte 44 as usual
+                file.comment = _comment(request, file, samples)
+    except (soundfile.LibsndfileError, ValueError) as error:
+        raise InputError(f"{container} at {sample_rate} Hz cannot be written ({error}). Name a .wav file.") from None
+    return data.getvalue()
 
 
 @stage("audio writing")
-def write_audio(path: str | os.PathLike[str], audio: np.ndarray, sample_rate: int, request: str = "") -> None:
-    """16-bit mono, whole or not at all. With `request`, a comment lets `was_written_for` recognise it."""
-    file_format, samples = format_of(path), np.frombuffer(pcm16(audio), "<i2").astype(np.int16)
-    try:  # in memory, because soundfile would hide a full disk's error
-        with soundfile.SoundFile(data := io.BytesIO(), "w", sample_rate, 1, format=file_format) as file:
-            if request and file_format != "WAV":
-                file.comment = _comment(request, file_format, samples)
-            for start in range(0, len(samples), _BLOCK):
-                file.write(samples[start : start + _BLOCK])
-            if request and file_format == "WAV":  # after the samples, so that they start at byte 44 as usual
-                file.comment = _comment(request, file_format, samples)
-    except (soundfile.LibsndfileError, ValueError) as error:
-        raise InputError(f"{file_format} at {sample_rate} Hz cannot be written ({error}). Name a .wav file.") from None
-    with whole_file(path) as raw:
-        raw.write(data.getbuffer())
+def encode(audio: np.ndarray, sample_rate: int, format: str) -> bytes:
+    """A whole file in a container's format. In a raw format, the bytes of two chunks can be joined."""
+    check_format(format, sample_rate if format in G711 else None)
+    return pcm16(audio) if format == "pcm" else _encoded(audio, sample_rate, *_LIBSNDFILE[format])
+
+
+@stage("audio writing")
+def write_audio(
+    path: str | os.PathLike[str], audio: np.ndarray, sample_rate: int, request: str = "", format: str | None = None
+) -> None:
+    """Mono, whole or not at all. With `request`, a comment lets `was_written_for` recognise it, unless it is raw."""
+    data = _encoded(audio, sample_rate, *format_of(path, format), request)  # soundfile would hide a full disk's error
+    with whole_file(path) as file:
+        file.write(data)
 
 
 def was_written_for(request: str, path: Path) -> bool:
@@ -115,7 +148,7 @@ def was_written_for(request: str, path: Path) -> bool:
         return False
     try:
         with soundfile.SoundFile(io.BytesIO(path.read_bytes())) as file:
-            return bool(file.comment == _comment(request, file.format, file.read(dtype="int16")))
+            return bool(file.comment == _comment(request, file, file.read(dtype="int16")))
     except soundfile.LibsndfileError:
         return False
 

@@ -2,6 +2,7 @@
 
 from collections import deque
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 import numpy as np
 
@@ -24,10 +25,11 @@ class Job:
     finish: str | None = None  # at the end: "stop", "max_frames", "cancelled" or "error"
     error: str | None = None
     part: int = 0
+    voice: np.ndarray | None = None  # the first part's latents once it is over, if other speech continues it
     heard_until: float | None = None  # when a listener who began at its first audio has played all that it has
 
     def __post_init__(self) -> None:
-        self._voice: np.ndarray | None = None  # the first part's latents, if the others continue it
+        self._samples = [0]  # of each part so far
         self._begin(self.sequence.prompts[0])
 
     def _begin(self, prompt: Prompt) -> None:
@@ -41,7 +43,7 @@ class Job:
     def positions(self) -> int:
         """The most KV positions that this pass or a later one can need. A stream then never waits between its parts."""
         most = self.prompt.overhead + self.limit - self.frames
-        voice = most if self._voice is None else len(self._voice)
+        voice = most if self.voice is None else len(self.voice)
         for later in self.sequence.prompts[self.part + 1 :]:
             frames = min(later.max_frames or later.runaway_frames, self.sequence.cap or self.capacity)
             most = max(most, later.overhead + voice * self.sequence.continues_first + frames)
@@ -63,6 +65,11 @@ class Job:
     def parts(self) -> int:
         return len(self.sequence.prompts)
 
+    @property
+    def ends(self) -> list[int]:
+        """The sample at which each part that has begun ends."""
+        return list(accumulate(self._samples))
+
     def add(self, chunk: Chunk) -> bool:
         """Keep as much as the limit allows. True if the model ended its speech within that."""
         room = self.limit - self.frames
@@ -70,20 +77,24 @@ class Job:
         if len(audio):
             self.chunks.append(audio.ravel()[: audio.size - chunk.padding * whole])
             self.frames += len(audio)
+            self._samples[-1] += len(self.chunks[-1])
             self.audible = self.audible or bool(np.abs(audio).max() >= _AUDIBLE)
-        if self.first_chunk is None or (self.sequence.continues_first and not self.part):
+        sets_voice = not self.part and (self.sequence.continues_first or self.sequence.adds_to_opening)
+        if self.first_chunk is None or sets_voice:
             self.latents.append(chunk.latents[:room])
+        if sets_voice and chunk.ended and whole:
+            self.voice = np.concatenate(self.latents)
         return chunk.ended and whole
 
     def again(self, prompt: Prompt) -> None:
         """Forget this pass, and keep the parts before it."""
         self.frames, chunks, latents = self._before
         self.chunks, self.latents = deque(list(self.chunks)[:chunks]), self.latents[:latents]
+        self._samples[-1], self.voice = 0, self.voice if self.part else None
         self._begin(prompt)
 
     def next_part(self) -> None:
-        if self.sequence.continues_first and not self.part:
-            self._voice = np.concatenate(self.latents)
         self.part += 1
+        self._samples.append(0)
         prompt = self.sequence.prompts[self.part]
-        self._begin(prompt if self._voice is None else prompt.after(self._voice))
+        self._begin(prompt.after(self.voice) if self.sequence.continues_first and self.voice is not None else prompt)

@@ -5,6 +5,7 @@ import time
 from typing import Any
 
 from npu_tts.engine.device import open_target, with_defaults
+from npu_tts.engine.dictionary import open_dictionary
 from npu_tts.engine.engine import Engine
 from npu_tts.engine.memory import with_cache_size
 from npu_tts.engine.selfcheck.check import CheckResult, run_self_check
@@ -19,19 +20,22 @@ from npu_tts.ops import Target
 from npu_tts.options import Options
 
 
-def load(model: str | os.PathLike[str], *, trial: Request | None = None, **options: Any) -> Synthesizer:
+def load(
+    model: str | os.PathLike[str], *, trial: Request | None = None, dictionary: Any = None, **options: Any
+) -> Synthesizer:
     """Load a hub id, a folder or a model file, and capture all its graphs.
 
     The keywords are the fields of `npu_tts.options.Options`, and any start-up option that the model's page lists.
     A `trial` request is checked before the weights are read, so that a mistyped voice is refused at once.
+    The `dictionary`, a mapping or a file, replaces words in every request.
     """
     started = time.perf_counter()
     chosen = with_defaults(Options.of(**options))
-    folder = locate(model)
+    words, folder = open_dictionary(dictionary), locate(model)
     frontend, chosen = frontend_of(folder, chosen.for_model), with_cache_size(chosen, folder)
     if trial:
         prepare(frontend, trial)
-    return Synthesizer(frontend, open_engine(EngineSpec(port_of(folder).family, folder, chosen), started))
+    return Synthesizer(frontend, open_engine(EngineSpec(port_of(folder).family, folder, chosen), started), words)
 
 
 def open_engine(spec: EngineSpec, started: float) -> Engine:

@@ -6,10 +6,10 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator
 
 _HAN = "\u3400-\u9fff"
-_CLOSERS = "\"'”’»)\\]）】》」』"
-_STOP = re.compile(rf"(?P<marks>[.!?…。！？｡]+)[{_CLOSERS}]*(?P<gap>\s*)")
+CLOSERS = "\"'”’»)\\]）】》」』"
+_STOP = re.compile(rf"(?P<marks>[.!?…。！？｡]+)[{CLOSERS}]*(?P<gap>\s*)")
 _PARAGRAPH = re.compile(r"\n[^\S\n]*\n\s*|\u2029\s*")
-_CLAUSE = re.compile(rf"(?:[,;:](?![0-9/])|[，；、—–\n]|：(?![0-9]))+[{_CLOSERS}]*\s*")
+_CLAUSE = re.compile(rf"(?:[,;:](?![0-9/])|[，；、—–\n]|：(?![0-9]))+[{CLOSERS}]*\s*")
 _SPACE = re.compile(r"\s+")
 _PAIRS = zip('“"「『（(《', '”"」』）)》', strict=True)
 # A mark that is never closed must not quote all the text after it, so the length is bounded.
@@ -54,6 +54,12 @@ def _ends_sentence(text: str, stop: re.Match[str]) -> bool:
     if marks != ".":
         return True
     return not (_ABBREVIATION.search(before) or (following.isdigit() and _NUMBERED.search(before)))
+
+
+def ends_before(text: str, following: str) -> bool:
+    """Whether a sentence ends with `text`, if `following` is the next character."""
+    stops = _STOP.finditer(text, max(0, len(text) - _LOOK_BACK))
+    return any(stop.end() == len(text) and _ends_sentence(text + following, stop) for stop in stops)
 
 
 def _sentence_ends(text: str, openers: set[int]) -> Iterator[int]:

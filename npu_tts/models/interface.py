@@ -17,9 +17,12 @@ import numpy as np
 from npu_tts.errors import InputError
 from npu_tts.models.clips import ClipEncoder, EncodedClip
 from npu_tts.models.decoder import Decoder
+from npu_tts.models.languages import language_name
+from npu_tts.models.output import check_format, check_speed
 
 MAX_TEXT_CHARACTERS = 20_000
 SLOW_SECONDS_PER_TOKEN = 0.48  # about 95 English words a minute, where 150 is usual
+_SHARED = ("speed", "sample_rate", "format", "normalize", "dictionary", "by_sentence")
 _BLANK = re.compile(r"[\s\ufeff\u200b-\u200f\u2060]*")
 
 
@@ -37,9 +40,18 @@ class Request:
     greedy: bool = False
     max_frames: int | None = None
     options: Mapping[str, Any] = field(default_factory=dict)
+    # The engine applies these for every model.
+    speed: float | None = None
+    sample_rate: int | None = None
+    format: str | None = None
+    normalize: bool | None = None  # by default, as the model's reference implementation does
+    dictionary: Any = None  # a mapping of words to their replacements, or the path of a file
+    by_sentence: bool | None = None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.text, str) or _BLANK.fullmatch(self.text):
+        if self.text is not None and not isinstance(self.text, str):
+            raise InputError(f"text must be a string, not {type(self.text).__name__}. Only `stream` takes pieces.")
+        if self.text is None or _BLANK.fullmatch(self.text):
             raise InputError("The text is empty. Give a string with something to say.")
         for name in ("text", "voice", "language", "instruct", "ref_text"):
             _check_text(name, getattr(self, name))
@@ -49,6 +61,26 @@ class Request:
             raise InputError(f"seed must be a whole number, not {self.seed!r}.")
         if self.max_frames is not None and (not isinstance(self.max_frames, Integral) or self.max_frames < 1):
             raise InputError(f"max_frames must be a whole number from 1 up, not {self.max_frames!r}.")
+        if self.language:
+            object.__setattr__(self, "language", language_name(self.language))
+        self._sort_options()
+        if self.speed is not None:
+            check_speed(self.speed)
+        check_format(self.format, self.sample_rate)
+        for name in ("normalize", "by_sentence"):
+            if not isinstance(value := getattr(self, name), bool | None):
+                raise InputError(f"{name} must be true or false, not {value!r:.100}.")
+
+    def _sort_options(self) -> None:
+        """A shared setting may be given as an option. A speed that is a word, such as "high", is a model's own."""
+        options = dict(self.options)
+        for name in options.keys() & _SHARED:
+            if name != "speed" or not isinstance(options[name], str):
+                object.__setattr__(self, name, options.pop(name))
+        if isinstance(self.speed, str):
+            options["speed"] = self.speed
+            object.__setattr__(self, "speed", None)
+        object.__setattr__(self, "options", options)
 
     @classmethod
     def of(cls, text: str, **settings: Any) -> "Request":
@@ -59,10 +91,13 @@ class Request:
 
     def check_options(self, model: str, known: tuple[str, ...]) -> None:
         if unknown := self.options.keys() - set(known):
+            if "speed" in unknown:
+                check_speed(self.options["speed"])
             raise InputError(f"{model} has no option {', '.join(sorted(unknown))}. It has: {', '.join(known)}.")
 
     def check_no_language(self, model: str) -> None:
-        if self.language and self.language.lower() != "auto":
+        """Chinese and English are taken, because they also say how numbers are normalised."""
+        if self.language and self.language.lower() not in ("auto", "chinese", "english"):
             raise InputError(f"{model} finds the language by itself. Leave the language out.")
 
     def check_transcript(self) -> None:
@@ -124,7 +159,7 @@ class Prompt:
 
 
 class Frontend(Protocol):
-    """A subclass need write only `prepare`. The last three members serve to cut a text that is too long for a slot."""
+    """A subclass need write only `prepare`. The last four members serve to cut a text that is too long for a slot."""
 
     @property
     def clips(self) -> ClipEncoder:
@@ -134,7 +169,11 @@ class Frontend(Protocol):
     def prepare(self, request: Request) -> Prompt:
         """Raises InputError if this checkpoint cannot serve `request`. Any file that it names has been read."""
 
+    normalizes: bool = False  # numbers are spelt out before `prepare`, unless the request says otherwise
+    controls_speed: bool = False  # `prepare` applies `request.speed`. Otherwise the engine stretches the audio
+
     frames_per_token: int = 0  # of slow speech. With 0 the engine never cuts a text
+    pass_tokens: int | None = None  # a text with more tokens is cut, also if a slot would hold it
 
     def count_tokens(self, text: str) -> int:
         return len(text)
@@ -154,6 +193,9 @@ class Family:
     decoder_options: tuple[str, ...] = ()  # settings that are fixed at start-up
     request_options: tuple[str, ...] = ()  # those that a server takes from a request's `extra_params`
     long_prompt_options: Mapping[str, Any] = field(default_factory=dict)  # with which a long text fills the KV cache
+    streaming_options: Mapping[str, Any] = field(
+        default_factory=dict
+    )  # with which a whole speech equals a streamed one
     releases: Mapping[str, str] = field(default_factory=dict)  # for `make-checkpoint`: each name, and a short one
     synthesise_checkpoint: Callable[[str, Path, str, int, int | None], None] | None = None
     # For `estimate`: writes a release's configs and a tokenizer, but no weights, into a folder.

@@ -1,4 +1,4 @@
-"""The format in which a request passes from the API server through the scheduler to the worker."""
+"""The format in which a request passes from the API server to the worker, and its audio comes back."""
 
 import json
 from typing import Any
@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from npu_tts.engine.conversion import Output
+from npu_tts.engine.job import Job
 from npu_tts.engine.parts import PromptSequence
 from npu_tts.models import Prompt
 
@@ -13,6 +15,7 @@ from npu_tts.models import Prompt
 # In a step that gives a request nothing, it reports IDLE_TOKEN, which our scheduler drops.
 FRAME_TOKEN, END_TOKEN, IDLE_TOKEN = 0, 1, 2
 _KEY = "npu_tts"
+ENDS, VOICE = f"{_KEY}_ends", f"{_KEY}_voice"  # these come back with the last audio of a job
 
 
 def pack(sequence: PromptSequence, first_chunk: int | None) -> dict[str, Any]:
@@ -23,7 +26,8 @@ def pack(sequence: PromptSequence, first_chunk: int | None) -> dict[str, Any]:
         arrays = {name: value for name, value in vars(prompt).items() if isinstance(value, np.ndarray)}
         prompts.append([{name: value for name, value in vars(prompt).items() if name not in arrays}, list(arrays)])
         information |= {f"{_KEY}_{part}_{name}": torch.tensor(array) for name, array in arrays.items()}
-    payload = json.dumps([prompts, sequence.continues_first, sequence.cap, first_chunk])
+    details = sequence.continues_first, sequence.cap, sequence.output.stretch, sequence.adds_to_opening
+    payload = json.dumps([prompts, *details, first_chunk])
     return {"prompt_token_ids": [FRAME_TOKEN], "additional_information": information | {_KEY: [payload]}}
 
 
@@ -31,9 +35,23 @@ def unpack(information: dict[str, Any], kind: type[Prompt]) -> tuple[PromptSeque
     """Return None for a request that did not come through our adapter."""
     if _KEY not in information:
         return None
-    packed, continues_first, cap, first_chunk = json.loads(information[_KEY][0])
+    packed, continues_first, cap, stretch, adds_to_opening, first_chunk = json.loads(information[_KEY][0])
     prompts = (
         kind(**plain, **{name: information[f"{_KEY}_{part}_{name}"].numpy() for name in arrays})
         for part, (plain, arrays) in enumerate(packed)
     )
-    return PromptSequence(tuple(prompts), continues_first, cap), first_chunk
+    sequence = PromptSequence(tuple(prompts), continues_first, cap, Output(stretch), adds_to_opening=adds_to_opening)
+    return sequence, first_chunk
+
+
+def take_audio(job: Job, sample_rate: torch.Tensor) -> dict[str, torch.Tensor] | None:
+    """Removes the job's new audio and packs it. A finished job also says where its parts end, and gives its voice."""
+    packed = {}
+    if job.chunks:
+        packed |= {"model_outputs": torch.from_numpy(np.concatenate(job.chunks)), "sr": sample_rate}
+        job.chunks.clear()
+    if job.finish:
+        packed |= {ENDS: torch.tensor(job.ends), "sr": sample_rate}
+    if job.finish and job.sequence.adds_to_opening and job.voice is not None:
+        packed[VOICE] = torch.from_numpy(job.voice)
+    return packed or None

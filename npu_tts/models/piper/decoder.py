@@ -73,7 +73,8 @@ class _PromptStage:
         return choose("duration", logs, lambda logs: (logs.exp() * scale).ceil())
 
     def finish(self, stream: Stream, durations: np.ndarray) -> int:
-        stream.notes = durations.cumsum(dtype=np.float64)  # the step at which each phoneme ends
+        # The step at which each phoneme ends.
+        stream.notes = np.ceil(durations.cumsum(dtype=np.float64) / stream.prompt.speed)
         return int(stream.notes[-1]) * self._step_samples
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from npu_tts.errors import InputError
 from npu_tts.models.interface import Frontend, Prompt, Request
+from npu_tts.models.languages import language_name
 from npu_tts.models.piper.phonemes import Phonemizer
 from npu_tts.models.piper.voice import read_voice
 from npu_tts.tracing import stage
@@ -26,9 +27,11 @@ class PiperPrompt(Prompt):
     noise_w: float
     length_scale: float
     number: int = 0  # of the first sentence, which with the seed decides its noise
+    # It divides the whole durations. `length_scale` acts before they are rounded up, so 0.5 is only 1.7 times as fast.
+    speed: float = 1.0
 
     def split(self) -> tuple["PiperPrompt", ...]:
-        per_id = math.ceil(_RUNAWAY_FRAMES_PER_ID * self.length_scale)
+        per_id = math.ceil(_RUNAWAY_FRAMES_PER_ID * self.length_scale / self.speed)
         return tuple(
             replace(self, sentences=[ids], number=number, runaway_frames=_RUNAWAY_FRAMES + per_id * len(ids))
             for number, ids in enumerate(self.sentences, self.number)
@@ -36,6 +39,8 @@ class PiperPrompt(Prompt):
 
 
 class PiperFrontend(Frontend):
+    controls_speed = True
+
     def __init__(self, checkpoint: Path) -> None:
         voice = read_voice(checkpoint)
         self._settings, self._phonemizer = (settings := voice.settings), Phonemizer(voice)
@@ -44,6 +49,7 @@ class PiperFrontend(Frontend):
         self.voices = tuple(self._speakers)
         spoken = [(settings.language or {}).get(key) for key in ("name_english", "code", "family")]
         self._languages = [*dict.fromkeys(str(name) for name in (*spoken, settings.espeak.voice) if name)]
+        self.language = language_name(self._languages[0])
 
     @stage("text preparation")
     def prepare(self, request: Request) -> PiperPrompt:
@@ -62,7 +68,11 @@ class PiperFrontend(Frontend):
             noise_scale=noise_scale,
             noise_w=noise_w,
             length_scale=length_scale,
+            speed=float(request.speed or 1),
         )
+
+    def by_sentence(self, request: Request) -> bool:
+        return True
 
     def _check(self, request: Request) -> None:
         request.check_options("Piper", OPTIONS)
@@ -95,4 +105,4 @@ class PiperFrontend(Frontend):
 
 
 def _plain(language: str) -> str:
-    return language.strip().lower().replace("_", "-")
+    return language_name(language).strip().lower().replace("_", "-")

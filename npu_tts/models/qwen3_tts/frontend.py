@@ -35,6 +35,9 @@ def read_tokenizer(folder: Path, config: Config) -> Tokenizer:
 
 
 class Qwen3Frontend:
+    normalizes = controls_speed = False
+    pass_tokens: int | None = None
+
     def __init__(self, folder: Path) -> None:
         self.config = read_config(folder)
         self._tokenizer = read_tokenizer(folder, self.config)

@@ -32,6 +32,8 @@ def _is_id(voice: str) -> bool:
 
 
 class SparkFrontend:
+    normalizes = controls_speed = False
+    pass_tokens: int | None = None
     voices = ("female", "male")
 
     def __init__(self, folder: Path, lora: str | None = None) -> None:
@@ -81,10 +83,8 @@ class SparkFrontend:
 
     def by_sentence(self, request: Request) -> bool:
         """Sunbird's guide, whose speakers are numbers, splits sentences. unsloth's recipe does not."""
-        wanted = request.options.get("by_sentence", self._tuned and _is_id((request.voice or "").strip()))
-        if not isinstance(wanted, bool):
-            raise InputError(f"by_sentence must be true or false, not {wanted!r}.")
-        return wanted
+        usual = self._tuned and _is_id((request.voice or "").strip())
+        return usual if request.by_sentence is None else request.by_sentence
 
     def owns_voice(self, name: str) -> bool:
         """A fine-tune has no list of speakers, so we reserve all numbers and the names that requests have used."""

@@ -42,6 +42,9 @@ class VoxPrompt(Prompt):
 
 
 class VoxFrontend:
+    normalizes = controls_speed = False
+    pass_tokens: int | None = None
+
     def __init__(self, folder: Path) -> None:
         self.config = read_config(folder)
         self.clips = VoxClipEncoder(folder, self.config)
