@@ -36,7 +36,7 @@ class Job:
         self.prompt, self.audible = prompt, bool(prompt.fixed_frames)
         self._before = self.frames, len(self.chunks), len(self.latents)
         most = prompt.max_frames or self.frames + prompt.runaway_frames
-        room = self.frames + self.capacity - prompt.overhead
+        room = self.frames + min(self.capacity - prompt.overhead, prompt.most_frames or self.capacity)
         self.limit = min(most, room, self.sequence.cap or most)  # `frames` at which this pass ends
 
     @property

@@ -130,6 +130,8 @@ class Prompt:
     max_frames: int | None  # the caller's cap: reaching it is no failure
     runaway_frames: int  # without such a cap, speech that goes on past this has failed
     lead: int = field(default=0, kw_only=True)  # frames that are made before the first one sounds
+    # The most frames that one pass can make, if the model has a limit besides the slot.
+    most_frames: int | None = field(default=None, kw_only=True)
     # For a run with no weights: the speech ends after this many frames, whatever the model gives.
     fixed_frames: int | None = field(default=None, kw_only=True)
 

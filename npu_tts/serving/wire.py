@@ -46,7 +46,7 @@ def unpack(information: dict[str, Any], kind: type[Prompt]) -> tuple[PromptSeque
 
 def take_audio(job: Job, sample_rate: torch.Tensor) -> dict[str, torch.Tensor] | None:
     """Removes the job's new audio and packs it. A finished job also says where its parts end, and gives its voice."""
-    packed = {}
+    packed: dict[str, torch.Tensor] = {}
     if job.chunks:
         packed |= {"model_outputs": torch.from_numpy(np.concatenate(job.chunks)), "sr": sample_rate}
         job.chunks.clear()
