@@ -4,11 +4,12 @@ import re
 from pathlib import Path
 
 from npu_tts.platform.outputs import write_text
-from npu_tts.platform.releases import MAIN, RELEASES, TESTED, OmniRelease
+from npu_tts.platform.releases import MAIN, RELEASES, TESTED, WITHOUT_OMNI, OmniRelease, PackageSet
 
 ROOT = Path(__file__).parents[1]
 _NOTICE = "# scripts/write_releases.py writes this file."
-_COLUMNS = "vLLM-Omni", "vLLM", "vllm-ascend", "torch", "torch-npu", "transformers", "CANN", "Pipeline", "Tested"
+_PACKAGES = "vLLM-Omni", "vLLM", "vllm-ascend", "torch", "torch-npu", "transformers", "triton-ascend", "CANN"
+_COLUMNS = *_PACKAGES, "Pipeline", "Tested"
 
 
 def _constraints(release: OmniRelease) -> str:
@@ -19,13 +20,17 @@ def _constraints(release: OmniRelease) -> str:
     return "\n".join([_NOTICE, about, *pins, *release.more_pins, ""])
 
 
+def _cells(known: PackageSet) -> list[str]:
+    versions = known.omni, known.vllm, known.ascend, known.torch, known.torch_npu, known.transformers, known.triton
+    return [version or "-" for version in (*versions, " or ".join(known.cann))]
+
+
 def _table() -> str:
-    rows = [_COLUMNS, ("---",) * len(_COLUMNS)]
+    rows: list[tuple[str, ...]] = [_COLUMNS, ("---",) * len(_COLUMNS)]
     for release in RELEASES:
-        versions = release.omni, release.vllm, release.ascend, release.torch, release.torch_npu, release.transformers
-        cells = [version or "-" for version in (*versions, " or ".join(release.cann))]
         tested = "Yes, and the default" if release.main else "Yes" if release.tested else "No"
-        rows.append((*cells, "Ours" if release.our_pipeline else "Stock", tested))
+        rows.append((*_cells(release), "Ours" if release.our_pipeline else "Stock", tested))
+    rows += [(*_cells(known), "No server", "No") for known in WITHOUT_OMNI]
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 

@@ -9,7 +9,7 @@ from typing import Literal
 from npu_tts.doctor.check import Check
 from npu_tts.platform import releases, torch_pair
 from npu_tts.platform.host import has_card, in_dry_run
-from npu_tts.platform.releases import RELEASES, OmniRelease
+from npu_tts.platform.releases import RELEASES, WITHOUT_OMNI, PackageSet
 
 _CANN_HOMES = "/usr/local/Ascend/cann", "/usr/local/Ascend/ascend-toolkit/latest"
 _SERVING = "vllm-omni", "vllm", "vllm-ascend"
@@ -33,17 +33,21 @@ def _agrees(version: str | None, wanted: str) -> bool:
     return version is not None and bool(re.match(rf"{re.escape(re.sub(r'rc[0-9]+$', '', wanted))}(?![0-9])", version))
 
 
-def _differences(known: OmniRelease, found: dict[str, str | None]) -> dict[str, str]:
+def _differences(known: PackageSet, found: dict[str, str | None]) -> dict[str, str]:
     return {name: wanted for name, wanted in known.packages.items() if not _agrees(found[name], wanted)}
 
 
-def nearest(found: dict[str, str | None]) -> OmniRelease:
-    """The known set that needs the fewest changes. A serving package counts three times, and the newest wins a tie."""
+def nearest(found: dict[str, str | None]) -> PackageSet:
+    """The known set that needs the fewest changes. A serving package counts three times, and the newest wins a tie.
 
-    def distance(known: OmniRelease) -> int:
+    If vLLM-Omni is installed, the user wants to serve, so only the sets that have it count.
+    """
+
+    def distance(known: PackageSet) -> int:
         return sum(3 if name in _SERVING else 1 for name in _differences(known, found)) + (not known.transformers)
 
-    return min(reversed(_COMPLETE), key=distance)
+    sets: list[PackageSet] = [*_COMPLETE, *(() if found["vllm-omni"] else WITHOUT_OMNI)]
+    return min(reversed(sets), key=distance)
 
 
 def checks() -> Iterator[Check]:
@@ -55,20 +59,24 @@ def checks() -> Iterator[Check]:
     facts = {"installed": found, "known_set": not changes, "nearest": known.packages}
     yield from _cann(known if serving else None)
     pins = " ".join(f"{name}=={version}" for name, version in changes.items())
-    fix = f"The nearest known set is vLLM-Omni {known.omni} in the vllm-ascend {known.ascend} image. It needs {pins}."
+    title = f"vLLM-Omni {known.omni}" if known.omni else f"vllm-ascend {known.ascend}"
+    image = f" in the vllm-ascend {known.ascend} image" if known.omni else ""
+    fix = f"The nearest known set is {title}{image}. It needs {pins}."
     if not changes:
-        yield Check("packages", "ok", f"The known set of vLLM-Omni {known.omni}: {listed}.", facts=facts)
+        yield Check("packages", "ok", f"The known set of {title}: {listed}.", facts=facts)
     elif not serving:
         message = f"vLLM-Omni is not installed, but only serving needs it. Found: {listed}."
         yield Check("packages", "note", message, fix, facts)
     else:
-        broken = len({releases.minor_of(found[name] or "") for name in _SERVING}) > 1
+        broken = len({releases.minor_of(found[name] or "") for name in _SERVING if name in known.packages}) > 1
         yield Check("packages", "error" if broken else "warning", f"These are not a known set: {listed}.", fix, facts)
+    yield from _without_omni(found["vllm-ascend"])
+    yield from _triton(known if serving else None)
     yield from _torch(found["torch"], found["torch-npu"])
     yield from _release(releases.minor_of(found["vllm-omni"] or ""))
 
 
-def _cann(known: OmniRelease | None) -> Iterator[Check]:
+def _cann(known: PackageSet | None) -> Iterator[Check]:
     version, needed = cann_version(), has_card() and not in_dry_run()
     status: Literal["error", "note"] = "error" if needed else "note"
     if version is None:
@@ -81,6 +89,21 @@ def _cann(known: OmniRelease | None) -> Iterator[Check]:
         yield Check("CANN", "warning", message, "Use the vllm-ascend image of that release.", {"version": version})
     else:
         yield Check("CANN", "ok", f"CANN {version}.", facts={"version": version})
+
+
+def _without_omni(ascend: str | None) -> Iterator[Check]:
+    if any(_agrees(ascend, known.vllm) for known in WITHOUT_OMNI):
+        message = f"No known vLLM-Omni goes with vllm-ascend {ascend}. `speak` works here, and a server does not."
+        yield Check("packages", "note", message, f"To serve, use the vllm-ascend {_COMPLETE[-1].ascend} image.")
+
+
+def _triton(known: PackageSet | None) -> Iterator[Check]:
+    if known and known.triton and (version := releases.installed("triton-ascend")):
+        if _agrees(version, known.triton):
+            yield Check("packages", "ok", f"triton-ascend {version}.")
+        else:
+            message = f"triton-ascend is {version}, and vllm-ascend {known.ascend} is built with {known.triton}."
+            yield Check("packages", "warning", message, "Use the one from its image, or set NPU_TTS_TRITON=0.")
 
 
 def _torch(torch: str | None, npu: str | None) -> Iterator[Check]:

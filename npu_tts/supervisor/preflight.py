@@ -44,6 +44,8 @@ def examine(model_name: str) -> None:
                 ["Doctor found an error.", *(check.message for check in errors), "--no-preflight skips this check."]
             )
         )
+    if releases.installed("vllm") and not releases.installed("vllm-omni"):
+        raise NpuTtsError("vLLM is installed without vLLM-Omni, which a server needs. Doctor's advice is above.")
 
 
 def release() -> int | None:

@@ -8,6 +8,7 @@ import pytest
 from npu_tts.doctor import cards, environment, model, packages
 from npu_tts.errors import NpuTtsError
 from npu_tts.platform import hardware, releases, smi
+from npu_tts.supervisor import preflight
 from scripts import write_releases
 from tests.support import NPU_TTS, ROOT, python_path, run, shared_data
 
@@ -96,6 +97,41 @@ def test_a_known_set_is_recognised(monkeypatch, known):
 )
 def test_the_nearest_set_is_named(monkeypatch, changes, status, needs):
     assert needs in said(with_packages(monkeypatch, SETS[28].packages | changes), status)[0]
+
+
+# As the requirements of vllm-ascend 0.35.0rc1 spell them.
+NEWEST_IMAGE = {
+    "vllm": "0.35.0+empty",
+    "vllm-ascend": "0.35.0rc1",
+    "torch": "2.13.0+cpu",
+    "torch-npu": "2.13.0.post1+dev20261216",
+    "transformers": "5.19.0",
+    "triton-ascend": "3.6.0+dev20261215",
+}
+
+
+def test_an_image_that_no_vllm_omni_goes_with_is_known_and_cannot_serve(monkeypatch):
+    checks = with_packages(monkeypatch, NEWEST_IMAGE)
+    known, triton = said(checks, "ok")
+    assert "The known set of vllm-ascend 0.35.0rc1" in known and "triton-ascend 3.6.0" in triton
+    assert "To serve, use the vllm-ascend 0.30.0rc2 image" in said(checks, "note")[-1]
+    assert said(checks, "warning") == said(checks, "error") == []
+    monkeypatch.setattr(preflight.doctor, "examine", lambda model: checks)
+    with pytest.raises(NpuTtsError, match="without vLLM-Omni"):
+        preflight.examine("MODEL")
+
+
+@pytest.mark.parametrize(
+    ("changes", "status", "needs"),
+    [
+        ({"vllm-omni": "0.32.0rc1"}, "error", "vLLM-Omni 0.30.0 in the vllm-ascend 0.30.0rc2 image"),
+        ({"transformers": "5.27.1"}, "warning", "is vllm-ascend 0.35.0rc1. It needs transformers==5.19.0."),
+        ({"triton-ascend": "3.2.0"}, "warning", "is 3.2.0, and vllm-ascend 0.35.0rc1 is built with 3.6.0"),
+    ],
+)
+def test_a_change_to_that_image_is_named(monkeypatch, changes, status, needs):
+    (message,) = said(with_packages(monkeypatch, NEWEST_IMAGE | changes), status)
+    assert needs in message
 
 
 def test_the_constraints_and_the_manual_follow_the_table_of_releases():
