@@ -1,5 +1,6 @@
 """`npu-tts serve`."""
 
+import signal
 import sys
 from dataclasses import replace
 from typing import Any
@@ -46,6 +47,8 @@ def serve(
     """
     if model.startswith("-"):
         raise click.UsageError("Give MODEL before vLLM's arguments.")
+    # Linux gives a container's first process no signal for which it has no handler.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     overrides = Overrides.of_environment()
     if profile:
         overrides = replace(overrides, profile=profile, explicit_profile=True)

@@ -6,6 +6,7 @@ from types import ModuleType
 from typing import Any
 
 from npu_tts.dryrun.counters import run_folder
+from npu_tts.platform.chips import family_of
 from npu_tts.platform.imports import after_import
 from npu_tts.platform.releases import installed, minor_of
 
@@ -15,6 +16,7 @@ _ABSENT = (
     *("acl", "acl.rt", "fla_npu", "fla_npu.ops", "fla_npu.ops.ascendc"),
     *("vllm_ascend.vllm_ascend_C", "vllm_ascend.meta_registration"),
 )
+_BUILDS = {"910B": "A2", "A3": "A3", "310P": "_310P", "950": "A5"}  # vllm-ascend's names for our chip families
 
 
 class _Empty(ModuleType):
@@ -34,6 +36,12 @@ def install() -> None:
     @after_import("torch_npu.op_plugin.atb._atb_ops")
     def skip_atb_library(module: Any) -> None:
         module._register_atb_extensions = lambda: None
+
+    @after_import("vllm_ascend._build_info")
+    def build_for_this_chip(module: Any) -> None:
+        """vllm-ascend has an image for each chip family. In their Python code, they differ only in this name."""
+        if build := _BUILDS.get(family_of(os.environ["NPU_TTS_DRY_RUN_SOC"]).name):
+            module.__device_type__ = build
 
     @after_import("vllm_ascend.worker.worker")
     def skip_atb_warm_up(module: Any) -> None:

@@ -91,6 +91,20 @@ class Engine:
         """How many requests hold a slot or wait for one."""
         return len(self._running) + len(self._waiting)
 
+    def load(self) -> dict[str, int]:
+        """How full the engine is now. This reads nothing from the device."""
+        with self._lock:
+            pages = self._decoder.pages
+            return {
+                "requests_running": len(self._running),
+                "requests_waiting": len(self._waiting),
+                "streams": sum(job.first_chunk is not None for job in self._running.values()),
+                "stream_limit": self._scheduler.most_streams(),
+                "slots": self.buckets.batch_size,
+                "kv_pages": pages.size if pages else 0,
+                "kv_pages_used": pages.size - pages.available if pages else 0,
+            }
+
     def submit(self, prompt: Prompt | PromptSequence, first_chunk: int | None = None) -> Job:
         """Queue a request. A stream asks for a small `first_chunk`; its chunks then double up to the steady size."""
         sequence = prompt if isinstance(prompt, PromptSequence) else PromptSequence(prompt.split())
@@ -182,7 +196,7 @@ class Engine:
         if candidates:
             step = self._scheduler.plan(candidates)
             with self._failing_together():
-                decoder.launch(*step)
+                decoder.launch(*step, {each.slot: each.ahead for each in candidates})
             self._in_flight = _InFlight(step, began, self.clock())
 
     def _collect(self) -> None:
@@ -199,7 +213,8 @@ class Engine:
         for slot, chunk in chunks.items():
             job = self._running[slot]
             if len(chunk.audio):
-                job.heard_until = max(job.heard_until or now, now) + len(chunk.audio) * self._frame_seconds
+                seconds = len(chunk.audio) * self._frame_seconds / job.sequence.output.stretch
+                job.heard_until = max(job.heard_until or now, now) + seconds
             self._deliver(job, chunk)
 
     @contextmanager
@@ -224,7 +239,8 @@ class Engine:
         while self._waiting and (room > 0 or self._waiting[0].frames):
             job = self._waiting[0]
             with self._reading([job]):
-                if not self._decoder.join(idle[-1], job.prompt, job.positions):
+                left, streamed = job.limit - job.frames, job.first_chunk is not None
+                if not self._decoder.join(idle[-1], job.prompt, job.positions, left, streamed):
                     break
                 self._running[idle.pop()] = self._waiting.popleft()
                 room -= 1

@@ -9,6 +9,7 @@ import torch
 from npu_tts.graph import Buckets, GraphPool
 from npu_tts.ops import PAGE, Target
 from npu_tts.ops.contract import dtype_name
+from npu_tts.ops.policy import graph_path
 from npu_tts.platform.host import in_dry_run
 
 
@@ -56,3 +57,10 @@ def setup(target: Target, pool: GraphPool, buckets: Buckets) -> dict[str, Any]:
         "operators": [dict(zip(("operator", "form", "reason"), row, strict=True)) for row in chosen],
         "graphs": [asdict(grant) for grant in pool.grants],
     }
+
+
+def paths_off(target: Target, pool: GraphPool) -> list[tuple[str, str]]:
+    """Each operator and each function's graphs that lack a faster path, with the reason."""
+    operators = [(each.operator, each.reason) for each in target.choices if not each.reason.startswith("timed faster")]
+    graphs = [(graph_path(grant.name), grant.reason) for grant in pool.grants]
+    return sorted({(path, reason) for path, reason in (*operators, *graphs) if reason})

@@ -1,8 +1,10 @@
-"""Environment variables that break graphs or disable the plugin."""
+"""Environment variables that break graphs or disable the plugin, and the one that the supervisor gives a server."""
 
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+
+READY_FILE_VARIABLE = "NPU_TTS_READY_FILE"  # names a file that exists once the server has passed its canaries
 
 
 @dataclass(frozen=True)

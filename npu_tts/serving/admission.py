@@ -1,4 +1,4 @@
-"""Refuses speech that the server could not finish, and lets the running requests end before the engine stops."""
+"""Answers the probes, refuses speech that the server could not finish, and lets running requests end before a stop."""
 
 import asyncio
 import json
@@ -6,13 +6,15 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from starlette.responses import JSONResponse
 from starlette.types import Message, Receive, Scope, Send
 
 from npu_tts.errors import InputError
-from npu_tts.serving import logger
+from npu_tts.platform.variables import READY_FILE_VARIABLE
+from npu_tts.serving import logger, metrics
 from npu_tts.serving.middleware import Middleware, event_in, is_speech
 from npu_tts.serving.watchdog import Watchdog
 
@@ -29,12 +31,35 @@ class _Refusal(NamedTuple):
     kind: str = "ServiceUnavailableError"
 
 
+class _Utterances:
+    """Counts those that await their `session.done`. A client may begin the next one before that has come."""
+
+    open, _writing = 0, False
+
+    def note(self, event: dict[str, Any]) -> None:
+        kind, text = event.get("type"), event.get("text")
+        writes = kind == "input.text" and isinstance(text, str) and text != ""
+        self.open += (writes or kind == "input.done") and not self._writing
+        self._writing = (writes or self._writing) and kind not in ("input.done", "input.cancel")
+
+
 def queue_size() -> int:
     """How many requests may wait for each replica, besides one for each of its slots."""
     text = os.environ.get(QUEUE_VARIABLE, "").strip() or str(_QUEUE)
     if not (text.isascii() and text.isdecimal() and len(text) < 10):
         raise InputError(f"{QUEUE_VARIABLE} must be a whole number of requests from 0 up, not {text!r}.")
     return int(text)
+
+
+def _untested() -> _Refusal | None:
+    """The supervisor creates a file when the canaries have passed, so that all the API servers learn it at once."""
+    if not (path := os.environ.get(READY_FILE_VARIABLE)):
+        return _Refusal("No canary has tested this server. Start it with `npu-tts serve`, or probe /health instead.")
+    return None if Path(path).exists() else _Refusal("The server has not passed its canaries yet.")
+
+
+def _count(refusal: _Refusal) -> None:
+    metrics.REFUSED["full" if refusal.status == 429 else "unavailable"].inc()
 
 
 class Admission(Middleware):
@@ -47,18 +72,23 @@ class Admission(Middleware):
         self._busy: set[object] = set()  # HTTP requests, and WebSockets in the middle of an utterance
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        health = scope["type"] == "http" and scope["path"].endswith("/health")
-        if not health and not is_speech(scope):
+        root = self._app.root_path or ""  # a proxy may leave vLLM's --root-path in front of a path
+        probe = scope["path"].removeprefix(root) if scope["type"] == "http" else None
+        if probe == "/ready":
+            refusal = await self._refusal(counted=False) or _untested()
+            body = {"status": "not ready", "reason": refusal.reason} if refusal else {"status": "ready"}
+            await JSONResponse(body, refusal.status if refusal else 200)(scope, receive, send)
+        elif probe == "/health" and (refusal := await self._refusal(counted=False)):
+            await JSONResponse({"status": "unhealthy", "reason": refusal.reason}, refusal.status)(scope, receive, send)
+        elif not is_speech(scope):
             await self._app(scope, receive, send)
         elif scope["type"] == "websocket":
             await self._session(scope, receive, send)
-        elif refusal := await self._refusal(counted=not health):
+        elif refusal := await self._refusal():
+            _count(refusal)
             reason, status, kind = refusal
-            error = {"message": reason, "type": kind, "param": None, "code": status}
-            body = {"status": "unhealthy", "reason": reason} if health else {"error": error}
-            await JSONResponse(body, status, {"Retry-After": "1"} if status == 429 else None)(scope, receive, send)
-        elif health:
-            await self._app(scope, receive, send)
+            error = {"error": {"message": reason, "type": kind, "param": None, "code": status}}
+            await JSONResponse(error, status, {"Retry-After": "1"} if status == 429 else None)(scope, receive, send)
         else:
             self._busy.add(request := object())
             try:
@@ -76,26 +106,29 @@ class Admission(Middleware):
         return None
 
     async def _session(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """A WebSocket outlives its utterances, so each utterance is admitted by itself."""
-        session = object()
+        """A WebSocket outlives its utterances, so it is admitted again each time that it has none under way."""
+        session = _Utterances()
 
         async def admit() -> Message:
             message = await receive()
-            if message["type"] != "websocket.receive" or session in self._busy:
+            if message["type"] != "websocket.receive":
                 return message
-            speaks = event_in(message).get("type") == "input.text"
-            if refusal := await self._refusal(counted=speaks):
+            session.note(event_in(message))
+            if session not in self._busy and (refusal := await self._refusal(counted=session.open > 0)):
+                _count(refusal)
                 await send({"type": "websocket.send", "text": json.dumps({"type": "error", "message": refusal.reason})})
                 await send({"type": "websocket.close", "code": _TRY_AGAIN_LATER})
                 return {"type": "websocket.disconnect", "code": _TRY_AGAIN_LATER}
-            if speaks:
+            if session.open:
                 self._busy.add(session)
             return message
 
         async def watch(message: Message) -> None:
             await send(message)
             if event_in(message).get("type") == "session.done":
-                self._busy.discard(session)
+                session.open = max(0, session.open - 1)
+                if not session.open:
+                    self._busy.discard(session)
 
         try:
             await self._app(scope, admit, watch)

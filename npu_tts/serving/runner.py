@@ -4,13 +4,13 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT
 from vllm_omni.engine.serialization import deserialize_additional_information
 from vllm_omni.outputs import OmniModelRunnerOutput
 
 from npu_tts.engine import Job
+from npu_tts.engine.summary import paths_off
 from npu_tts.serving import logger, startup, wire
 from npu_tts.serving.signals import DeferredSignals
 from npu_tts.tracing import stage
@@ -32,15 +32,24 @@ class Runner:
         self._jobs: dict[str, Job] = {}
         self._counted: Counter[str] = Counter()  # tokens reported so far, by request
         self._signals = DeferredSignals()
+        self._unscheduled = 0  # requests that still wait in vLLM's scheduler
 
     def load_model(self) -> None:
         self._engine = startup.engine_of(self._config, self._device)
         self._sample_rate = torch.tensor(self._engine.sample_rate)
+        self._paths_off = paths_off(self._engine.target, self._engine.pool)
 
     def facts(self) -> dict[str, Any]:
         return of_engine(self._engine)
 
+    def load(self) -> dict[str, Any]:
+        """The values of this replica's gauges."""
+        load = self._engine.load()
+        load["requests_waiting"] += self._unscheduled
+        return load | {"fallbacks": len({*self._engine.target.policy.fallbacks}), "paths_off": self._paths_off}
+
     def execute_model(self, scheduled: Any, intermediate_tensors: None = None) -> Any:
+        self._unscheduled = scheduled.npu_tts_waiting
         for request_id in scheduled.finished_req_ids:  # ended, failed, or given up by its client
             del self._counted[request_id]
             if job := self._jobs.pop(request_id, None):
@@ -88,11 +97,7 @@ class Runner:
         pending = job.frames + (job.finish == "stop") - self._counted[request_id]
         tokens = [wire.FRAME_TOKEN] * (pending - 1) + [wire.END_TOKEN if job.finish else wire.FRAME_TOKEN]
         self._counted[request_id] += len(tokens)
-        if not job.chunks:
-            return tokens, None
-        audio = torch.from_numpy(np.concatenate(job.chunks))
-        job.chunks.clear()
-        return tokens, {"model_outputs": audio, "sr": self._sample_rate}
+        return tokens, wire.take_audio(job, self._sample_rate)
 
     # The rest of what a vLLM worker asks of its runner.
 

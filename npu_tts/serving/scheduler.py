@@ -16,6 +16,11 @@ class Scheduler(OmniARScheduler):
         # The engine decides who begins. If it sees that requests are waiting, it launches each step earlier.
         self.max_num_running_reqs *= 2
 
+    def schedule(self, *args: Any, **kwargs: Any) -> Any:
+        scheduled = super().schedule(*args, **kwargs)
+        _, scheduled.npu_tts_waiting = self.get_request_counts()  # the worker does not see these requests
+        return scheduled
+
     def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
         self._errors: dict[str, str] = getattr(model_runner_output, "errors", {})
         self._capped: set[str] = getattr(model_runner_output, "capped", set())

@@ -1,18 +1,21 @@
-"""Makes a stream report whether its speech is complete. On a WebSocket it also corrects the sample rate."""
+"""Times each speech, and makes a stream report whether it is complete. It corrects a stock WebSocket's rate."""
 
 import json
+import time
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from starlette.datastructures import Headers
 from starlette.types import Message, Receive, Scope, Send
+from vllm.sampling_params import RequestOutputKind
 from vllm_omni.entrypoints.openai.speech_usage import SpeechOutputTokenCounter
 from vllm_omni.entrypoints.openai.tts_adapters.base import TTSGenerationError
 
 from npu_tts.serving import logger
+from npu_tts.serving.metrics import Listener, SpeechTimer
 from npu_tts.serving.middleware import Middleware, event_in, is_speech
 
 
@@ -22,9 +25,17 @@ class _Outcome:
 
     sample_rate: int | None = None
     capped: bool = False
+    arrived: float | None = None  # when its HTTP request came. A WebSocket's speeches are timed from their own starts
+    listener: Listener = field(default_factory=Listener)
+    speed: float = 1  # the factor by which the API server shortens the engine's audio
 
 
 _outcome: ContextVar[_Outcome] = ContextVar("outcome")
+
+
+def note_stretch(speed: float) -> None:
+    """Tell the metrics that this connection's audio is played at `speed` after it has left the engine."""
+    _outcome.get(_Outcome()).speed = speed
 
 
 @asynccontextmanager
@@ -43,31 +54,66 @@ class Reporter(Middleware):
         super().__init__(app)
         self._speech, engine = speech, speech.engine_client
         self._stock_generate, engine.generate = engine.generate, self._generate
+        self._has_our_websocket = type(app.state.openai_streaming_speech).__module__.startswith("npu_tts")
 
     async def _generate(self, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
         """Raise an error for an aborted or failed request. Upstream can treat these like finished ones."""
         outcome, usage = _outcome.get(_Outcome()), SpeechOutputTokenCounter()
-        async with aclosing(self._stock_generate(*args, **kwargs)) as results, _as_server_errors():
-            async for result in results:
-                for output in result.outputs or ():
-                    if output.finish_reason in ("error", "abort"):
-                        raise TTSGenerationError(str(output.stop_reason or "The engine gave up this request."))
-                usage.observe(result)
-                outcome.capped = usage.stage0_finish_reason == "length"
-                outcome.sample_rate = outcome.sample_rate or self._rate_in(result)
-                yield result
+        streamed = any(each.output_kind == RequestOutputKind.DELTA for each in kwargs.get("sampling_params_list") or ())
+        timer = SpeechTimer(outcome.arrived or time.monotonic(), outcome.listener if streamed else None)
+        finish, counted = "cancelled", 0
+        try:
+            async with aclosing(self._stock_generate(*args, **kwargs)) as results, _as_server_errors():
+                async for result in results:
+                    for output in result.outputs or ():
+                        if output.finish_reason in ("error", "abort"):
+                            raise TTSGenerationError(str(output.stop_reason or "The engine gave up this request."))
+                    usage.observe(result)
+                    outcome.capped = usage.stage0_finish_reason == "length"
+                    rate, samples, is_all = self._audio_in(result)
+                    outcome.sample_rate = outcome.sample_rate or rate
+                    new = samples - counted if is_all or not streamed else samples
+                    if new > 0 and outcome.sample_rate:
+                        timer.add_audio(new / outcome.sample_rate / outcome.speed)
+                        counted += new
+                    if result.finished:
+                        finish = "length" if outcome.capped else "stop"
+                    yield result
+        except Exception:
+            finish = "error"
+            raise
+        finally:
+            timer.end(finish)
 
-    def _rate_in(self, result: Any) -> int | None:
-        rate = (self._speech._extract_audio_output(result)[0] or {}).get("sr")
+    def _audio_in(self, result: Any) -> tuple[int | None, int, bool]:
+        """Its sample rate, its samples, and whether it has a list of all the chunks so far instead of the new one."""
+        output, key = self._speech._extract_audio_output(result)
+        rate, audio = (output or {}).get("sr"), output[key] if key else None
         if isinstance(rate, list):
             rate = rate[-1] if rate else None
-        return None if rate is None else int(rate)
+        chunks = audio if (is_all := isinstance(audio, list)) else [audio]
+        samples = sum(chunk.shape[-1] for chunk in chunks if chunk is not None and chunk.ndim)
+        return None if rate is None else int(rate), samples, is_all
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if is_speech(scope):
-            _outcome.set(outcome := _Outcome())
-            send = (_over_websocket if scope["type"] == "websocket" else _over_http)(send, outcome)
+            _outcome.set(outcome := _Outcome(arrived=time.monotonic() if scope["type"] == "http" else None))
+            if scope["type"] == "http":
+                send = _over_http(send, outcome)
+            elif self._has_our_websocket:  # its handler reports everything itself
+                receive = _noting_interruptions(receive, outcome.listener)
+            else:
+                send = _over_websocket(send, outcome)
         await self._app(scope, receive, send)
+
+
+def _noting_interruptions(receive: Receive, listener: Listener) -> Receive:
+    async def wrapped_receive() -> Message:
+        if event_in(message := await receive()).get("type") == "input.cancel":
+            listener.heard_until = 0  # it drops the audio that it has left
+        return message
+
+    return wrapped_receive
 
 
 def _over_http(send: Send, outcome: _Outcome) -> Send:

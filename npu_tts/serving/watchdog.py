@@ -12,7 +12,7 @@ from vllm.v1.engine.exceptions import EngineDeadError
 from vllm_omni.engine.messages import ErrorMessage
 
 from npu_tts.errors import InputError
-from npu_tts.serving import logger
+from npu_tts.serving import logger, metrics
 
 VARIABLE = "NPU_TTS_STEP_TIMEOUT"
 _OUR_SECONDS, _STOCK_SECONDS = 30, 300  # the stock stages compile operators during their first requests
@@ -33,10 +33,12 @@ class Watchdog:
     """Pings each replica. A replica answers between two steps, so a late answer means that a step is late.
 
     The ping goes straight to the replica: the orchestrator would admit no request while it waited for the answer.
+    On our pipeline the answer is the replica's load, for the metrics.
     """
 
     def __init__(self, engine: Any, our_pipeline: bool) -> None:
-        self._engine = engine
+        self._engine, self._our_pipeline = engine, our_pipeline
+        metrics.note_server(str(engine.model_config.served_model_name), our_pipeline)
         self._seconds = _deadline(_OUR_SECONDS if our_pipeline else _STOCK_SECONDS)
         self._pings: dict[Replica, tuple[Future[Any], float]] = {}  # each with the time at which it was sent
         self._hang: str | None = None
@@ -64,6 +66,8 @@ class Watchdog:
             elif self._hang and not late:
                 logger.warning("The step that hung has ended, so the server takes requests again.")
             self._hang = hang if late else None
+            for pool in pools:
+                self._note_health(pool, late)
             for pool, index in late:
                 self.fail(hang, lambda request, pool=pool, index=index: pool.get_bound_replica_id(request) == index)  # type: ignore[misc]
 
@@ -73,6 +77,20 @@ class Watchdog:
             if chosen(request_id):
                 state.queue.put_nowait(ErrorMessage(error=message, request_id=request_id))
 
+    def _note_health(self, pool: Any, late: list[Replica]) -> None:
+        live = pool.live_replica_ids()
+        for index in range(len(pool.clients)):
+            metrics.note_health(pool.stage_id, index, index in live and (pool, index) not in late)
+            if self._our_pipeline and index not in live:
+                metrics.note_load(index, {})
+
+    async def _ping(self, client: Any, index: int) -> None:
+        if self._our_pipeline:
+            (load,) = await client.call_utility_async("collective_rpc", "npu_tts_load", None, (), None)
+            metrics.note_load(index, load)
+        else:
+            await client.call_utility_async("is_sleeping")
+
     def _is_late(self, pool: Any, index: int) -> bool:
         now, client = time.monotonic(), pool.clients[index]
         ping, sent = self._pings.get((pool, index), (None, now))
@@ -81,7 +99,7 @@ class Watchdog:
                 self._pings[pool, index] = ping, now
             return not self._profiler_calls and now - sent > self._seconds
         if client and (reader := client.resources.output_queue_task):  # its sockets belong to that task's loop
-            ping = asyncio.run_coroutine_threadsafe(client.call_utility_async("is_sleeping"), reader.get_loop())
+            ping = asyncio.run_coroutine_threadsafe(self._ping(client, index), reader.get_loop())
             self._pings[pool, index] = ping, now
         return False
 

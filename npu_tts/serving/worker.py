@@ -28,6 +28,9 @@ class Worker(NPUARWorker):
     def npu_tts_facts(self) -> dict[str, Any]:
         return self.model_runner.facts()
 
+    def npu_tts_load(self) -> dict[str, Any]:
+        return self.model_runner.load()
+
     def compile_or_warm_up_model(self) -> CompilationTimes:
         """The engine warmed up when it loaded. This only binds the worker to its card's CPUs, as upstream does."""
         if get_ascend_config().enable_cpu_binding:

@@ -71,7 +71,7 @@ def supervise(
         if overrides.names_profile:
             ours["NPU_TTS_PROFILE"] = overrides.profile
         try:
-            return Attempt(lambda: preflight.known(model, settings), endpoint, deadlines).run(
+            return Attempt(lambda: preflight.known(model, settings), endpoint, deadlines, len(devices)).run(
                 [*command, *args],
                 os.environ | ours,
                 lambda passed: on_ready(

@@ -5,12 +5,14 @@ import os
 import resource
 import signal
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, TypeVar
 
 import httpx
@@ -21,6 +23,7 @@ from npu_tts.config.omni.flags import DRAIN_SECONDS
 from npu_tts.errors import NpuTtsError, SynthesisError
 from npu_tts.platform.child import Child, end_with_parent, handling_signals
 from npu_tts.platform.speech_client import Refused, SpeechClient
+from npu_tts.platform.variables import READY_FILE_VARIABLE
 from npu_tts.supervisor import canary
 from npu_tts.supervisor.arguments import Endpoint
 
@@ -55,9 +58,11 @@ class _Stopped(Exception):
 
 
 class Attempt:
-    def __init__(self, find_model: Callable[[], Model | None], endpoint: Endpoint, deadlines: Deadlines) -> None:
+    def __init__(
+        self, find_model: Callable[[], Model | None], endpoint: Endpoint, deadlines: Deadlines, replicas: int = 1
+    ) -> None:
         """`find_model` is called when the server is up, because by then the model has been downloaded."""
-        self._find_model, self._deadlines = find_model, deadlines
+        self._find_model, self._deadlines, self._replicas = find_model, deadlines, replicas
         # We started this server, so its certificate need not name the address at which we reach it.
         transport = httpx.HTTPTransport(uds=endpoint.socket_path, verify=False)
         self._client = SpeechClient(endpoint.url, endpoint.api_key, transport=transport, verify=False)
@@ -71,24 +76,27 @@ class Attempt:
         """
         with (
             handling_signals(self._signals.append, signal.SIGQUIT),
+            tempfile.TemporaryDirectory(prefix="npu-tts-") as folder,
             Child(
                 command,
                 adopt_orphans=True,
-                env={**environment, "PYTHONFAULTHANDLER": "1"},
+                env={**environment, "PYTHONFAULTHANDLER": "1", READY_FILE_VARIABLE: f"{folder}/ready"},
                 stdout=sys.stderr,  # our stdout holds only the line that says "ready"
                 preexec_fn=lambda: end_with_parent(signal.SIGTERM),
             ) as self._server,
         ):
             try:
                 self._await("start", self._deadlines.start, self._client.is_up)
-                on_ready(self._send_canaries())
+                if passed := self._send_canaries():
+                    Path(folder, "ready").touch()
+                on_ready(passed)
                 self._watch()
                 return self._end_of_drain()
             except _Stopped:
                 return self._shut_down()
             except Failure as failure:
                 logger.error("%s", failure)
-                if failure.hung:
+                if failure.hung or self._says_it_is_stuck():
                     _abort_with_stacks(self._server)
                 if self._signals:
                     return 128 + self._signals[0]
@@ -128,23 +136,31 @@ class Attempt:
         return False
 
     def _send(self, request: canary.Canary, seconds: float, may_be_refused: bool) -> None:
+        """vLLM-Omni gives requests to its replicas in turn, so a round has one request for each of them."""
+        suspects = set(range(self._replicas))  # the places in a round at which no speech has ended yet
         for tries_left in reversed(range(_TRIES)):
-            reply, started = _in_background(self._checker.check, request), time.monotonic()
-            self._await(f"{request.name} request", seconds, reply.done)
-            try:
-                logger.info(
-                    "Canary %s: %d samples in %.1f s.", request.name, reply.result(), time.monotonic() - started
-                )
-                return
-            except (SynthesisError, Refused) as error:
-                if may_be_refused and isinstance(error, Refused) and error.status in _UNSUITABLE:
-                    raise
-                if not isinstance(error, canary.Endless) or (request.must_end and not tries_left):
-                    raise Failure(f"The {request.name} request failed: {error} (see the server's log above)") from None
-                logger.info("Canary %s: %s", request.name, error)
-            if not request.must_end:
+            for place in range(self._replicas):
+                last_try = request.must_end and not tries_left and place in suspects
+                if self._ends(request, seconds, may_be_refused, last_try):
+                    suspects.discard(place)
+            if not (suspects and request.must_end):
                 return
             request = replace(request, body=request.body | {"seed": tries_left})  # the config may fix the seed
+
+    def _ends(self, request: canary.Canary, seconds: float, may_be_refused: bool, last_try: bool) -> bool:
+        """Sends one request, and says whether its speech ended by itself. Any other fault is raised."""
+        reply, started = _in_background(self._checker.check, request), time.monotonic()
+        self._await(f"{request.name} request", seconds, reply.done)
+        try:
+            logger.info("Canary %s: %d samples in %.1f s.", request.name, reply.result(), time.monotonic() - started)
+        except (SynthesisError, Refused) as error:
+            if may_be_refused and isinstance(error, Refused) and error.status in _UNSUITABLE:
+                raise
+            if not isinstance(error, canary.Endless) or last_try:
+                raise Failure(f"The {request.name} request failed: {error} (see the server's log above)") from None
+            logger.info("Canary %s: %s", request.name, error)
+            return False
+        return True
 
     def _health(self) -> httpx.Response:
         """Asks until an answer comes. The caller sets the deadline."""
@@ -153,6 +169,13 @@ class Attempt:
                 return self._client.http.get("/health")
             except httpx.HTTPError:
                 time.sleep(1)
+
+    def _says_it_is_stuck(self) -> bool:
+        """The server's own watchdog may fail a canary before our deadline does."""
+        with suppress(httpx.HTTPError):
+            health = self._client.http.get("/health", timeout=_HEALTH_SECONDS)
+            return health.status_code == 503 and _DRAINING not in health.text
+        return False
 
     def _watch(self) -> None:
         """Polls /health, since the API keeps running when a stage dies. Returns if someone else stops the server."""

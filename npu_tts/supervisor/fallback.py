@@ -1,5 +1,6 @@
 """The arguments of the second try, on the safe profile. A config file loses its tuning, and keeps its other keys."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -88,7 +89,8 @@ class Fallback:
     ) -> bool:
         """Whether the stock stages cannot serve these settings, so that our pipeline must run without fast paths.
 
-        The stock stages merge few adapters, and they run a tokenizer's own code whatever `trust_remote_code` says.
+        The stock stages merge few adapters and know no dictionary. They also run a tokenizer's own code, whatever
+        `trust_remote_code` says.
         """
         release, folder = preflight.release() or releases.MAIN, preflight.folder_of(self.model_name, settings)
         configs = (models.reader(folder)(name) for name in ("config.json", "tokenizer_config.json")) if folder else ()
@@ -99,7 +101,8 @@ class Fallback:
             return False
         adapter = options.lora_in(first_stage.section("hf_overrides")) or (folder and adapter_in(folder))
         changed = first_stage.section("hf_overrides").pick(model.port.options or ()).without(options.LORA)
-        return bool(runs_code or changed or (adapter and release not in model.kind.lora_releases))
+        dictionary = os.environ.get("NPU_TTS_DICTIONARY")
+        return bool(runs_code or changed or dictionary or (adapter and release not in model.kind.lora_releases))
 
 
 def _kept(file: deployment.Deployment) -> dict[str, Any]:

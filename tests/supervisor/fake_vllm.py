@@ -11,6 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 FOLDER = Path(os.environ["FOLDER"])
+READY = Path(os.environ["NPU_TTS_READY_FILE"])
 PROFILE = os.environ.get("NPU_TTS_PROFILE")
 fault, _, profiles = os.environ.get("FAULT", "").partition(":")
 fault = fault if (PROFILE or "latency") in profiles else ""
@@ -46,8 +47,12 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        record(request=body | {"ref_audio": len(body.get("ref_audio", ""))}, key=self.headers["Authorization"])
+        request = body | {"ref_audio": len(body.get("ref_audio", ""))}
+        record(request=request, key=self.headers["Authorization"], ready=READY.exists(), ready_file=str(READY))
         sound = b"\x00\x20\x00\xe0" * 2000
+        if fault == "watchdog":
+            (FOLDER / "stuck").touch()
+            return self.reply(500, b"A step has not ended within 30 s")
         if fault == "crash":
             os._exit(9)
         while fault == "hang" and body.get("stream"):

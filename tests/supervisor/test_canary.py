@@ -41,7 +41,7 @@ def wait(what, seconds, done):
         time.sleep(0.005)
 
 
-def send_canaries(answer):
+def send_canaries(answer, replicas=1):
     """`answer` is given each request's number and body. Returns the bodies."""
     bodies = []
 
@@ -50,7 +50,7 @@ def send_canaries(answer):
         whole = httpx.Response(200, content=SOUND * 24000 * 29) if bodies[-1].get("stream") else wav(29)
         return answer(len(bodies), bodies[-1]) or whole
 
-    attempt = Attempt(lambda: models.find("VoxCPM2"), endpoint_of({}), Deadlines())
+    attempt = Attempt(lambda: models.find("VoxCPM2"), endpoint_of({}), Deadlines(), replicas)
     attempt._client.http = httpx.Client(base_url="http://server", transport=httpx.MockTransport(handle))
     attempt._await = wait
     assert attempt._send_canaries()
@@ -72,6 +72,17 @@ def test_a_stream_that_never_stops_fails():
 def test_one_runaway_or_one_after_the_hum_is_no_failure(how):
     bodies = send_canaries(lambda number, body: (number == 1 or "ref_text" in body) and ENDLESS[how]())
     assert ["seed" in body for body in bodies] == [False, True, False, False, False, False]
+
+
+@pytest.mark.parametrize("bad", range(4))
+def test_one_replica_that_never_stops_is_not_hidden_by_the_others(bad):
+    with pytest.raises(Failure, match="The warm-up request failed"):
+        send_canaries(lambda number, body: number % 4 == bad and ENDLESS["our guard"](), replicas=4)
+
+
+def test_two_replicas_may_each_have_one_runaway():
+    bodies = send_canaries(lambda number, body: number in (1, 4) and ENDLESS["our guard"](), replicas=2)
+    assert ["seed" in body for body in bodies] == [False, False, True, True, *[False] * 8]
 
 
 def test_another_error_gets_no_second_try():

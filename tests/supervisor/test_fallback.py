@@ -137,3 +137,9 @@ def test_what_cannot_be_carried_over_is_a_failure(second_try, monkeypatch):
     monkeypatch.setenv("NPU_TTS_DISABLE", "1")
     with pytest.raises(NpuTtsError, match="would lose your config file"):
         second_try("custom_voice_dir: a")
+
+
+def test_the_servers_dictionary_keeps_it_on_our_plain_path(second_try, monkeypatch):
+    assert not second_try("")[0]
+    monkeypatch.setenv("NPU_TTS_DICTIONARY", "words.tsv")
+    assert second_try("")[0]

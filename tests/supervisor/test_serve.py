@@ -99,7 +99,9 @@ def test_ready_comes_after_the_canaries_and_a_signal_ends_all(serve, number):
     served = serve("--api-key", "secret", "-O", "3", "--hf-overrides={}", "--devices", "2-3")
     assert served.process.stdout.readline() == f"ready: http://127.0.0.1:{served.port}, profile latency\n"
     requests = [event["request"] for event in served.events("request")]
-    assert [bool(request.get("stream")) for request in requests] == [False, False, True, False, False]
+    assert [bool(request.get("stream")) for request in requests] == [*[False] * 4, True, True, *[False] * 4]
+    (ready,) = {Path(event["ready_file"]) for event in served.events("ready_file")}
+    assert ready.exists() and not any(event["ready"] for event in served.events("request"))
     assert len({request["ref_audio"] for request in requests if "ref_text" in request}) == 2
     assert {event["key"] for event in served.events("key")} == {"Bearer secret"}
     (start,) = served.events("argv")
@@ -107,7 +109,7 @@ def test_ready_comes_after_the_canaries_and_a_signal_ends_all(serve, number):
     assert start["argv"][-5:] == ["-O", "3", "--hf-overrides={}", "--host", "127.0.0.1"]
     assert start["devices"] == "2,3"
     assert served.end(number) == (0, "")
-    assert served.events("signal") == [{"signal": number}]
+    assert served.events("signal") == [{"signal": number}] and not ready.parent.exists()
 
 
 @pytest.mark.heavy
@@ -156,6 +158,7 @@ def test_upstreams_file_for_high_concurrency_selects_throughput_unless_a_profile
     [
         ("no start", "its start did not end within 4 s"),
         ("hang", "its streamed request did not end within 2 s"),
+        ("watchdog", "A step has not ended within 30 s"),
         ("crash", "warm-up request"),
         ("silent", "Its audio is silent"),
         ("empty", "It got only 0 samples"),
@@ -178,7 +181,7 @@ def test_a_failure_is_shown_and_the_safe_profile_takes_over(serve, fault, said):
     assert ("mine.yaml" in first["argv"], "--deploy-config" in second["argv"]) == (True, False)
     assert served.left_running() == second["pids"]
     assert said in served.log and "Trying once more, on the safe profile" in served.log
-    assert ("in wait_for_the_card" in served.log) == (fault in ("no start", "hang"))
+    assert ("in wait_for_the_card" in served.log) == (fault in ("no start", "hang", "watchdog"))
     assert served.end(signal.SIGTERM)[0] == 0
 
 
@@ -248,6 +251,19 @@ def test_a_healthy_server_of_an_unknown_model_is_not_killed(serve, tmp_path, fau
     served = serve(model="someone/base-finetune", fault=f"{fault}:latency", HF_HUB_CACHE=str(tmp_path))
     assert served.process.stdout.readline().endswith(f"profile latency{suffix}\n")
     assert ("Canary streamed" in served.log) == (not suffix)
+
+
+@pytest.mark.heavy
+def test_a_signal_during_the_preflight_is_handled(serve, tmp_path):
+    """A container's first process would never get it otherwise."""
+    (tmp_path / "npu-smi").write_text(f"#!/bin/sh\ntouch {tmp_path}/asked\nexec sleep 30\n")
+    (tmp_path / "npu-smi").chmod(0o755)
+    served, deadline = serve(preflight=True), time.monotonic() + 60
+    while not (tmp_path / "asked").exists():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    children = psutil.Process(served.process.pid).children()
+    assert served.end(signal.SIGTERM) == (128 + signal.SIGTERM, "") and not any(each.is_running() for each in children)
 
 
 @pytest.mark.heavy
