@@ -29,7 +29,7 @@ MODEL ?= $(if $(CARD),Qwen/Qwen3-TTS-12Hz-0.6B-CustomVoice,rhasspy/piper-voices:
 EXTRAS = $(if $(findstring piper,$(MODEL))$(filter %.onnx,$(MODEL))$(wildcard $(MODEL)/*.onnx.json),[piper])
 VOICES := en_US-ljspeech-medium en_US-john-medium en_GB-cori-high
 
-.PHONY: demo serve bench test test-quick test-all test-slow lint test-envs serving-env release-envs triton-env newest-env trained-weights
+.PHONY: demo serve bench test test-quick test-all test-slow lint check-deploy test-envs serving-env release-envs triton-env newest-env trained-weights
 
 ifeq ($(CARD),)
 demo: $(VENV)/.installed
@@ -52,6 +52,9 @@ endif
 bench: $(VENV)/.tools serving-env
 	scripts/loopback-only.sh $(BIN)/python -m benchmarks $(ARGS)
 
+# Python compiles a file when it is first imported, and the tests import less than half of what pip would compile.
+test test-slow: export PIP_COMPILE := 0
+
 test:
 	$(MAKE) $(SIDE_BY_SIDE) serving-env lint test-envs
 	$(PYTEST_2) -m "not slow" $(ARGS)
@@ -63,12 +66,12 @@ test-all: test test-slow
 
 # The tests of real size run one at a time, because of their memory. They run also if another test has failed.
 test-slow:
-	$(MAKE) $(SIDE_BY_SIDE) .venv-2.14/.installed .venv-faster/.installed $(TRITON_ENV)/.cuda test-envs
+	$(MAKE) $(SIDE_BY_SIDE) .venv-2.14/.installed .venv-faster/.installed $(TRITON_ENV)/.cuda release-envs test-envs
 	-$(BIN)/hf download --quiet openai/whisper-tiny --include '*.json' '*.txt' '*.safetensors'
 	$(PYTEST_2) $(SLOW) -k "not test_real_size" $(ARGS); others=$$?; \
 	$(PYTEST) $(SLOW) -k test_real_size $(ARGS) && exit $$others
 
-test-envs: serving-env release-envs triton-env newest-env trained-weights
+test-envs: serving-env $(RELEASES_ENV)/sglang/.installed triton-env newest-env trained-weights
 
 # Where the hub refuses a model, its tests skip.
 trained-weights: $(VENV)/.tools
@@ -82,6 +85,9 @@ lint: $(VENV)/.tools
 	$(BIN)/mypy
 	MYPYPATH=kernels $(BIN)/mypy kernels/*.py
 	$(BIN)/lint-imports
+
+check-deploy:
+	scripts/check-deploy.sh
 
 serving-env: $(SERVING_ENV)/.installed
 

@@ -1,7 +1,9 @@
+import atexit
 import functools
 import json
 import os
 import shutil
+import tempfile
 from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,6 +23,9 @@ os.environ["NPU_TTS_AUTOTUNE"] = "0"
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, (os.environ.get("PYTHONPATH"), str(Path(sitecustomize.__file__).parent)))
 )
+if "NPU_TTS_TEST_SOCKETS" not in os.environ:  # the workers, and the pytest runs that a test starts, share the first one
+    os.environ["NPU_TTS_TEST_SOCKETS"] = tempfile.mkdtemp(prefix=f"{os.getpid()}-npu-tts-")
+    atexit.register(shutil.rmtree, os.environ["NPU_TTS_TEST_SOCKETS"])
 hide_unusable_torch_npu()
 import torch  # noqa: E402
 
@@ -77,7 +82,7 @@ def checkpoint(shared_folder):
     def folder(name="customvoice", size="tiny", frames=None, codebooks=None):
         if frames is None:
             frames = VOX_CLOCK if name.startswith("voxcpm") else CLOCK
-        qwen = not name.startswith(("voxcpm", "spark"))
+        qwen = not name.startswith(("voxcpm", "spark", "cosyvoice"))
         codebooks = codebooks or (4 if size == "tiny" and not name.endswith("1b7") else 16)
         path = shared_folder / (f"{name}-{size}-{frames}" + f"-{codebooks}" * qwen)
         with FileLock(f"{path}.lock"), qwen_with(codebooks):

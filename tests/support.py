@@ -15,6 +15,7 @@ import soundfile
 
 from npu_tts.platform.host import cache_folder
 from npu_tts.platform.releases import MAIN
+from tests.startup import fork_server
 
 _CACHE = cache_folder()  # read before any test changes HOME
 ROOT = Path(__file__).parents[1]
@@ -66,8 +67,11 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def run(*args, check=True, **options):
-    done = subprocess.run([str(arg) for arg in args], capture_output=True, text=True, timeout=1500, **options)
+def run(*args, check=True, fork=True, env=None, **options):
+    """With `fork`, the command's Pythons need not import torch: see tests/startup/fork_server.py."""
+    env = {name: value for name, value in (os.environ if env is None else env).items() if name != fork_server.FOLDER}
+    env |= {fork_server.FOLDER: os.environ["NPU_TTS_TEST_SOCKETS"]} if fork else {}
+    done = subprocess.run([*map(str, args)], capture_output=True, text=True, timeout=1500, env=env, **options)
     assert not check or done.returncode == 0, f"{done.stderr[-4000:]}\n{done.stdout[-6000:]}"
     return done
 
@@ -125,6 +129,18 @@ def clear_of_ties(model, request):
             if min(margins, default=1) > 1e-4:
                 return seeded, speech
     raise AssertionError("every seed has a tie")
+
+
+def load_with_one_bucket(folder, **options):
+    """A model that takes only full batches and full chunks. The warm-up of the smaller ones is most of a load."""
+    import npu_tts
+    from npu_tts.graph import Buckets
+
+    def plan(*args, usual=Buckets.plan):
+        return replace(buckets := usual(*args), batches=buckets.batches[-1:], chunks=buckets.chunks[-1:])
+
+    with mock.patch.object(Buckets, "plan", plan):
+        return npu_tts.load(folder, **options)
 
 
 def trained_weights():

@@ -14,6 +14,7 @@ FILES = sorted(path for path in (ROOT / "tests").rglob("test_*.py") if re.search
 # and use the same device code as a shorter one.
 _LONG = "test_equivalence or test_arrivals or test_pages or test_checks or test_fused_steps or test_stage_graphs"
 _OPERATORS = f"not ({_LONG})"
+_LAYOUTS = "int8_costs_no_launch or nz_weights_are_captured"
 _ENGINE = "test_stage_graphs or whole[qwen3_tts] or alone[qwen3_tts-9] or it[voxcpm-257] or (nan_fails and prompt])"
 _ENGINE += " or shares_no_page"
 
@@ -21,7 +22,7 @@ _ENGINE += " or shares_no_page"
 USUAL = {
     ("910B3", "2.13"): f"{_OPERATORS} or {_ENGINE} or references[False] or references[voxcpm2-True]",
     ("310P", "2.13"): f"{_OPERATORS} or references[False] or references[voxcpm2-False] or (or_eager and qwen3_tts)",
-    ("A3", "2.10"): f"{_OPERATORS} or (fused_replay_equals and qwen3_tts)",
+    ("A3", "2.10"): f"({_OPERATORS} and not ({_LAYOUTS})) or (fused_replay_equals and qwen3_tts)",
 }
 
 

@@ -42,7 +42,7 @@ def transfers(report):
 def test_a_script_that_says_cuda_runs_unedited_and_is_told_what_a_card_needs(tmp_path):
     (tmp_path / "model.py").write_bytes(SAYS_CUDA.replace("\n", "\r\n").encode("utf-8-sig"))
     (tmp_path / "main.py").write_text("import model")
-    done, report = dry_run(tmp_path, sys.executable, tmp_path / "main.py")
+    done, report = dry_run(tmp_path, sys.executable, tmp_path / "main.py", fork=False)
     assert (report["replays"], transfers(report)) == (1, [(str(tmp_path / "model.py"), 4)])
     assert "On a card, put that after `import torch`" in " ".join(done.stderr.split())
 

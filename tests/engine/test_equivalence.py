@@ -105,7 +105,7 @@ def test_a_staggered_batch_equals_its_requests_alone(bench, count):
 @pytest.mark.parametrize("positions", [48, 49, 128, 129, 250, 256, 257, 506, 512, 513])
 def test_every_prefill_and_length_bucket_and_one_past_it(bench, positions):
     """A short request shares the batch, and so is read in the long one's buckets."""
-    model = bench.load()
+    model = bench.load(batch_size=2, chunk_frames=4)
     long = Request(("abcdefg" * 80)[: positions - bench.model.overhead], seed=positions, max_frames=10)
     assert prepare(model.frontend, long).length == positions
     requests, wanted = zip(bench.alone(long), bench.numbered(1), strict=True)
@@ -141,7 +141,7 @@ def test_seeds_matter(bench):
 )
 def test_nan_fails_one_request_and_leaves_no_trace(checkpoint, poisoned, name, bad, frames):
     """The NaN lies beyond what the next prefill overwrites. In the usual dtype, the fused attention meets it too."""
-    model = npu_tts.load(poisoned(checkpoint(name)), batch_size=2, max_length=256)
+    model = npu_tts.load(poisoned(checkpoint(name)), batch_size=2, max_length=256, chunk_frames=8 if frames else 2)
     healthy = Request("Hi", seed=1, max_frames=12)
     before = model.speak_many([healthy, healthy])
     results = dict(model.as_completed([bad, healthy]))

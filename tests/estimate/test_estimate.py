@@ -136,7 +136,8 @@ _CHIPS = [*dict.fromkeys(chip.name for chip in CHIPS)]
 )
 def test_real_size_estimates_answer_offline_in_two_minutes_and_4_gib(model, chip):
     started = time.monotonic()
-    done = run(sys.executable, "-c", PEAK, *NPU_TTS, "estimate", model, "--chip", chip, "--callers", 500, "--json")
+    command = *NPU_TTS, "estimate", model, "--chip", chip, "--callers", 500, "--json"
+    done = run(sys.executable, "-c", PEAK, *command, fork=False)
     answer, _, kibibytes = done.stdout.rstrip().rpartition("\n")
     assert time.monotonic() - started < 120
     assert int(kibibytes) < 4 << 20

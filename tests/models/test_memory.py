@@ -60,7 +60,7 @@ def test_the_device_takes_nothing_more_over_a_long_speech(checkpoint, tmp_path, 
 def test_the_host_takes_only_the_kv_cache_over_a_long_speech(checkpoint, name):
     """The CPU's cache is given its pages as they are first written."""
     options = "frames=2000", "batch_size=1", "max_length=2048", 'device="cpu"'
-    memory = measured(run(*MEASURE, checkpoint(name, frames=0), *options, cwd=ROOT))
+    memory = measured(run(*MEASURE, checkpoint(name, frames=0), *options, cwd=ROOT, fork=False))
     assert len(memory["trace"]) > 2000 // 8
     assert max(memory["trace"]) - memory["trace"][10] < memory["kv"] + (8 << 20)
 

@@ -27,7 +27,7 @@ def check_memory(name, folder, scratch):
         "910B3": dry_run(scratch, *MEASURE, folder, **no_values)[0],
         "910B3, one slot": one_slot,
         "910B3, one slot, int8": dry_run(scratch, *MEASURE, folder, *ONE_SLOT, "int8=true", **no_values)[0],
-        "CPU, one slot": run(*MEASURE, folder, *ONE_SLOT, 'device="cpu"', 'dtype="bfloat16"', cwd=ROOT),
+        "CPU, one slot": run(*MEASURE, folder, *ONE_SLOT, 'device="cpu"', 'dtype="bfloat16"', cwd=ROOT, fork=False),
     }
     for title, memory in zip(runs, map(measured, runs.values()), strict=True):
         ratio = memory["peak"] / (memory["weights"] + memory["kv"])

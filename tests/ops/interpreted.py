@@ -28,6 +28,10 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, ab
 interpreter.interpreter_builder.options = replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
 if triton.__version__.startswith("3.2"):
     interpreter._patch_lang = cachetools.cached({}, lambda fn: fn.__module__)(interpreter._patch_lang)
+    # It builds its table of dtypes at each look-up.
+    interpreter._get_np_dtype = cachetools.cached({}, lambda dtype: dtype.scalar.name)(interpreter._get_np_dtype)
+    # triton-ascend has its own copy of this function. The interpreter gives only the original to NumPy.
+    tl.standard._elementwise_max = tl.max.fn.__globals__["_elementwise_max_default"]
 
 
 def _dot_of_bfloat16(self, a, b, *rest, stock=interpreter.InterpreterBuilder.create_dot):

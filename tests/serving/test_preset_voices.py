@@ -12,6 +12,7 @@ import pytest
 import soundfile
 
 from tests.budget import assert_within_budget, exact
+from tests.serving.scrape import check_requests_are_counted, scrape
 from tests.serving.server import embedded_audio, events, frame_cost, quick_frame_cost, samples, serve
 from tests.support import assert_same_audio, run, serving_python
 
@@ -50,7 +51,7 @@ def embedded(model, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(model, tmp_path_factory):
-    with serve(model, tmp_path_factory.mktemp("server")) as running:
+    with serve(model, tmp_path_factory.mktemp("server"), "--max-model-len 512") as running:
         graphs = running.totals()["graphs"]
         yield running
         assert running.open("/health").status == 200
@@ -243,6 +244,10 @@ def test_a_disconnect_frees_the_slot(server, streamed):
     assert one_frame()["device_kernels"] - after["device_kernels"] == alone, "it is still in the batch"
 
 
+def test_metrics(server):
+    check_requests_are_counted(server, {"input": "This one fails~ midway", "non_streaming_mode": False})
+
+
 def test_a_full_queue_gets_429_and_loses_nobody(server):
     """The stage is held, so that no request ends before all have come. It has 16 slots, and 256 more may wait."""
     body = {"input": "Hi", "voice": "ryan", "seed": 1, "max_new_tokens": 1, "response_format": "pcm"}
@@ -264,6 +269,7 @@ def test_a_full_queue_gets_429_and_loses_nobody(server):
         assert (status, headers["Retry-After"]) == (429, "1") and b"272 requests are running or waiting" in error
     heard = [events(data.splitlines()) for status, _, data in (each.result() for each in calls) if status == 200]
     assert len(heard) == 272
+    assert scrape(server)("refused_total", reason="full") == 3
     for delta, done in heard:
         assert_same_audio(*(samples(base64.b64decode(each["audio"])) for each in (delta, alone)))
         assert done["usage"]["output_tokens"] == 1

@@ -115,7 +115,7 @@ def test_invalid_requests(server, name, clip):
         ({"extra_params": {"guidance": -1}}, "guidance"),
         ({"extra_params": {"flow_steps": 4}}, "fixed at start-up"),
         ({"extra_params": {"cfg_value": 3}}, "Did you mean guidance?"),
-        ({"language": "English"}, "finds the language by itself"),
+        ({"language": "Latin"}, "finds the language by itself"),
         *[({"ref_audio": inline(clip)}, "with its transcript")] * (name != "voxcpm2"),
     ]
     for fields, cause in cases:

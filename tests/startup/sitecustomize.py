@@ -6,6 +6,12 @@ visits all of them many times during the import, and again at exit. That is a qu
 
 import atexit
 import gc
+import os
+import sys
 
-gc.set_threshold(20_000, 20, 100)
+gc.set_threshold(50_000, 20, 100)
 atexit.register(gc.freeze)
+if "NPU_TTS_TEST_FORK_FOLDER" in os.environ and "fork_server" not in sys.modules:
+    import fork_server
+
+    fork_server.start()

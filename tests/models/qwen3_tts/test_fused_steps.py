@@ -10,6 +10,7 @@ import npu_tts
 from npu_tts.dryrun import counting
 from npu_tts.layers.sampler import Sampler
 from npu_tts.platform.host import in_dry_run
+from tests.support import load_with_one_bucket
 
 pytestmark = [pytest.mark.device, pytest.mark.skipif(not in_dry_run(), reason="needs the dry run's kernel counts")]
 
@@ -31,7 +32,7 @@ def kernels(target, triton):
 @functools.cache
 def forced_run(folder, **options):
     """Every row's logits at every pick, its audio, and the kernels that ran, with the codes forced."""
-    model = npu_tts.load(folder, batch_size=4, max_length=256, chunk_frames=FRAMES, graphs=False, **options)
+    model = load_with_one_bucket(folder, batch_size=4, max_length=256, chunk_frames=FRAMES, graphs=False, **options)
     logits, generator = [], torch.Generator().manual_seed(0)
 
     def force(self, scores, *rest):

@@ -121,7 +121,7 @@ def test_a_speech_that_fills_its_slot_is_an_error(checkpoint):
         ({"voice": "ryan"}, "Unknown voice 'ryan'"),
         ({"voice": "２４８"}, "Unknown voice"),
         ({"voice": "248", "pitch": "high"}, "an id takes none"),
-        ({"speed": 1.5}, "speed must be one of very_low"),
+        ({"speed": "quick"}, "speed must be one of very_low"),
         ({"instruct": "Whisper."}, "no instructions"),
         ({"language": "Luganda"}, "language"),
         ({"ref_text": "Hm."}, "needs its reference audio"),

@@ -20,7 +20,7 @@ VOICE = EncodedClip({"continuation": np.zeros((1, 4, 64))})
         ("voxcpm2", {"ref_text": "Words"}, "needs its reference audio"),
         ("voxcpm2", {"ref_audio": SECOND, "ref_text": "Words", "instruct": "Sad"}, "not both"),
         ("voxcpm2", {"voice": "ryan"}, "no preset voices"),
-        ("voxcpm2", {"language": "English"}, "finds the language by itself"),
+        ("voxcpm2", {"language": "Latin"}, "finds the language by itself"),
         ("voxcpm2", {"greedy": True}, "no greedy mode"),
         ("voxcpm2", {"temperature": 1}, "no option temperature. It has: guidance"),
         ("voxcpm2", {"guidance": float("nan")}, "guidance must be"),

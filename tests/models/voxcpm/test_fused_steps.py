@@ -11,6 +11,7 @@ from npu_tts.dryrun import counting
 from npu_tts.models.voxcpm.flow import Flow
 from npu_tts.platform.host import in_dry_run
 from tests.models.qwen3_tts.test_fused_steps import STEP_ERROR, TEXTS, kernels
+from tests.support import load_with_one_bucket
 
 pytestmark = [pytest.mark.device, pytest.mark.skipif(not in_dry_run(), reason="needs the dry run's kernel counts")]
 
@@ -21,7 +22,7 @@ def forced_run(folder, **options):
 
     Both choices are forced, so that a last bit that tips one does not carry into the next step.
     """
-    model = npu_tts.load(folder, batch_size=4, max_length=256, chunk_frames=4, graphs=False, **options)
+    model = load_with_one_bucket(folder, batch_size=4, max_length=256, chunk_frames=4, graphs=False, **options)
     seen, generator, solve = [], torch.Generator().manual_seed(0), Flow.__call__
 
     def forced(tensor, values):
