@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
+import cachetools
 import pytest
 from filelock import FileLock
 
@@ -52,6 +53,20 @@ def shared_folder(tmp_path_factory):
     folder = Path(os.environ.setdefault("NPU_TTS_TEST_SHARED", str(default)))
     folder.mkdir(exist_ok=True)
     return folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_tokenizers():
+    """Qwen's 151,000 tokens are most of a tiny model's load. So files with the same content are read only once."""
+    from npu_tts.models.qwen3_tts import frontend
+
+    def content(folder, words):
+        files = (folder / name for name in ("vocab.json", "merges.txt", "tokenizer.json"))
+        return *(file.is_file() and file.read_bytes() for file in files), *words.items()
+
+    read = cachetools.cached(cachetools.LRUCache(2), content)(frontend.read_qwen2_tokenizer)
+    with mock.patch.object(frontend, "read_qwen2_tokenizer", read):
+        yield
 
 
 @contextmanager

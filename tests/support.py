@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
@@ -78,9 +79,15 @@ def run(*args, check=True, fork=True, env=None, **options):
 
 def dry_run(folder, *command, chip="910B3", python=sys.executable, **options):
     """The finished process and its report."""
-    report = folder / "report.json"
-    done = run(python, "-m", "npu_tts", "dry-run", "--chip", chip, "--report", report, "--", *command, **options)
-    return done, json.loads(report.read_text())
+    os.mkfifo(pipe := folder / "report.pipe")  # the dry run would rewrite a regular file four times a second
+    with ThreadPoolExecutor(1) as reader, pipe.open("r+b", buffering=0) as held, pipe.open("rb") as report:
+        text = reader.submit(report.read)
+        try:
+            done = run(python, "-m", "npu_tts", "dry-run", "--chip", chip, "--report", pipe, "--", *command, **options)
+        finally:
+            held.close()  # the reader now gets to the end, also if nothing was written
+            pipe.unlink()
+        return done, json.loads(text.result())
 
 
 def write_clip(path, seconds=2.0, rate=24000, channels=1, seed=0):

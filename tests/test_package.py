@@ -116,7 +116,20 @@ def test_the_commands_work_outside_the_checkout(with_the_newest, checkpoint, on_
     assert yaml.safe_load(resolved) == omni.resolve(QWEN, A2, 30).config
     assert "pipeline: npu_tts_spark_tts" in shell("npu-tts", "config", "resolve", "Spark-TTS-0.5B").stdout  # a port
 
-    speak = "npu-tts", "speak", checkpoint(), "Hi", "--seed", 1, "--max-frames", 3, "--max-length", 256
+    speak = (
+        "npu-tts",
+        "speak",
+        checkpoint(),
+        "Hi",
+        "--seed",
+        1,
+        "--max-frames",
+        3,
+        "--max-length",
+        256,
+        "--chunk-frames",
+        2,
+    )
     shell(*speak, "--device", "cpu", "-o", "cpu.wav")
     assert_same_audio(read_wav(tmp_path / "cpu.wav"), on_cpu().speak("Hi", seed=1, max_frames=3).audio)
 

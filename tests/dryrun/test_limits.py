@@ -11,6 +11,7 @@ from tests.support import NPU_TTS, assert_same_audio, dry_run, read_wav, shared_
 pytestmark = pytest.mark.dryrun
 
 LIMITS = Path(__file__).with_name("programs") / "limits.py"
+SMALL = "--max-length", 256, "--chunk-frames", 2
 
 
 def errors(report):
@@ -44,7 +45,7 @@ def test_a_reported_program(tmp_path, program, chip, status, words):
 
 def test_an_ascend_950_speaks_with_fused_operators_in_graphs(checkpoint, on_cpu, tmp_path):
     options = "--dtype", "float32", "--seed", "1", "--max-frames", "4", "--voice", "ryan", "-o", tmp_path / "a.wav"
-    _, report = dry_run(tmp_path, *NPU_TTS, "speak", checkpoint(), "Hello.", *options, chip="950")
+    _, report = dry_run(tmp_path, *NPU_TTS, "speak", checkpoint(), "Hello.", *SMALL, *options, chip="950")
     want = on_cpu().speak("Hello.", voice="ryan", seed=1, max_frames=4).audio
     assert_same_audio(read_wav(tmp_path / "a.wav"), want, tolerance=1e-3)
     assert (report["chip"], report["cpu_fallbacks"]) == ("950PR", 0)
@@ -55,7 +56,7 @@ def test_an_ascend_950_speaks_with_fused_operators_in_graphs(checkpoint, on_cpu,
 
 @pytest.mark.slow
 def test_an_ascend_950_fuses_attention_in_its_own_dtype_and_says_that_nz_has_no_stand_in(checkpoint, tmp_path):
-    command = *NPU_TTS, "speak", checkpoint(), "Hello.", "--max-frames", "2", "-o", tmp_path / "a.wav"
+    command = *NPU_TTS, "speak", checkpoint(), "Hello.", *SMALL, "--max-frames", "2", "-o", tmp_path / "a.wav"
     done, _ = dry_run(tmp_path, *command, "--nz", chip="950", check=False)
     assert done.returncode and "no private layouts, such as NZ, on the 950" in done.stderr
     _, report = dry_run(tmp_path, *command, chip="950")

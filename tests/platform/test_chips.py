@@ -60,7 +60,15 @@ def test_a_new_family_is_one_row(checkpoint, tmp_path):
     config = yaml.safe_load(run(*NPU_TTS, *resolve, **here).stdout)
     assert (config["dtype"], config["stages"][0]["hf_overrides"]) == ("float16", {"chunk_frames": 8})
 
-    speak = "speak", checkpoint("voxcpm2"), "Hello.", "--max-frames", "1", "-o", "a.wav"
+    speak = (
+        "speak",
+        checkpoint("voxcpm2"),
+        "Hello.",
+        "--max-length=256",
+        "--chunk-frames=1",
+        "--max-frames=1",
+        "-oa.wav",
+    )
     _, report = dry_run(tmp_path, *NPU_TTS, *speak, chip="Z9", **here)
     assert (report["chip"], report["cpu_fallbacks"]) == ("Z9", 0)
     assert report["replays"]

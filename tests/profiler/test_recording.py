@@ -147,7 +147,7 @@ def test_the_stopwatch_gives_the_streams_time_to_the_innermost_stage_with_few_ev
 
 @pytest.mark.dryrun
 def test_speak_timings_on_torch_npu_tells_the_stages_of_a_graph_apart(checkpoint, tmp_path):
-    flags = "--timings", "--max-frames", 2, "--max-length", 256, "-o", tmp_path / "a.wav"
+    flags = "--timings", "--max-frames", 2, "--max-length", 256, "--chunk-frames", 2, "-o", tmp_path / "a.wav"
     done, _ = dry_run(tmp_path, *NPU_TTS, "speak", checkpoint(), "Hi", *flags)
     assert done.stdout == f"{tmp_path / 'a.wav'}\n"
     for text in (*COMMON, *OWN["base"], "ms/frame", "(unattributed)", "This is a dry run"):
