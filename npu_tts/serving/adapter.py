@@ -2,8 +2,10 @@
 
 import asyncio
 import copy
+import os
 from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
@@ -12,14 +14,18 @@ import numpy as np
 from vllm_omni.entrypoints.openai.tts_adapters import ARTTSAdapter, PreparedRequest
 
 from npu_tts.config.ports import Port
-from npu_tts.engine.parts import plan
+from npu_tts.engine.dictionary import open_dictionary
+from npu_tts.engine.normalization import normalizer
+from npu_tts.engine.parts import PromptSequence, plan
 from npu_tts.engine.synthesizer import accepts
 from npu_tts.errors import InputError
 from npu_tts.models import Clip, Request
 from npu_tts.models.families import family_in, frontend_of
-from npu_tts.serving import fields, finish, wire
+from npu_tts.models.languages import language_name
+from npu_tts.serving import delivery, fields, finish, protocol, wire
 from npu_tts.serving.stub import checkpoint_of
 
+DICTIONARY_VARIABLE = "NPU_TTS_DICTIONARY"
 _CLIP_THREADS = ThreadPoolExecutor(32, "npu-tts-clips")
 
 
@@ -29,6 +35,7 @@ class EngineAdapter(ARTTSAdapter):
     port: ClassVar[Port]
     name: ClassVar[str]  # also the name of its pipeline and its stage
     detect_priority = 0  # try this adapter before an upstream one for the same architecture
+    native_speed_control = True  # `delivery` applies it, in streams too
     other_names: ClassVar[Mapping[str, str]] = {}  # maps the reference implementation's option names to ours
 
     def __init__(self, ctx: Any) -> None:
@@ -37,6 +44,10 @@ class EngineAdapter(ARTTSAdapter):
         self._family = family_in(self.port)
         at_start = {name: getattr(self._config.hf_config, name, None) for name in self._family.decoder_options}
         self._frontend = frontend_of(checkpoint_of(self._config), at_start)
+        self.dictionary = open_dictionary(os.environ.get(DICTIONARY_VARIABLE) or None)
+        if getattr(self._frontend, "normalizes", False):
+            with suppress(InputError):  # each request that needs the missing extra is told so
+                normalizer("zh")  # it takes a second to load
         ctx.server._count_usage_text_tokens = self._frontend.count_tokens  # upstream's would run checkpoint code
         finish.report_on(ctx.server)
         for upload in ("upload_voice", "upload_voice_embedding"):
@@ -51,19 +62,31 @@ class EngineAdapter(ARTTSAdapter):
         """`defaults` are the stage's sampling parameters."""
         raise NotImplementedError
 
+    def validate(self, request: Any) -> str | None:
+        """Upstream's adapters know a language only by its name."""
+        request.language = request.language and language_name(request.language)
+        return super().validate(request)
+
     async def build(self, request: Any, sampling_params_list: list[Any], has_inline_ref_audio: bool) -> PreparedRequest:
         fields.refuse(request, self.port.title)
         defaults = sampling_params_list[0]
         seed = defaults.seed if request.seed is None else request.seed
-        translated = replace(await self.translate(request, defaults), seed=seed)
+        translated = replace(await self.translate(request, defaults), seed=seed, **protocol.settings_of(request))
         # Encoding a new clip takes a while. Clips have threads of their own, so that they delay no other request.
         threads = None if translated.ref_audio is None else _CLIP_THREADS
-        work = partial(plan, self._frontend, translated, self._config.max_model_len)
+        work = partial(self._plan, request, translated)
         sequence = await asyncio.get_running_loop().run_in_executor(threads, work)
         sequence = replace(sequence, cap=request.max_new_tokens)
         first_chunk = (request.initial_codec_chunk_frames or 1) if request.is_streaming() else None
         parameters = self.usage_details(sequence.prompts[0]) | {finish.KEY: "stop"}
+        parameters[delivery.KEY] = delivery.Delivery(sequence)
         return PreparedRequest(wire.pack(sequence, first_chunk), parameters, self.name)
+
+    def _plan(self, request: Any, translated: Request) -> PromptSequence:
+        """A piece of a WebSocket's text comes with its utterance, and with that session's dictionary."""
+        dictionary = getattr(request, "_dictionary", None) or self.dictionary | open_dictionary(translated.dictionary)
+        planner = utterance.plan if (utterance := getattr(request, "_utterance", None)) else plan
+        return planner(self._frontend, replace(translated, dictionary=dictionary), self._config.max_model_len)
 
     def validate_generation(self, tts_params: Any, *, stage0_finish_reason: str | None, output_tokens: int) -> None:
         """Record how the request ended. There is nothing to validate, because the engine reports its own failures."""

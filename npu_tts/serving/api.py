@@ -28,13 +28,16 @@ async def _refuse_sleep(*args: Any, **kwargs: Any) -> None:
 
 
 async def _serve(stock: Any, app: Any, *args: Any, **kwargs: Any) -> Any:
-    from npu_tts.serving import media, streams
+    from npu_tts.serving import delivery, media, protocol, session, streams
     from npu_tts.serving.admission import Admission, queue_size
     from npu_tts.serving.watchdog import Watchdog
 
     engine, speech = app.state.engine_client, app.state.openai_serving_speech
     if runs_ours(engine):
         engine.sleep = _refuse_sleep
+        protocol.install(app)
+        delivery.install(speech)
+        app.state.openai_streaming_speech = session.Handler(speech)
     (stage, *_), most = engine.engine.stage_pools, math.inf
     if runs_ours(engine):
         most = len(stage.clients) * (engine.vllm_config.scheduler_config.max_num_seqs + queue_size())

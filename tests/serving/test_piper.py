@@ -16,8 +16,9 @@ from npu_tts.bench.work import ENGLISH
 from npu_tts.platform.releases import MAIN, WITH_OUR_PIPELINE
 from npu_tts.verify.words import Listener
 from tests.bench.commands import measured
+from tests.serving import phone
 from tests.serving.server import samples, serve, supervised
-from tests.support import piper_voice, whisper
+from tests.support import piper_voice, read_wav, whisper
 
 pytestmark = [pytest.mark.server, pytest.mark.slow]
 
@@ -71,6 +72,19 @@ def test_options_voices_and_refusals(server):
         assert refusal.status == 400 and message in refusal.read()
     whole = server.speech(input="Hello.")
     assert whole.headers["X-NPU-TTS-Finish-Reason"] == "stop" and whole.read()[24:28] == (22050).to_bytes(4, "little")
+
+
+def test_a_phone_call(server):
+    phone.check_formats(server)
+    phone.check_a_call(server)
+
+
+def test_the_example_speaks_a_language_models_answer_while_it_is_written(server, tmp_path):
+    answer, first_audio, last_token = phone.run_the_example(server, tmp_path / "a.wav", 80)
+    print(answer, first_audio, last_token)
+    assert first_audio < last_token
+    score = Listener(whisper()).score(read_wav(tmp_path / "a.wav"), 8000, answer)
+    assert score.length > 20 and score.errors <= 0.15 * score.length, score
 
 
 def test_bench_leaves_out_the_texts_that_it_cannot_speak(server):
