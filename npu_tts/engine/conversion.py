@@ -11,7 +11,8 @@ from npu_tts.models import Frontend, Request
 from npu_tts.models.output import rate_for
 from npu_tts.tracing import stage
 
-_PADDING_SECONDS = 0.25  # of silence at the end, which pushes the last of the speech through the filters
+_PADDING_SECONDS = 0.5  # of silence at the end, which pushes the last of the speech through the filters
+_FRAME_SAMPLES = 512  # atempo holds back as much as it was last given
 # A long filter that passes the telephone band and lets nothing fold back into it. It holds back 8 ms at 8 kHz.
 # soxr would hold back up to 150 ms, which is more than a stream's first chunk.
 _RESAMPLER = "filter_size=128:cutoff=0.95"
@@ -81,11 +82,11 @@ class Converter:
 
         assert self._graph
         ready = [audio[:0]]
-        if len(audio):
-            frame = av.AudioFrame.from_ndarray(audio[None], format="flt", layout="mono")
+        for start in range(0, len(audio), _FRAME_SAMPLES):
+            frame = av.AudioFrame.from_ndarray(audio[None, start : start + _FRAME_SAMPLES], format="flt", layout="mono")
             frame.sample_rate = self._model_rate
             self._graph.push(frame)
-        with suppress(BlockingIOError):  # the filters need more input
-            while True:
-                ready.append(self._graph.pull().to_ndarray()[0])
+            with suppress(BlockingIOError):  # the filters need more input
+                while True:
+                    ready.append(self._graph.pull().to_ndarray()[0])
         return np.concatenate(ready)

@@ -29,6 +29,7 @@ _HEADINGS = {
     "替换",
     "读音",
 }
+_QUOTED = re.compile(r'\A"[^"]*"')
 _MARK = re.compile(r"[^\w\s]")
 Entry = tuple[str, Any, Any]  # its place, its word and its replacement
 
@@ -85,7 +86,8 @@ def _check(place: str, word: Any, replacement: Any) -> None:
 def _table(path: Path, lines: list[tuple[int, str]]) -> Iterator[Entry]:
     """Two columns. The first entry shows what separates them."""
     lines = [(number, line) for number, line in lines if not line.startswith("# ") and line.strip(_SEPARATORS)]
-    separator = next((each for each in _SEPARATORS for _, line in lines[:1] if each in line), "=")
+    first = _QUOTED.sub("", lines[0][1]) if lines else ""
+    separator = next((each for each in ("\t", "=", *first) if each in _SEPARATORS and each in first), "=")
     for index, (number, line) in enumerate(lines):
         place = f"Line {number} of the dictionary {path}"
         try:

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from npu_tts.engine.sentences import Cutter
@@ -14,10 +14,12 @@ _DIGIT = re.compile(r"\d")
 # The library must not see a model's own tags: <|zh|>, <strong>, [AA1], {ni3}, [[ phonemes ]]. It would also put a
 # backslash before a quotation mark or a backslash, and drop a line end.
 _KEPT = re.compile(
-    r"(<[/|]?[a-zA-Z][^<>\s]{0,60}>|\[\[[^\[\]]{1,200}\]\]|\[[a-zA-Z][^\[\]\s]{0,60}\]|\{[a-zA-Z][^{}]{0,200}\}"
+    r"(<[/|]?[a-zA-Z][^<>\s]{0,60}>|\[\[[^\[\]]{1,200}\]\]|\[[a-zA-Z\xe0-\u01dc][^\[\]\s]{0,60}\]|\{[a-zA-Z][^{}]{0,200}\}"
     r'|["\\\n\r]|[\x00-\x08\x0e-\x1f])'
 )
 _CLAUSE = re.compile(r"(?<=[。！？；])|(?<=，)(?!\d{3})|(?<=[;!?] )")
+# The English grammar has no reading for a digit beside some symbols, as in **5**. It is then given less at a time.
+_SMALLER = (re.compile(r"[a-zA-Z0-9 .,:/%$€£¥°℃'-]+"), re.compile("[0-9]{1,12}"))
 _CODE = "验证码|校验码|取件码|密码|订单号|单号|工号|编号|卡号|账号|邮编"
 _COINS = {"$": "cents", "€": "cents", "£": "pence"}
 _NUMBER_WORDS = (
@@ -45,6 +47,7 @@ _BEFORE: dict[str, list[Repair]] = {
             lambda match: match[1] + "".join(filter(str.isdecimal, match[2])),
         ),
         (re.compile(r"(?<=[a-zA-Z])-(?=\d)"), " "),  # COVID-19 would get a minus
+        (re.compile(r"(?<![\d.第/:~-])2(?=[次位天周张件笔])"), "两"),  # 2次 would become 二次
         # 验证码4829 and A1234567 would be read as amounts.
         (re.compile(rf"((?:{_CODE})[是为:： ]{{0,3}}[a-zA-Z]{{0,8}})(\d{{3,32}})(?![\d个位元])"), _digit_by_digit),
         (re.compile(r"([A-Z])(\d{5,32})(?![\d.元])"), _digit_by_digit),
@@ -82,11 +85,14 @@ def _repaired(text: str, repairs: list[Repair]) -> str:
     return text
 
 
-def _spelt(text: str, language: str) -> str:
+def _spelt(text: str, language: str, smaller: Sequence[re.Pattern[str]] = _SMALLER) -> str:
     """A text with no digit stays as it is: the model reads it better than a grammar does."""
     if not _DIGIT.search(text):
         return text
-    words = _repaired(normalizer(language).normalize(_repaired(text.strip(), _BEFORE[language])), _AFTER[language])
+    try:
+        words = _repaired(normalizer(language).normalize(_repaired(text.strip(), _BEFORE[language])), _AFTER[language])
+    except AssertionError:  # this is how the library says that it found no reading
+        return smaller[0].sub(lambda part: _spelt(part[0], language, smaller[1:]), text) if smaller else text
     if language == "en" and "thousand" not in text:
         words = _THOUSAND.sub(lambda match: f"{match[1] or 'one '}thousand", words)
     return text.replace(text.strip(), words or text.strip(), 1)
