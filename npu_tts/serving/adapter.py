@@ -22,10 +22,10 @@ from npu_tts.errors import InputError
 from npu_tts.models import Clip, Request
 from npu_tts.models.families import family_in, frontend_of
 from npu_tts.models.languages import language_name
-from npu_tts.serving import delivery, fields, finish, protocol, wire
+from npu_tts.serving import delivery, fields, finish, protocol, streams, wire
+from npu_tts.serving.api import DICTIONARY_VARIABLE
 from npu_tts.serving.stub import checkpoint_of
 
-DICTIONARY_VARIABLE = "NPU_TTS_DICTIONARY"
 _CLIP_THREADS = ThreadPoolExecutor(32, "npu-tts-clips")
 
 
@@ -77,6 +77,7 @@ class EngineAdapter(ARTTSAdapter):
         work = partial(self._plan, request, translated)
         sequence = await asyncio.get_running_loop().run_in_executor(threads, work)
         sequence = replace(sequence, cap=request.max_new_tokens)
+        streams.note_stretch(sequence.output.stretch)
         first_chunk = (request.initial_codec_chunk_frames or 1) if request.is_streaming() else None
         parameters = self.usage_details(sequence.prompts[0]) | {finish.KEY: "stop"}
         parameters[delivery.KEY] = delivery.Delivery(sequence)

@@ -3,12 +3,15 @@
 import asyncio
 import functools
 import math
+import os
 from contextlib import suppress
 from typing import Any
 
 from npu_tts.config import models
 from npu_tts.errors import InputError
 from npu_tts.platform.imports import after_import
+
+DICTIONARY_VARIABLE = "NPU_TTS_DICTIONARY"
 
 
 def runs_ours(engine: Any) -> bool:
@@ -38,6 +41,8 @@ async def _serve(stock: Any, app: Any, *args: Any, **kwargs: Any) -> Any:
         protocol.install(app)
         delivery.install(speech)
         app.state.openai_streaming_speech = session.Handler(speech)
+    elif os.environ.get(DICTIONARY_VARIABLE):
+        raise InputError(f"The stock stages would ignore {DICTIONARY_VARIABLE}. Unset it, or use our pipeline.")
     (stage, *_), most = engine.engine.stage_pools, math.inf
     if runs_ours(engine):
         most = len(stage.clients) * (engine.vllm_config.scheduler_config.max_num_seqs + queue_size())

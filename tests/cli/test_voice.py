@@ -77,6 +77,7 @@ def test_stdin_is_spoken_as_it_comes(folder, model):
     assert process.returncode == 0 and np.mean(np.frombuffer(heard, "u1") == np.frombuffer(want, "u1")) > 0.99
 
 
+@pytest.mark.heavy
 def test_stdin_to_a_file_with_subtitles_and_what_a_failure_keeps(speak, model, tmp_path):
     speak("-", "--encoding", "gbk", "-o", "a.wav", "--subtitles", "a.srt", input="“好，走。”再见".encode("gbk"))
     assert_same_audio(read_wav("a.wav"), np.concatenate([*model.stream(["“好，走。”再见"], seed=1)]))
@@ -89,6 +90,7 @@ def test_stdin_to_a_file_with_subtitles_and_what_a_failure_keeps(speak, model, t
 
 
 @pytest.mark.parametrize("stream", [(), ("--stream",)])
+@pytest.mark.heavy
 def test_the_flags_are_the_keywords(speak, model, tmp_path, stream):
     (tmp_path / "words.txt").write_text("ACME=Ack me")
     flags = *stream, "--speed", 0.8, "--normalize", "--dictionary", "words.txt", "--language", "en-US"
@@ -127,6 +129,7 @@ def test_a_mistake_is_refused_before_the_model_loads_and_the_old_file_stays(spea
     assert (tmp_path / "a.wav").read_text() == "old"
 
 
+@pytest.mark.heavy
 def test_json_lines_have_their_own_names_and_settings(speak, model, tmp_path):
     (tmp_path / "words.txt").write_text("A=one\nB=two")
     write_lines(
@@ -166,6 +169,7 @@ BAD_LINES = {
 }
 
 
+@pytest.mark.heavy
 def test_a_bad_line_is_named_and_the_others_are_spoken(speak, tmp_path):
     lines = [{"id": "first", "text": "Hi"}, *BAD_LINES, {"text": "Bye"}]
     write_lines(tmp_path / "a.jsonl", *lines)

@@ -98,6 +98,7 @@ def test_refusals(on_cpu, settings, message):
 
 
 @pytest.mark.parametrize("name", ["customvoice", "voxcpm-0.5b", "spark-tts"])
+@pytest.mark.heavy
 def test_each_model_streams_what_it_speaks(on_cpu, name):
     model, plain = on_cpu(name, batch_size=1, max_length=256), {"seed": 1, "max_frames": 8}
     request = Request("Hello", speed=1.3, sample_rate=8000, **plain)

@@ -83,6 +83,7 @@ def test_speech_starts_at_the_first_clause_and_a_preset_speaks_each_piece(model)
     assert [at for segment in stream.segments for at in segment[1:]] == pytest.approx([0, ends[1], ends[1], ends[2]])
 
 
+@pytest.mark.heavy
 def test_a_voice_that_the_model_made_up_is_cloned_from_the_opening(model):
     """The opening grows until it has 24 tokens, which here are letters."""
     tts, texts = model("voxcpm-0.5b"), [*PIECES, " Sit down.", " Bye."]
@@ -102,6 +103,7 @@ def prompts_of(tts, monkeypatch, chunks):
     return prompts
 
 
+@pytest.mark.heavy
 def test_a_long_opening_stops_growing(model, monkeypatch):
     tts, texts = model("voicedesign"), ["Hello there and welcome back,", " sit.", " Now.", " Bye."]
     first, *later = prompts_of(tts, monkeypatch, tts.stream(texts, instruct="Low", seed=1))
@@ -110,6 +112,7 @@ def test_a_long_opening_stops_growing(model, monkeypatch):
 
 
 @pytest.mark.parametrize("by_sentence", [False, True])
+@pytest.mark.heavy
 def test_spark_keeps_its_voice_codes(model, by_sentence):
     tts, utterance = model("spark-tts"), Utterance()
 
@@ -173,6 +176,7 @@ def test_mistakes(model):
 
 
 @pytest.mark.parametrize("name", ["customvoice", "voxcpm-0.5b", "spark-tts"])
+@pytest.mark.heavy
 def test_by_sentence_gives_each_written_sentence_its_segment(model, name):
     tts, text = model(name), "I am 5. 你好！Bye"
     assert [segment.text for segment in tts.speak(text, seed=1).segments] == [text], "one pass has no joins"

@@ -153,6 +153,7 @@ def test_a_models_own_tags_are_not_ssml():
 
 
 @pytest.mark.parametrize("name", ["customvoice", "voxcpm-0.5b", "spark-tts"])
+@pytest.mark.heavy
 def test_each_model_reads_the_rewritten_text(on_cpu, name):
     model = on_cpu(name, batch_size=1, max_length=256)
 
