@@ -13,7 +13,7 @@ from npu_tts.engine.sentences import Cutter
 from npu_tts.errors import InputError
 from npu_tts.models import Frontend, Prompt, Request
 
-MAX_PARTS = 512  # besides one for each sentence, if the text is spoken by sentence
+MAX_PARTS = 512  # besides one for each sentence, if the model wants single sentences
 _MARGIN = 2  # a part has room for this many times slow speech: a full slot would lose all the parts before it
 _SLACK = 4  # positions, since a text may take a token more in a prompt than alone
 _FEWEST_TOKENS = 12  # in a part. With less room than this, it is not the text that is too long
@@ -65,13 +65,13 @@ def cut(frontend: Frontend, request: Request, tokens: float, units: Sequence[str
     units, texts = units or [request.text], list[str]()
     if math.isinf(tokens):
         return list(units)
-    continues = _continues(frontend, request)
+    continues, most = _continues(frontend, request), MAX_PARTS + (len(units) - 1) * _alone(frontend, request)
     for cutter in (Cutter(unit, frontend.count_tokens) for unit in units):
         if continues and not opening:
             texts.append(opening := cutter.take(_opening_room(tokens)))
         room = int(tokens) - continues * frontend.count_tokens(opening.strip())
         while cutter:
-            if len(texts) == MAX_PARTS + len(units) - 1:
+            if len(texts) == most:
                 raise InputError(
                     f"The text would take over {MAX_PARTS} passes. Raise the maximum length, or send less."
                 )

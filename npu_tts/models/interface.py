@@ -61,6 +61,8 @@ class Request:
             raise InputError(f"seed must be a whole number, not {self.seed!r}.")
         if self.max_frames is not None and (not isinstance(self.max_frames, Integral) or self.max_frames < 1):
             raise InputError(f"max_frames must be a whole number from 1 up, not {self.max_frames!r}.")
+        if isinstance(self.greedy, str):  # "false" would count as true
+            raise InputError(f"greedy must be true or false, not {self.greedy!r:.100}.")
         if self.language:
             object.__setattr__(self, "language", language_name(self.language))
         self._sort_options()
@@ -83,7 +85,7 @@ class Request:
         object.__setattr__(self, "options", options)
 
     @classmethod
-    def of(cls, text: str, **settings: Any) -> "Request":
+    def of(cls, /, text: str, **settings: Any) -> "Request":
         """A request from flat keywords. Those that are not fields become `options`."""
         own = {f.name: settings.pop(f.name) for f in fields(cls) if f.name in settings}
         own["options"] = {**own.get("options", {}), **settings}

@@ -165,6 +165,8 @@ BAD_LINES = {
     '{"text": "Hi", "ref_audio": "none.wav"}': "is not a file",
     '{"text": "Hi", "dictionary": {"a": 1}}': "needs a replacement",
     '{"text": "Hi", "voise": "ryan"}': "no option voise",
+    '{"text": "Hi", "greedy": "false"}': "greedy must be true or false",
+    '{"text": "Hi", "cls": 1}': "no option cls",
     "[" * 9999: "nested too deeply",
 }
 
@@ -173,12 +175,12 @@ BAD_LINES = {
 def test_a_bad_line_is_named_and_the_others_are_spoken(speak, tmp_path):
     lines = [{"id": "first", "text": "Hi"}, *BAD_LINES, {"text": "Bye"}]
     write_lines(tmp_path / "a.jsonl", *lines)
-    said = speak("--input-file", "a.jsonl", "-o", "out", error="14 of 16 texts failed (line 2, 3, 4").stderr
+    said = speak("--input-file", "a.jsonl", "-o", "out", error="16 of 18 texts failed (line 2, 3, 4").stderr
     for number, cause in enumerate(BAD_LINES.values(), 2):
         assert any(f"line {number}" in line.lower() and cause in line for line in said.splitlines()), cause
-    assert names_in("out") == ["0016.wav", "first.wav"]
-    write_lines(tmp_path / "a.jsonl", lines[0], *[{"text": "Hi"}] * 14, lines[-1])
-    assert "[14/14]" in speak("--input-file", "a.jsonl", "-o", "out").stderr
+    assert names_in("out") == ["0018.wav", "first.wav"]
+    write_lines(tmp_path / "a.jsonl", lines[0], *[{"text": "Hi"}] * 16, lines[-1])
+    assert "[16/16]" in speak("--input-file", "a.jsonl", "-o", "out").stderr
 
 
 def test_a_lines_clip_is_never_overwritten(speak, tmp_path):
