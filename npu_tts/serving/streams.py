@@ -15,6 +15,7 @@ from vllm_omni.entrypoints.openai.speech_usage import SpeechOutputTokenCounter
 from vllm_omni.entrypoints.openai.tts_adapters.base import TTSGenerationError
 
 from npu_tts.serving import logger
+from npu_tts.serving.api import runs_ours
 from npu_tts.serving.metrics import Listener, SpeechTimer
 from npu_tts.serving.middleware import Middleware, event_in, is_speech
 
@@ -54,7 +55,7 @@ class Reporter(Middleware):
         super().__init__(app)
         self._speech, engine = speech, speech.engine_client
         self._stock_generate, engine.generate = engine.generate, self._generate
-        self._has_our_websocket = type(app.state.openai_streaming_speech).__module__.startswith("npu_tts")
+        self._has_our_websocket = runs_ours(engine)
 
     async def _generate(self, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
         """Raise an error for an aborted or failed request. Upstream can treat these like finished ones."""

@@ -42,7 +42,7 @@ def scrape(server, until=lambda samples: True, seconds=60):
 
 def idle(server):
     """The samples once no request runs, waits or holds a page."""
-    names = "requests_running", "requests_waiting", "kv_pages_used"
+    names = "requests_running", "requests_waiting", "kv_pages_used"  # they appear a second after the start
     return scrape(server, lambda now: all(set(now.by(name, "replica").values()) == {0} for name in names))
 
 

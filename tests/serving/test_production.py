@@ -1,4 +1,4 @@
-"""The server as deploy/ runs it: under `npu-tts serve`, with two replicas and two API servers. And the other chips."""
+"""The server as deploy/ runs it: under `npu-tts serve`, with two replicas and two API servers. And other set-ups."""
 
 import base64
 import json
@@ -10,14 +10,16 @@ from contextlib import contextmanager, suppress
 
 import psutil
 import pytest
+from websockets.sync.client import connect
 
-from tests.serving.scrape import idle, scrape
+from npu_tts.platform.releases import MAIN, WITH_OUR_PIPELINE
+from tests.serving.scrape import check_requests_are_counted, idle, scrape
 from tests.serving.server import Server, _environment, events, running, samples, serve
 from tests.support import NPU_TTS, assert_same_audio, dry_run, free_port, read_wav, serving_python
 
 pytestmark = [pytest.mark.server, pytest.mark.slow]
 
-SLOTS, FRAMES, FRAME_SECONDS = 2, 40, 0.08
+SLOTS, FRAMES = 2, 40
 HELLO = {"input": "Hello, caller", "voice": "ryan", "seed": 1}
 SIZES = f"--max-num-seqs {SLOTS} --max-model-len 256"
 
@@ -25,6 +27,18 @@ SIZES = f"--max-num-seqs {SLOTS} --max-model-len 256"
 def stages(server):
     found = (each for each in psutil.Process(server.pid).children(recursive=True) if "StageEngine" in each.name())
     return sorted(found, key=lambda each: each.cmdline())
+
+
+def say(call, kind, **fields):
+    call.send(json.dumps({"type": kind, **fields}))
+
+
+def end_of_utterance(call):
+    while True:
+        event = {} if isinstance(message := call.recv(60), bytes) else json.loads(message)
+        assert event.get("type") != "error", event
+        if event.get("type") == "session.done":
+            return event
 
 
 @contextmanager
@@ -97,6 +111,12 @@ def test_both_replicas_give_the_same_audio_and_each_request_is_counted_once(serv
     assert max(now("requests_running") + now("requests_waiting") for now in seen) in (9, 10)
 
 
+def test_audio_at_double_speed_counts_half(server):
+    alone, before = server.audio(**HELLO), idle(server)
+    server.audio(**HELLO, speed=2, stream_format="audio")
+    assert (idle(server) - before)("audio_seconds_total") == pytest.approx(len(alone) / 24000 / 2)
+
+
 def test_a_replica_that_stalls_makes_a_gap(server):
     before = idle(server)
     stream = server.speech(**HELLO, response_format="pcm", stream_format="audio")
@@ -112,6 +132,11 @@ def test_a_replica_that_stalls_makes_a_gap(server):
 def test_a_signal_ends_readiness_and_lets_the_streams_finish(server):
     alone = server.audio(**HELLO)
     streams = [server.speech(**HELLO, response_format="pcm", stream_format="sse") for _ in range(4)]
+    call = connect(f"ws://127.0.0.1:{server.port}/v1/audio/speech/stream", proxy=None, max_size=None)
+    say(call, "session.config", voice="ryan", max_new_tokens=2, stream_audio=True, response_format="mulaw")
+    for kind, fields in ("input.text", {"text": "One."}), ("input.done", {}), ("input.text", {"text": "And"}):
+        say(call, kind, **fields)  # the second utterance begins before the first has ended
+    assert end_of_utterance(call)["utterance_index"] == 0
     (supervisor,) = psutil.Process(server.pid).children()
     tree = supervisor.children(recursive=True)
     with held(*stages(server)):
@@ -124,6 +149,11 @@ def test_a_signal_ends_readiness_and_lets_the_streams_finish(server):
         *deltas, done = events(stream)
         assert done["usage"]["finish_reason"] == "stop"
         assert_same_audio(samples(b"".join(base64.b64decode(delta["audio"]) for delta in deltas)), alone)
+    with call:
+        time.sleep(2)  # its writer is slow, and nothing else keeps the server from stopping
+        say(call, "input.text", text=" two.")
+        say(call, "input.done")
+        assert end_of_utterance(call)["utterance_index"] == 1
     assert psutil.wait_procs([supervisor, *tree], 60)[1] == []
     assert os.waitstatus_to_exitcode(os.waitpid(server.pid, 0)[1]) == 0, server.log[-4000:]
 
@@ -152,3 +182,18 @@ def test_a_server_for_another_chip_speaks_as_its_embedded_engine(checkpoint, tmp
             assert_same_audio(server.audio(**body, **fields), read_wav(tmp_path / "a.wav"), 1e-3)
         after = server.totals()
         assert after["graphs"] == graphs > 0 and after["replays"] > 0 and after["cpu_fallbacks"] == 0
+
+
+@pytest.mark.parametrize("minor", [minor for minor in WITH_OUR_PIPELINE if minor != MAIN])
+def test_the_metrics_on_the_other_releases(checkpoint, poisoned, tmp_path, minor):
+    with serve(poisoned(checkpoint("customvoice", frames=180)), tmp_path, SIZES, release=minor) as server:
+        check_requests_are_counted(server, {"input": "This one fails~ midway", "non_streaming_mode": False})
+
+
+def test_the_metrics_on_the_stock_stages(checkpoint, tmp_path):
+    with serve(checkpoint("customvoice", codebooks=16), tmp_path, "--max-num-seqs 1", NPU_TTS_PROFILE="safe") as server:
+        heard = [server.audio(**HELLO, max_new_tokens=12, stream_format=form) for form in (None, "audio")]
+        now = scrape(server, lambda now: now("finished_total") == 2)
+        assert now("audio_seconds_total") == pytest.approx(sum(map(len, heard)) / 24000)
+        assert now("finished_total", reason="length") == 2 and now("first_packet_seconds_count") == 1
+        assert now.by("replica_up", "stage") == {"0": 1, "1": 1} and now("fast_path_off", path="pipeline") == 1
