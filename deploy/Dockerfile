@@ -17,8 +17,8 @@ ARG OMNI_VERSION=0.30.0
 RUN VLLM_OMNI_TARGET_DEVICE=npu python3 -m pip install --no-cache-dir --constraint /opt/image-pins.txt \
     "vllm-omni @ git+${OMNI_REPOSITORY}@v${OMNI_VERSION}"
 
-# Extras are written with their brackets: --build-arg EXTRAS='[piper]'
-ARG EXTRAS=""
+# Extras are written with their brackets: --build-arg EXTRAS='[normalize,piper]'
+ARG EXTRAS="[normalize]"
 COPY pyproject.toml setup.py README.md LICENSE /opt/npu-tts/
 COPY stage_configs /opt/npu-tts/stage_configs
 COPY npu_tts /opt/npu-tts/npu_tts

@@ -7,6 +7,7 @@ NOT_RUN = {
     r"make\b": "It installs into the clone. CI runs `make test`, and tests/serving runs `make serve`",
     r"pip install\b": "It needs an index. tests/test_package.py installs with none",
     r"pytest\b": "It is a part of this suite",
+    r"(docker|kubectl)\b": "It needs a container engine or a cluster. scripts/check-deploy.sh checks the files",
     r"sgl-omni\b": "It needs a card, and a model that has no random checkpoint",
     r"python -m benchmarks -o gpu\.json": "It needs a GPU",
 }
@@ -26,9 +27,11 @@ SLOW = {
 SHORTENED = {
     r"npu-tts verify\b": "--max-length 512 --frames 2 --speeches 1 --max-frames 8",
     r"npu-tts estimate\b": "--batch-size 2 --max-length 256 --no-autotune",
+    r"npu-tts bench\b.*--max-streams": "--max-streams 2 --requests 2 --max-frames 4",
     r"npu-tts bench\b": "--requests 2 --max-frames 4",
     r"python -m benchmarks\.speech --vocoders": "--vocoders tiny",
     r"python -m benchmarks\.speech": "--sentences 1",
+    r"python -m benchmarks\.phone": "--sentences 1 --speed 2",
     r"python -m benchmarks\b": "--part cpu --model voxcpm-0.5b --rounds 1",
 }
 # Trained models, and the smaller ones in Hugging Face's cache that replace them. The Makefile downloads those.

@@ -12,8 +12,13 @@ from markdown_it import MarkdownIt
 from tests.support import ROOT
 
 PAGES = sorted(
-    path for pattern in ("*.md", "docs/*.md", "kernels/*.md", "profiling/*.md") for path in ROOT.glob(pattern)
+    path for pattern in ("*.md", "docs/**/*.md", "kernels/*.md", "profiling/*.md") for path in ROOT.glob(pattern)
 )
+TRANSLATIONS = {  # each Chinese page, and its English one
+    ROOT / "README.zh-CN.md": ROOT / "README.md",
+    **{ROOT / "docs/zh" / page.name: page for page in sorted(ROOT.glob("docs/guide/*.md"))},
+    ROOT / "docs/zh/troubleshooting.md": ROOT / "docs/troubleshooting.md",
+}
 LANGUAGES = {"sh", "python", "text", "yaml", "toml", "json"}
 _FILE_NAME = re.compile(r"# ([\w./-]+\.(?:py|yaml|toml|sh))\n")
 

@@ -62,8 +62,8 @@ def _pip(words):
 def _python(words):
     if words[:2] == ["-m", "benchmarks"]:
         importlib.import_module("benchmarks.__main__").main.make_context("benchmarks", words[2:])
-    elif words[:2] == ["-m", "benchmarks.speech"]:
-        importlib.import_module("benchmarks.speech").main.make_context("benchmarks.speech", words[2:])
+    elif words[:2] in (["-m", "benchmarks.speech"], ["-m", "benchmarks.phone"]):
+        importlib.import_module(words[1]).main.make_context(words[1], words[2:])
 
 
 def _sgl_omni(words):
@@ -76,7 +76,13 @@ def _pytest(words):
     run(sys.executable, "-m", "pytest", "--collect-only", *words, cwd=ROOT)  # it fails if that selects nothing
 
 
+def _deploys(words):
+    for word in words:
+        assert not word.startswith("deploy/") or (ROOT / word).exists(), f"there is no {word}"
+
+
 _PARSERS = {"npu-tts": _npu_tts, "make": make, "pip": _pip, "python": _python, "sgl-omni": _sgl_omni, "pytest": _pytest}
+_PARSERS |= {"docker": _deploys, "kubectl": _deploys}
 
 
 def _simple(words):

@@ -50,7 +50,8 @@ def follow(page, folder, hub, servers=None):
                 workspace.shell(step.text)
 
 
-_STEPS = {page: steps for page in pages.PAGES if (steps := pages.steps(page, slow=True))}
+_ENGLISH = [page for page in pages.PAGES if page not in pages.TRANSLATIONS]  # the others have the same commands
+_STEPS = {page: steps for page in _ENGLISH if (steps := pages.steps(page, slow=True))}
 # Each command takes seconds to import torch. So `make test` follows these pages, and only parses the others' commands.
 _ALWAYS = ("README.md", "docs/config.md", "docs/porting.md", "docs/sglang-omni.md")
 

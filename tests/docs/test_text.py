@@ -46,7 +46,8 @@ def test_links_and_anchors(page):
 
 @pytest.mark.parametrize("readme", ROOT.glob("README*.md"), ids=pages.name_of)
 def test_the_readme_lists_every_page(readme):
-    assert set(ROOT.glob("docs/*.md")) - {target for target, _ in links(readme)} == set()
+    listed = {pages.TRANSLATIONS.get(target, target) for target, _ in links(readme)}
+    assert {*ROOT.glob("docs/*.md"), *ROOT.glob("docs/guide/*.md")} - listed == set()
 
 
 @each_page
@@ -77,7 +78,9 @@ def test_commands_and_files_in_running_text(page):
             command, words = parsing.command_of(words[1:])
             flags = {"--help", *(flag for param in command.params for flag in param.opts + param.secondary_opts)}
             assert command.name == "serve" or {word for word in words if word.startswith("--")} <= flags, text
-        elif re.fullmatch(r"(npu_tts|tests|kernels|profiling|scripts|constraints|examples|docs)/[\w./*-]*", text):
+        elif re.fullmatch(
+            r"(npu_tts|tests|kernels|profiling|scripts|constraints|examples|docs|deploy)/[\w./*-]*", text
+        ):
             assert any(ROOT.glob(text)), f"there is no {text}"
 
 
