@@ -20,8 +20,8 @@ WITHOUT_TRITON = {
 UNDER_TRAFFIC = {"host_launches": 5, "syncs": 0.3}  # the budget for a frame of every stream
 
 
-def per_frame(short, long):
-    return {key: (long[key] - short[key]) / 100 for key in KEYS}
+def per_frame(short, long, frames=100):
+    return {key: (long[key] - short[key]) / frames for key in KEYS}
 
 
 def per_frame_from_chunks(four, eight, twelve):

@@ -51,8 +51,12 @@ def count(clip, folder, batches=(), clips=(), voice=None, max_length=256, triton
     }
 
 
-if __name__ == "__main__":
+def skip_values():
+    """Each call is still checked and counted. No count depends on a value, and those take most of the time."""
     importlib.import_module("torch_npu")
-    # Each call is still checked and counted. No count depends on a value, and to compute those takes most of the time.
     importlib.import_module("npu_tts.dryrun.capture").issue = lambda step: None
+
+
+if __name__ == "__main__":
+    skip_values()
     print(json.dumps([count(sys.argv[1], **job) for job in json.loads(sys.argv[2])]))

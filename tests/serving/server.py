@@ -230,9 +230,9 @@ def _costs(server, lengths, frame, body):
     return [{key: after[key] - before[key] for key in KEYS} for before, after in pairwise(totals)]
 
 
-def frame_cost(server, frame=1920, **body):
-    """From requests of 60 and 160 frames, as the manual describes."""
-    return per_frame(*_costs(server, FRAMES, frame, body))
+def frame_cost(server, frame=1920, lengths=FRAMES, **body):
+    """By default from requests of 60 and 160 frames, as the manual describes."""
+    return per_frame(*_costs(server, lengths, frame, body), lengths[1] - lengths[0])
 
 
 def quick_frame_cost(server, frame=1920, **body):

@@ -67,7 +67,8 @@ def test_a_served_frame_costs_what_an_embedded_one_does(server, embedded):
 
 @pytest.mark.slow
 def test_long_requests_meet_the_budget_at_the_real_depth(checkpoint, tmp_path):
-    with serve(checkpoint("customvoice", "deep", frames=180), tmp_path, "--max-num-seqs 1") as server:
+    model = checkpoint("customvoice", "deep", frames=180)
+    with serve(model, tmp_path, "--max-num-seqs 1 --max-model-len 256") as server:
         assert frame_cost(server, input="Hello", seed=1) == exact("customvoice", new_pages=1)
         assert_within_budget(frame_cost(server, input="Hello", seed=1, stream_format="audio"), "customvoice")
 

@@ -30,7 +30,9 @@ def test_off_ascend_the_plugin_changes_nothing(tmp_path):
 
 @pytest.mark.slow
 def test_the_safe_profile_speaks_on_the_stock_stages(checkpoint, tmp_path):
-    with serve(checkpoint("customvoice", "deep", frames=180), tmp_path, NPU_TTS_PROFILE="safe") as server:
+    with serve(
+        checkpoint(codebooks=16), tmp_path, "--max-num-seqs 1 --max-model-len 512", NPU_TTS_PROFILE="safe"
+    ) as server:
         assert "on the stock pipeline" in server.log
         assert server.audio(input="Hello", max_new_tokens=12, stream_format="audio").std() > 0.02
         stream = {"voice": "ryan", "max_new_tokens": 3, "stream_audio": True, "response_format": "pcm"}
@@ -45,7 +47,7 @@ def test_stock_is_counted_beside_ours(checkpoint, tmp_path):
     with serve(checkpoint("customvoice", "deep", frames=180), tmp_path, NPU_TTS_DISABLE="1") as server:
         assert "npu-tts is switched off" in server.log
         server.audio(input="Warm", max_new_tokens=3)
-        cost = frame_cost(server, input="Hello", voice="ryan")
+        cost = frame_cost(server, lengths=(10, 35), input="Hello", voice="ryan")  # they differ by one of its chunks
     print("A frame of stock vLLM-Omni:", cost)
     assert cost["host_launches"] > 100 * exact("customvoice")["host_launches"]
     assert cost["syncs"] > 20 * exact("customvoice")["syncs"]

@@ -1,4 +1,4 @@
-"""Plain `vllm serve MODEL --omni` for VoxCPM. One release runs in `make test`, and the others in `make test-all`."""
+"""Plain `vllm serve MODEL --omni` for each release of VoxCPM."""
 
 import base64
 import json
@@ -164,7 +164,7 @@ def test_retries_flow_steps_and_precomputed_voices(checkpoint, on_cpu, clip, tmp
     }
     embedded = embedded_audio(model, tmp_path, requests, flow_steps=4)
     args = f"""--deploy-config {tmp_path / "mine.yaml"} --hf-overrides '{{"flow_steps": 4}}'"""
-    with serve(model, tmp_path, args) as server:
+    with serve(model, tmp_path, f"{args} --max-num-seqs 1 --max-model-len 512") as server:
         assert_same_audio(server.audio(input="Hey", seed=3), embedded["retried"])
         assert_same_audio(server.audio(input="Hey", seed=3, max_new_tokens=400), embedded["retried"])
         assert server.log.count("is made again") == 4
@@ -174,7 +174,9 @@ def test_retries_flow_steps_and_precomputed_voices(checkpoint, on_cpu, clip, tmp
 def test_int8_nz_and_no_triton(checkpoint, tmp_path):
     model, options = checkpoint("voxcpm2"), {"int8": True, "nz": True, "triton": False}
     embedded = embedded_audio(model, tmp_path, {"plain": SAID}, **options)
-    with serve(model, tmp_path, f"--max-model-len 256 --hf-overrides '{json.dumps(options)}'") as server:
+    with serve(
+        model, tmp_path, f"--max-num-seqs 1 --max-model-len 256 --hf-overrides '{json.dumps(options)}'"
+    ) as server:
         assert_same_audio(server.audio(**SAY), embedded["plain"])
         assert "Triton is switched off" in server.log
         kernels = server.totals()["kernels"]

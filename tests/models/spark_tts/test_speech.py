@@ -16,7 +16,7 @@ from npu_tts.engine.synthesizer import prepare
 from npu_tts.models import family_of
 from npu_tts.models.language import checkpoint as language
 from npu_tts.models.spark_tts import BASE, config, releases, tensors
-from tests.support import CLOCK, assert_same_audio, differ, dry_run, run
+from tests.support import CLOCK, ROOT, assert_same_audio, differ, dry_run, run
 
 TEXT = "Oli otya?"
 
@@ -219,6 +219,8 @@ def test_the_tables_of_the_porting_page(checkpoint, tmp_path, graphs, stages, to
     program = f"""
 import npu_tts
 from npu_tts.dryrun import counting
+from tests.models.launches import skip_values
+skip_values()
 folder = {str(checkpoint("spark-tts", "deep", 240))!r}
 with counting() as small:
     model = npu_tts.load(folder, graphs={graphs}, batch_size=1, max_length=512)
@@ -228,7 +230,7 @@ with counting() as default:
     npu_tts.load(folder, graphs={graphs})
 print([speech["host_launches"], *(load[key] for load in (small, default) for key in ("host_launches", "graphs"))])
 """
-    done, report = dry_run(tmp_path, sys.executable, "-c", program)
+    done, report = dry_run(tmp_path, sys.executable, "-c", program, cwd=ROOT)
     steps = {step["name"]: (step["calls"], step["max_launches"]) for step in report["steps"]}
     counted = [steps[name] for name in ("prefill", "frame", "vocoder")], json.loads(done.stdout.splitlines()[-1])
     assert counted == (list(zip((2, 256, 32), stages, strict=True)), totals)
