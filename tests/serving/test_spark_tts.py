@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from npu_tts.platform.releases import MAIN, WITH_OUR_PIPELINE
+from tests.serving import phone
 from tests.serving.server import clip_host, embedded_audio, events, inline, samples, serve
 from tests.support import ROOT, assert_same_audio, python_path, run, serving_python
 
@@ -79,6 +80,14 @@ def test_a_websocket_gives_the_models_rate_and_says_how_a_speech_ended(server):
     )
     assert [each["audio.start"]["sample_rate"] for each in heard[:2]] == [16000, 16000]
     assert [each["audio.done"]["finish_reason"] for each in heard] == ["length", "stop", "length", "error"]
+
+
+def test_a_phone_agent(server, tmp_path):
+    phone.check_formats(server, voice="248")
+    phone.check_refusals(server)
+    phone.check_a_call(server, voice="248")
+    answer, first_audio, _ = phone.run_the_example(server, tmp_path / "a.wav", 4)
+    assert answer and first_audio > 0
 
 
 def test_an_allowed_host_is_fetched_from_but_cannot_redirect_to_another_local_one(server, clip):

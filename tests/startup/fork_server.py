@@ -84,7 +84,7 @@ def _start_server(listener):
 
     variables = {"PYTHONPATH": str(Path(__file__).parent), _LISTENER: str(listener.fileno()), _AUTOLOAD: "0"}
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
-    command = ["setsid", "--fork", sys.executable, "-m", "this"]  # no fork runs that module
+    command = ["setsid", "--fork", sys.executable, "-m", "fork_server"]  # sitecustomize calls `start` before that
     subprocess.run(command, env=os.environ | variables, cwd="/", pass_fds=[listener.fileno()], check=True, **streams)
 
 
@@ -191,7 +191,7 @@ def _take_over(streams, program, argv, orig_argv, path, variables, folder, paren
     os.environ.clear()
     os.environ.update(variables)
     os.getppid = lambda: parent
-    sys.argv, sys.orig_argv, sys.path = argv, orig_argv, path
+    sys.argv, sys.orig_argv = argv, orig_argv
     sys.meta_path.insert(0, _LoadedTorch())
     sys.modules["numpy"].random.seed()
     if "faulthandler" in orig_argv[:3]:
@@ -200,7 +200,8 @@ def _take_over(streams, program, argv, orig_argv, path, variables, folder, paren
     first = {"-m": folder, "-c": ""}.get(argv[0], str(Path(argv[0]).resolve().parent))
 
     def main(*_):
-        del sys.path[0], sys.modules["sitecustomize"]
+        sys.path[:] = path
+        del sys.modules["sitecustomize"]
         importlib.import_module("sitecustomize")  # under the dry run, this is the dry run's
         sys.path[:0] = [] if variables.get("PYTHONSAFEPATH") else [first]
         try:
