@@ -51,7 +51,7 @@ def embedded(model, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(model, tmp_path_factory):
-    with serve(model, tmp_path_factory.mktemp("server"), "--max-model-len 512") as running:
+    with serve(model, tmp_path_factory.mktemp("server")) as running:
         graphs = running.totals()["graphs"]
         yield running
         assert running.open("/health").status == 200
