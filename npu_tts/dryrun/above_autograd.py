@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from npu_tts.dryrun import antipatterns, findings
+from npu_tts.dryrun.kinds import REAL_STFT
 from npu_tts.dryrun.values import leaves, on_device
 
 aten = torch.ops.aten
@@ -57,6 +58,12 @@ def _skip_autograd(op: Any, usual: Any, keys: Any, *args: Any, **kwargs: Any) ->
     return tree_map_only(Tensor, lambda result: _NoGradient.apply(result, tracked[0]), results) if tracked else results
 
 
+def _istft(usual: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+    """It is taken apart at autograd's level, so a mode sees only the `equal` that checks its window."""
+    with findings.inside("torch.istft", REAL_STFT):
+        return usual.call_boxed(keys, *args, **kwargs)
+
+
 def attach(mode: Callable[[], AbstractContextManager[Any]]) -> torch.library.Library:
     """The kernels stay registered for as long as the result is alive."""
     real = torch._tensor_str._str_intern
@@ -72,4 +79,6 @@ def attach(mode: Callable[[], AbstractContextManager[Any]]) -> torch.library.Lib
     for op in _ABOVE_AUTOGRAD:
         usual = torch.library.get_kernel(op, _FIRST.name)
         library.impl(op, functools.partial(_skip_autograd, op, usual), _FIRST.name, with_keyset=True)
+    usual = torch.library.get_kernel(aten.istft.default, _FIRST.name)
+    library.impl(aten.istft.default, functools.partial(_istft, usual), _FIRST.name, with_keyset=True)
     return library

@@ -25,6 +25,7 @@ class Progress:
 
 class _Thread(threading.local):
     muted = False
+    inside: tuple[str, str] | None = None  # a function of torch that is running, and the fix for its waits
 
     def __init__(self) -> None:
         self.against_graphs: set[keyed_counts.Key] = set()  # in the outermost step or module that is running
@@ -54,6 +55,8 @@ def note(
     """
     if _thread.muted:
         return
+    if _thread.inside and kind in ("blocking_call", "not_for_graphs", "cpu_fallback"):
+        detail, fix = f"{detail}, in {_thread.inside[0]}", _thread.inside[1]
     stack = list(frames.stack())
     location = location or frames.location_of((frame, frame.f_lineno) for frame in stack)
     key = keyed_counts.FINDING, kind, detail, fix, only_in_loop, eager, *location
@@ -84,6 +87,16 @@ def muted() -> Iterator[None]:
         yield
     finally:
         _thread.muted, Progress.operations = before, work
+
+
+@contextmanager
+def inside(function: str, fix: str) -> Iterator[None]:
+    """A wait in this block is part of `function`, so the user cannot remove it without replacing that."""
+    before, _thread.inside = _thread.inside, (function, fix)
+    try:
+        yield
+    finally:
+        _thread.inside = before
 
 
 @contextmanager

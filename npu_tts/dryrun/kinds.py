@@ -78,6 +78,10 @@ KINDS = {
         1, "The fused operator needs a copy of this input first. Produce it contiguous.", kernels=("copy",)
     ),
 }
+REAL_STFT = (
+    "Call npu_tts.optimize(model), or use npu_tts.layers.stft.Stft. Both compute torch.stft and torch.istft on real "
+    "tensors, with no wait."
+)
 ONE_OFF = "Outside any loop, as when weights are uploaded. Nothing to fix."
 
 CANNOT_SEE = (

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from npu_tts.dryrun import findings, runtime
 from npu_tts.dryrun.counters import TOTALS, kernel_names, run_folder
+from npu_tts.dryrun.kinds import REAL_STFT
 from npu_tts.dryrun.values import leaves, on_device
 from npu_tts.dryrun.vendor.registry import ALL_CHIPS, NO_BF16_CHIPS, ContractError
 
@@ -57,7 +58,7 @@ _PRODUCTS = "Matmul Mm Mv Addmm BatchMatMul Baddbmm"
 _NORMS = "LayerNorm FastLayerNorm GroupNorm BatchNorm"
 _ACTIVATIONS = "Gelu GeluV2 Silu Mish Elu Celu Prelu Softplus Hardswish LogSigmoidForward"
 _POOLS = "AvgPool2d AdaptiveAvgPool2d UpsampleLinear1d"
-_REAL_PARTS = "Work on torch.view_as_real of it, or on the host."
+_REAL_PARTS = "Work on torch.view_as_real of it, or on the host. npu_tts.layers.stft.Stft keeps a spectrum real."
 _NO_BF16 = Limit(EVERY_KERNEL, ("bfloat16",), "Cast to float16 on the host, before the upload.", NO_BF16_CHIPS)
 # These are the kernels of everyday inference. We do not rely on the pages' lists of chips alone, because they also
 # mark a kernel as unsupported if only its source is unpublished. For example, they say that 310P lacks aclnnAdd.
@@ -86,7 +87,7 @@ LIMITS = (
     Limit(
         "aclStft",
         _ACL_DTYPES,
-        "Take the transform on the host, or as a convolution with a fixed basis.",
+        REAL_STFT,
         ("950",),
         "its page in CANN 9.1, and vllm-project/vllm-omni, pull request 7361",
     ),

@@ -17,7 +17,7 @@ from npu_tts.ops.contract import REDUCED, Kernel
 from npu_tts.porting.implementations import choose, hardware
 from npu_tts.porting.probe import SHORT, Probe, agree, bare_copy, on_host
 from npu_tts.porting.rebinding import InnerSwap, Overlay, constant
-from npu_tts.porting.swap import Declined, NothingToGain, require_inference, require_no_capture, settings
+from npu_tts.porting.swap import Declined, NothingToGain, NotYet, require_inference, require_no_capture, settings
 
 SDPA = "scaled_dot_product_attention"
 _CALLS = ("_scaled_dot_product_flash_attention_for_cpu", "where", "logical_not", "bmm", "_safe_softmax")
@@ -45,10 +45,12 @@ def _grouped(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float 
     return F.scaled_dot_product_attention(queries, k, v, mask, scale=scale).reshape(q.shape)
 
 
-def _by_operator(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
+def by_operator(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
     """The operator needs positions before heads. If each KV head becomes a batch row, that takes only a view."""
     batch, groups, length, dim = k.shape
-    rows = batch * groups
+    rows, (most_rows, most_keys) = batch * groups, _LIMITS.get(hardware(q.device), _USUAL_LIMITS)
+    if rows > most_rows or length > most_keys:
+        raise NotYet(f"the kernel takes {most_rows} KV heads in a batch, and {most_keys} keys")
     if scale is not None and abs(scale * dim**0.5 - 1) > 1e-7:
         q = q * (scale * dim**0.5)
     hidden = None if mask is None else (~mask.expand(batch, groups, 1, length)).reshape(rows, 1, 1, length)
@@ -112,15 +114,12 @@ class _Attention(InnerSwap):
             raise Declined("its scale is not a number")
         self.confirm(heads, groups, dim, None if mask is None else mask.dtype, options)
         kernel = self._kernel(q, heads // groups, mask)
-        most_rows, most_keys = _LIMITS.get(hardware(q.device), _USUAL_LIMITS)
 
         def run(*args: Any, **kwargs: Any) -> Any:
             q, k, v, mask, _ = self.step(*args, **kwargs)
             if kernel is None:
                 return self.wrapped(_grouped(q, k, v, mask, scale))
-            if len(k) * groups > most_rows or k.shape[2] > most_keys:
-                raise Declined(f"the kernel takes {most_rows} KV heads in a batch, and {most_keys} keys")
-            return self.wrapped(_by_operator(kernel, q, k, v, mask, scale))
+            return self.wrapped(by_operator(kernel, q, k, v, mask, scale))
 
         return run
 

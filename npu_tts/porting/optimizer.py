@@ -13,10 +13,13 @@ from npu_tts.porting import rebinding
 from npu_tts.porting.attention import SDPA, InterfaceSwap, SdpaSwap
 from npu_tts.porting.example import audit
 from npu_tts.porting.layer import Unrelated
+from npu_tts.porting.layer_norm import AddLayerNormSwap, norms_called
 from npu_tts.porting.report import Change, Report, Skip
 from npu_tts.porting.rms_norm import RmsNormSwap
 from npu_tts.porting.rope import RopeFunctionSwap, RopeMethodSwap, rotated_count
 from npu_tts.porting.snake import SnakeSwap
+from npu_tts.porting.spelled_attention import SpelledAttentionSwap
+from npu_tts.porting.stft import StftSwap
 from npu_tts.porting.swap import Swap, declined
 from npu_tts.porting.swiglu import SwigluSwap, tied_weights
 from npu_tts.porting.weight_norm import WeightNormFinder
@@ -79,7 +82,8 @@ def _visit(path: str, module: nn.Module, candidates: Iterable[Swap | Skip], repo
     earlier = _attached(module)
     for swap in earlier:
         swap.refresh()
-        report.skipped.append(Skip(path, swap.operator, "it is optimized already"))
+        if swap.reported:
+            report.skipped.append(Skip(path, swap.operator, "it is optimized already"))
     taken, skips = {_place(swap) for swap in earlier}, []
     for found in candidates:
         if isinstance(found, Skip):
@@ -107,6 +111,10 @@ def _layers(module: nn.Module, tied: set[int]) -> Iterator[Swap]:
 def _inside(path: str, module: nn.Module) -> Iterator[Swap | Skip]:
     """Find candidates among the functions that the methods call. A name selects a candidate, and never confirms it."""
     for name, function in rebinding.methods(module):
+        if norms_called(module, function.__code__):
+            yield AddLayerNormSwap(module, name)
+        if rebinding.reaches(function, (torch.stft, torch.istft)):
+            yield StftSwap(module, name)
         if rotated_count(function):
             yield RopeMethodSwap(module, name)
         for symbol, value in rebinding.globals_read(function).items():
@@ -119,5 +127,5 @@ def _inside(path: str, module: nn.Module) -> Iterator[Swap | Skip]:
                     yield RopeFunctionSwap(module, name, symbol)
                 elif "rotate_half" in symbol or re.search("rotary|rope", symbol.partition("apply")[2]):
                     yield Skip(path, "rope", f"{symbol} is not a function of (q, k, cos, sin) or (x, cos, sin)")
-        if "softmax" in function.__code__.co_names and re.search("attention|attn", type(module).__name__.lower()):
-            yield Skip(path, "attention", f"it computes attention with its own softmax; call F.{SDPA} there")
+        if any("softmax" in each.lower() for each in function.__code__.co_names):
+            yield SpelledAttentionSwap(module, name)

@@ -18,8 +18,8 @@ logger = logging.getLogger(__name__)
 
 SCALARS = frozenset({bool, int, float, str, type(None)})
 DEVICES = ("npu", "cuda", "cpu")
-_PLAIN = (Tensor, nn.Parameter)
-_MAX_PLANS = 32
+PLAIN = (Tensor, nn.Parameter)
+MAX_PLANS = 32
 
 
 class Declined(Exception):
@@ -72,6 +72,7 @@ class Swap(Attached):
     """Runs a fused operator for each kind of call where it matches the model's own code. Otherwise runs that code."""
 
     operator: ClassVar[str]
+    reported: ClassVar[bool] = True  # False for one that only serves another swap
 
     def __init__(self, owner: Any, name: str = "forward") -> None:
         super().__init__(owner, name)
@@ -106,14 +107,14 @@ class Swap(Attached):
         except Declined as why:
             self.fall_back(why)
         else:
-            return self._audit(result, self.own(*args, **kwargs)) if self.audited else result
+            return self.audit(result, self.own(*args, **kwargs)) if self.audited else result
         return self.own(*args, **kwargs)
 
     def _fast_path(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Kernel:
         kind = self.kind_of_call(*args, **kwargs)
         if (plan := self._plans.get(kind)) is None:
-            if len(self._plans) >= _MAX_PLANS:
-                raise Declined(f"it has had over {_MAX_PLANS} kinds of call")
+            if len(self._plans) >= MAX_PLANS:
+                raise Declined(f"it has had over {MAX_PLANS} kinds of call")
             try:
                 plan = self.plan(*args, **kwargs)
             except NotYet:
@@ -125,7 +126,7 @@ class Swap(Attached):
             raise type(plan)(*plan.args)
         return plan
 
-    def _audit(self, ours: Any, theirs: Any) -> Any:
+    def audit(self, ours: Any, theirs: Any) -> Any:
         self.failed_audit |= distance(ours, theirs) > LIMIT_BETWEEN_TWO
         return theirs
 
@@ -186,7 +187,7 @@ def require_inference(x: Tensor, others: Iterable[Tensor] = ()) -> None:
     for tensor in (x, *others):
         if recording and tensor.requires_grad:
             raise Declined("autograd is recording; call the model under torch.no_grad()")
-        if type(tensor) not in _PLAIN:
+        if type(tensor) not in PLAIN:
             raise Declined(f"a tensor is a {type(tensor).__name__}")
         if tensor.device != device:
             raise Declined("its tensors are on several devices")

@@ -10,7 +10,7 @@ import transformers
 import npu_tts
 from npu_tts.dryrun import counting
 from npu_tts.porting import implementations
-from tests.porting import language, parts
+from tests.porting import language, parts, speech, spelled
 from tests.porting.language import tiny, trained
 from tests.porting.parts import assert_all_ran, assert_close, optimized_beside, sample
 
@@ -19,6 +19,13 @@ CHIP = implementations.hardware(torch.device("npu:0"))
 HALF = torch.float16 if CHIP == "310P" else torch.bfloat16
 # SmolLM2's host launches per token in float32, before and after, by transformers' major version. docs/optimize.md too.
 LAUNCHES = {("910B", "4"): (1206, 541), ("A3", "5"): (1144, 539), ("310P", "4"): (1446, 631)}
+# Host launches and waits before, and the same after. docs/optimize.md too.
+SPEECH = {
+    "speecht5": {"910B": (193, 0, 146, 1), "A3": (200, 2, 153, 3), "310P": (193, 0, 175, 0)},
+    "bark": {"910B": (243, 0, 148, 1), "A3": (228, 1, 144, 1), "310P": (243, 0, 231, 0)},
+    "bark fine": {"910B": (184, 1, 136, 1), "A3": (184, 1, 136, 1), "310P": (184, 1, 172, 1)},
+    "vits": {"910B": (1260, 40, 1152, 40), "A3": (1356, 96, 1248, 96), "310P": (1274, 40, 1166, 40)},
+}
 # Padding on the left gives the prefill rows with nothing to see, which Ascend's fused SDPA does not define.
 padded_logits = functools.partial(language.padded_logits, hidden=slice(1, 3))
 
@@ -94,3 +101,81 @@ def counts_of_convolutions(x):
     with counting() as counts:
         convolutions(x)
     return counts["host_launches"]
+
+
+def counted(function, *args, **kwargs):
+    with counting() as counts:
+        result = function(*args, **kwargs)
+    return result, (counts["host_launches"], counts["syncs"])
+
+
+def a_step(run):
+    """The result of three steps, and what the third one costs."""
+
+    def costs(model):
+        run(model, 2)
+        (_, short), (result, long) = (counted(run, model, steps) for steps in (2, 3))
+        return result, (long[0] - short[0], long[1] - short[1])
+
+    return costs
+
+
+def a_call(run):
+    return lambda model: (run(model), counted(run, model)[1])
+
+
+SPEECH_MODELS = {
+    "speecht5": (speech.speecht5, a_step(lambda model, steps: speech.spectrogram(model, steps, rows=1))),
+    "bark": (speech.bark, a_step(lambda model, steps: speech.bark_logits(model, steps, speech.PADDED[:1]))),
+    "bark fine": (functools.partial(speech.bark, fine=True), a_call(speech.fine_logits)),
+    "vits": (speech.vits, a_call(lambda model: speech.waveform(model, rows=1))),
+}
+
+
+@pytest.mark.parametrize("name", SPEECH_MODELS)
+def test_launches_of_speech_models_at_their_released_depth(name):
+    build, costs = SPEECH_MODELS[name]
+    model = build(deep=True).npu()
+    want, before = costs(model)
+    npu_tts.optimize(model)
+    got, after = costs(model)
+    assert_close(got, want, 1e-4)
+    assert (*before, *after) == SPEECH[name][CHIP]
+
+
+@pytest.mark.parametrize(("build", "run"), [(speech.speecht5, speech.spectrogram), (speech.bark, speech.bark_logits)])
+def test_a_padded_batch_of_speech_in_half_precision(build, run):
+    report, plain = optimized_beside(model := build())
+    assert_close(run(model.to("npu", HALF)), run(plain.to("npu", HALF)), 5e-2)
+    attention = "npu_incre_flash_attention" if CHIP == "310P" else "SDPA"
+    assert all(f"implementation: {name} on {CHIP}" in str(report) for name in ("npu_add_layer_norm", attention)), report
+
+
+def one_query():
+    q, k, v = (x.to("npu", HALF) for x in spelled.heads())
+    return q[:, :, :1].contiguous(), k, v
+
+
+def test_a_mask_is_read_once_until_it_changes():
+    report, plain = optimized_beside(model := spelled.InPlace())
+    inputs, mask = one_query(), spelled.HIDDEN.npu()
+    model(*inputs, mask)
+    assert counted(model, *inputs, mask[..., :5])[1][1] == 0
+    mask[0, ..., :2] = True
+    got, (_, waits) = counted(model, *inputs, mask)
+    assert_close(got, plain(*inputs, mask), 2e-2)
+    assert waits == 1
+    assert_all_ran(report)
+    with torch.inference_mode():
+        assert counted(model, *inputs, mask.clone())[1][1] == 0
+    assert [counted(model, *inputs, mask.clone())[1][1] for _ in range(5)] == [1, 1, 0, 0, 0]
+
+
+def test_spelled_out_attention_in_a_graph_follows_its_mask():
+    report, plain = optimized_beside(model := spelled.InPlace())
+    inputs, mask = one_query(), spelled.HIDDEN.npu()
+    assert_close(npu_tts.Graphed(model, [inputs])(*inputs), plain(*inputs), 2e-2)
+    assert "npu_" in report.changed[0].forms[-1]
+    graphed = npu_tts.Graphed(model, [(*inputs, torch.zeros_like(mask))])
+    assert_close(graphed(*inputs, mask), plain(*inputs, mask), 2e-2)
+    assert "its mask cannot be read during a capture" in report.changed[0].fallbacks

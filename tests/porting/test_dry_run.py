@@ -8,6 +8,7 @@ import pytest
 from tests.support import NPU_TTS, ROOT, dry_run, run, serving_python
 
 pytestmark = pytest.mark.dryrun
+STFT = "tests/porting/stft_on_npu.py"
 _SPOILED = """
 import torch, npu_tts
 norm, x = torch.nn.RMSNorm(32).npu(), torch.ones(2, 32).npu()
@@ -17,33 +18,40 @@ with torch.no_grad():
 """
 
 
-def checks(folder, chip, python, *selection):
-    command = python, "-m", "pytest", "-xq", "tests/porting/on_npu.py", *selection
+def checks(folder, chip, python, *selection, files=("tests/porting/on_npu.py", STFT)):
+    command = python, "-m", "pytest", "-xq", *files, *selection
     done, report = dry_run(folder, *command, chip=chip, python=python, cwd=ROOT)
     assert re.search(r"^\d+ passed", done.stdout, re.MULTILINE), done.stdout
-    assert report["cpu_fallbacks"] == 0
+    fallbacks = [found for found in report["findings"] if found["kind"] == "cpu_fallback"]
+    assert all("in torch.istft" in found["detail"] for found in fallbacks)  # on 310P, where a test declines it
     assert not [found for found in report["findings"] if found["kind"] == "contract_violation"]
 
 
 def test_910b(tmp_path):
-    checks(tmp_path, "910B3", sys.executable)
+    checks(tmp_path, "910B3", sys.executable, "-k", "not depth")
 
 
 @pytest.mark.slow
 def test_310p(tmp_path):
-    checks(tmp_path, "310P", sys.executable, "-k", "not halved")
+    checks(tmp_path, "310P", sys.executable, "-k", "not halved and not depth")
 
 
 @pytest.mark.server
 @pytest.mark.slow
 def test_a3_on_transformers_5(tmp_path):
-    others = "tests/porting/test_transformers.py", "tests/porting/test_lifecycle.py"
-    checks(tmp_path, "A3", serving_python(), *others, "-k", "not greedy")
+    others = [f"tests/porting/test_{name}.py" for name in ("transformers", "lifecycle", "speech_models", "spelled_out")]
+    checks(tmp_path, "A3", serving_python(), *others, "-k", "not greedy and not test_tracing")
 
 
 @pytest.mark.slow
-def test_the_launches_on_310p(tmp_path):
-    checks(tmp_path, "310P", sys.executable, "-k", "halved")
+@pytest.mark.parametrize(("chip", "selection"), [("310P", "halved or depth"), ("910B3", "depth")])
+def test_the_launches(tmp_path, chip, selection):
+    checks(tmp_path, chip, sys.executable, "-k", selection)
+
+
+@pytest.mark.slow
+def test_the_stft_on_950_which_has_none(tmp_path):
+    checks(tmp_path, "950", sys.executable, files=[STFT])
 
 
 @pytest.mark.slow
