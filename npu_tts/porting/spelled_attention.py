@@ -7,7 +7,6 @@ on the functions that it really calls and the branches that it really takes.
 import functools
 import math
 import re
-from collections.abc import Callable
 from types import BuiltinMethodType, CodeType, MethodType
 from typing import Any
 
@@ -102,6 +101,7 @@ class SpelledAttentionSwap(InnerSwap):
     def __init__(self, owner: Any, name: str, symbol: str = SYMBOL) -> None:
         super().__init__(owner, name, symbol)
         self._audited_result: Tensor | None = None
+        self._last_form: tuple[Any, ...] = ()
         self.refresh()
 
     def refresh(self) -> None:
@@ -186,7 +186,7 @@ class SpelledAttentionSwap(InnerSwap):
         batch, heads = (*leading, 1)[:2]
         if dim > _MAX_HEAD_DIM or heads > _MAX_HEADS or batch > _MAX_ROWS:
             raise Declined("it has more rows or larger heads than Ascend's attention takes")
-        kernel = self._kernel(q.device, q.dtype, queries, dim)
+        name, kernel = self._kernel(q.device, q.dtype, queries, dim)
         if (mask := self._masks.visible(scores.masks) if scores.masks else None) is not None:
             mask = mask[(None,) * (len(leading) + 2 - mask.dim())]
             mask = mask[:, None] if len(leading) == 1 else mask
@@ -197,6 +197,9 @@ class SpelledAttentionSwap(InnerSwap):
         if shape[:-2] != (batch, heads):
             result = result.view(*shape[:-1], dim)
         self._refusals = 0
+        if (form := (name, q.device, q.dtype)) != self._last_form:
+            self._last_form = form
+            self.note(*form)
         if self.audited:
             self._audited_result = result
             raise NothingToGain
@@ -232,30 +235,27 @@ class SpelledAttentionSwap(InnerSwap):
         ours, self._audited_result = self._audited_result, None
         return result if ours is None else self.audit(ours, result)
 
-    def _kernel(self, device: torch.device, dtype: torch.dtype, queries: int, dim: int) -> Kernel:
+    def _kernel(self, device: torch.device, dtype: torch.dtype, queries: int, dim: int) -> tuple[str, Kernel]:
         key = device, dtype, queries == 1, dim
         if (plan := self._plans.get(key)) is None:
             plan = self._plans[key] = self._plan(device, dtype, queries == 1, dim)
         assert not isinstance(plan, Declined)
         return plan()
 
-    def _plan(self, device: torch.device, dtype: torch.dtype, one_query: bool, dim: int) -> Callable[[], Kernel]:
+    def _plan(self, device: torch.device, dtype: torch.dtype, one_query: bool, dim: int) -> Kernel:
         """Use SDPA, except where it is unfused, and in a capture, which its kernel in torch-npu 2.10 is not for."""
         sizes = {"tokens": 1, "heads": 1, "kv_heads": 1, "head_dim": dim, "paged": False}
         on_npu, reduced = device.type == "npu", hardware(device) in REDUCED
         if on_npu:
             require_no_capture(device)
         chosen = choose(ops.ATTENTION, device, dtype, **sizes) if on_npu and one_query else None
-        if not reduced:
-            self.note("SDPA", device, dtype)
 
-        def kernel() -> Kernel:
+        def kernel() -> tuple[str, Kernel]:
             if not reduced and not (on_npu and capturing(device)):
-                return _sdpa
+                return "SDPA", _sdpa
             if not chosen or chosen.implementation == "reference":
                 where = f"on {hardware(device)}" if reduced else "in a graph"
                 raise NothingToGain(f"only one query per row, in half precision, is fused {where}")
-            self.note(chosen.implementation, device, dtype)
-            return functools.partial(by_operator, chosen.kernel)
+            return chosen.implementation, functools.partial(by_operator, chosen.kernel)
 
         return kernel
