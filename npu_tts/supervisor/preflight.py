@@ -19,6 +19,8 @@ from npu_tts.supervisor.arguments import Endpoint, typed
 
 logger = logging.getLogger(__name__)
 
+_IMPORT_SECONDS = 300  # on a busy node, a healthy import of vLLM-Omni can take longer than doctor's own deadline
+
 
 def check_free(endpoint: Endpoint) -> None:
     """Another server at the same address would answer our test requests."""
@@ -34,7 +36,7 @@ def check_free(endpoint: Endpoint) -> None:
 
 
 def examine(model_name: str) -> None:
-    checks = doctor.examine(model_name)
+    checks = doctor.examine(model_name, _IMPORT_SECONDS)
     for check in checks:
         logger.info("%s", check)
     if errors := [check for check in checks if check.status == "error"]:

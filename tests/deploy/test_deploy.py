@@ -6,7 +6,7 @@ import yaml
 
 from npu_tts.cli.serve import serve
 from npu_tts.platform.releases import MAIN, RELEASES
-from npu_tts.supervisor import Deadlines, arguments, attempt
+from npu_tts.supervisor import Deadlines, arguments, attempt, preflight
 from tests.support import ROOT
 
 DOCKERFILE = (ROOT / "deploy/Dockerfile").read_text()
@@ -49,7 +49,7 @@ def test_kubernetes_waits_longer_than_the_supervisor():
     params, settings = given()
     _, pause = CONTAINER["lifecycle"]["preStop"]["exec"]["command"]
     assert POD["terminationGracePeriodSeconds"] > int(pause) + arguments.drain_seconds(settings) + attempt.GRACE_SECONDS
-    assert seconds_to_fail("startupProbe") > Deadlines.start + 7 * Deadlines.canary
+    assert seconds_to_fail("startupProbe") > 3 * preflight._IMPORT_SECONDS + Deadlines.start + 7 * Deadlines.canary
     assert seconds_to_fail("livenessProbe") > attempt._SILENCE_SECONDS + attempt._HEALTH_SECONDS
     assert params["no_fallback"], "the liveness probe would end a second try while it starts"
 

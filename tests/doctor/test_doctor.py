@@ -116,7 +116,7 @@ def test_an_image_that_no_vllm_omni_goes_with_is_known_and_cannot_serve(monkeypa
     assert "The known set of vllm-ascend 0.35.0rc1" in known and "triton-ascend 3.6.0" in triton
     assert "To serve, use the vllm-ascend 0.30.0rc2 image" in said(checks, "note")[-1]
     assert said(checks, "warning") == said(checks, "error") == []
-    monkeypatch.setattr(preflight.doctor, "examine", lambda model: checks)
+    monkeypatch.setattr(preflight.doctor, "examine", lambda model, deadline: checks)
     with pytest.raises(NpuTtsError, match="without vLLM-Omni"):
         preflight.examine("MODEL")
 
