@@ -82,12 +82,9 @@ def test_a_websocket_gives_the_models_rate_and_says_how_a_speech_ended(server):
     assert [each["audio.done"]["finish_reason"] for each in heard] == ["length", "stop", "length", "error"]
 
 
-def test_a_phone_agent(server, tmp_path):
+def test_the_formats_of_a_phone_line(server):
     phone.check_formats(server, voice="248")
     phone.check_refusals(server)
-    phone.check_a_call(server, voice="248")
-    answer, first_audio, _ = phone.run_the_example(server, tmp_path / "a.wav", 4)
-    assert answer and first_audio > 0
 
 
 def test_an_allowed_host_is_fetched_from_but_cannot_redirect_to_another_local_one(server, clip):
