@@ -72,6 +72,8 @@ def _matmul(operands: Operands, kind: str = "matmul") -> Work:
     columns = out.shape[-1] if out.shape else 1
     rows = max(1, out.size // max(1, columns))
     depth, batch = x.size // rows, math.prod(weight.shape[:-2]) if not weight.tiled else 1
+    if len(x.shape) == 2 < len(out.shape):  # each matrix of the weight multiplies the same rows
+        depth = x.shape[1]
     padded = batch * math.ceil(rows / max(1, batch) / _FRACTAL) * _FRACTAL
     flops = 2 * padded * depth * columns * (_FLOAT32_MATMUL if x.dtype == "float32" else 1)
     return Work(kind, _bytes(operands), flops, weight=weight.nbytes, tiled=weight.tiled)

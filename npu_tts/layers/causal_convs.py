@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from npu_tts import ops
-from npu_tts.layers.streaming import StreamState
+from npu_tts.layers.streaming import StreamState, by_phase
 from npu_tts.ops.contract import Kernel, Operator
 
 Pair = tuple[Tensor, Tensor]
@@ -84,8 +84,7 @@ class CausalConvs:
         self, weight: Tensor, bias: Tensor, stride: int, snake: Pair | None = None, affine: Pair | None = None
     ) -> Layer:
         """A ConvTranspose1d whose stride divides its kernel. It computes one set of channels for each phase."""
-        phases = weight.unflatten(2, (-1, stride)).flip(2)  # (in, out, oldest tap first, phase)
-        branch = self.branch(phases.permute(3, 1, 0, 2).flatten(0, 1), bias, 1, snake, affine)
+        branch = self.branch(by_phase(weight, stride), bias, 1, snake, affine)
         return lambda signal: Signal(branch(signal)[0].reshape(len(signal.x), -1, len(bias)))
 
     def unit(self, snakes: tuple[Pair, Pair], convs: tuple[Pair, Pair], dilation: int) -> Layer:

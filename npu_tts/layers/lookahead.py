@@ -9,6 +9,7 @@ from collections.abc import Callable
 from functools import reduce
 from operator import add
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -19,14 +20,25 @@ class Moment:
     """What the layers need to know about one call: its slots, and which of the recent frames are within the speech."""
 
     def __init__(self, slots: Tensor, sounding: Tensor, frames: int) -> None:
-        self.slots, self._frames, self._by_rate = slots, frames, {1: sounding}
+        self.slots, self._frames, self._by_rate = slots, frames, {(1, False): sounding}
 
-    def mask(self, rate: int, delay: int) -> Tensor:
-        """The mask, (batch, 1, frames * rate), for a signal that is delayed by `delay` of its own steps."""
-        if rate not in self._by_rate:
-            self._by_rate[rate] = self._by_rate[1][..., None].expand(-1, -1, -1, rate).flatten(2)
-        end = self._by_rate[rate].shape[2] - delay
-        return self._by_rate[rate][:, :, end - self._frames * rate : end]
+    def mask(self, rate: int, delay: int, early: bool = False) -> Tensor:
+        """The mask, (batch, 1, frames * rate), for a signal that is delayed by `delay` of its own steps.
+
+        An `early` signal has one more step, before the speech. Its delay must be at least 1.
+        """
+        whole = self._whole(rate, early)
+        end = whole.shape[2] - delay
+        return whole[:, :, end - self._frames * rate : end]
+
+    def _whole(self, rate: int, early: bool) -> Tensor:
+        if (rate, early) not in self._by_rate:
+            if early:
+                made = torch.maximum(plain := self._whole(rate, False), F.pad(plain[:, :, 1:], (0, 1)))
+            else:
+                made = self._by_rate[1, False][..., None].expand(-1, -1, -1, rate).flatten(2)
+            self._by_rate[rate, early] = made
+        return self._by_rate[rate, early]
 
 
 Late = Callable[[Tensor, Moment], Tensor]  # a layer with a delay. Its input and output are (batch, channels, time)

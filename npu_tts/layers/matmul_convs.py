@@ -6,15 +6,15 @@ of a slot are in one tensor, which a call gathers once and writes back once.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from npu_tts import ops
 from npu_tts.layers.linear import Linear
 from npu_tts.layers.lookahead import Late, Moment, Timeline
-from npu_tts.layers.streaming import StreamState
+from npu_tts.layers.streaming import StreamState, by_phase
 
 Branch = Callable[[Tensor, Moment], list[Tensor]]  # gives a convolution's result, and its input if that was asked for
 
@@ -25,6 +25,7 @@ class MatmulTimeline(Timeline):
     def __init__(self, state: StreamState, site: str) -> None:
         super().__init__(state)
         self._target, self._site, self._size = state.target, site, 0
+        self.early = False  # whether the signal has one more step, before the speech
 
     def branch(
         self,
@@ -34,30 +35,45 @@ class MatmulTimeline(Timeline):
         slope: float = 1.0,
         lag: int | None = None,
         carried: int = 0,
+        snake: Tensor | None = None,
+        ahead: int | None = None,
     ) -> Branch:
-        """A leaky ReLU with `slope`, then a Conv1d that is padded on both sides. weight is (out, in, kernel).
+        """A leaky ReLU with `slope` and any Snake, then a padded Conv1d. weight is (out, in, kernel).
 
-        With a `lag`, it also returns its input delayed by that many steps, for a residual sum. The lag may be at most
-        twice the reach. The input may have `carried` more channels, which the convolution does not read.
+        It looks `ahead` by that many steps: 0 if it is causal, and by default as far as it looks back. `snake` is the
+        frequency and the gain, (2, in). With a `lag`, it also returns its input delayed by that many steps, for a
+        residual sum. The input may have `carried` more channels, which the convolution does not read.
         """
-        if (lag or 0) > 2 * reach(weight, dilation) or not weight.shape[2] % 2:
+        if (lag or 0) > (weight.shape[2] - 1) * dilation or (ahead is None and not weight.shape[2] % 2):
             raise ValueError("A streamed convolution needs an odd kernel, and a lag of at most twice its reach.")
-        branch = self._causal(weight, bias, ops.Taps(weight.shape[2], dilation, weight.shape[1], slope, lag), carried)
-        self.delay += reach(weight, dilation)
+        table = None if snake is None else self._target.put(snake)
+        taps = ops.Taps(weight.shape[2], dilation, weight.shape[1], slope, lag, table)
+        branch = self._causal(weight, bias, taps, carried)
+        self.delay += reach(weight, dilation) if ahead is None else ahead
         return branch
 
-    def conv(self, weight: Tensor, bias: Tensor | None, dilation: int = 1, slope: float = 1.0) -> Late:
-        branch = self.branch(weight, bias, dilation, slope)
+    def conv(self, weight: Tensor, bias: Tensor | None, dilation: int = 1, slope: float = 1.0, **more: Any) -> Late:
+        branch = self.branch(weight, bias, dilation, slope, **more)
         return lambda x, now: branch(x, now)[0]
 
-    def upsample(self, weight: Tensor, bias: Tensor, stride: int, slope: float = 1.0) -> Late:
+    def upsample(self, weight: Tensor, bias: Tensor, stride: int, slope: float = 1.0, causal: bool = False) -> Late:
         """It computes one set of channels for each phase of the stride. With channels last, a view interleaves them."""
-        kernel = weight.shape[2]
-        phases = F.pad(weight, (0, -kernel % stride)).unflatten(2, (-1, stride)).flip(2)  # (in, out, tap, phase)
-        taps = ops.Taps(phases.shape[2], 1, len(weight), slope)
-        branch = self._causal(phases.permute(3, 1, 0, 2).flatten(0, 1), bias.repeat(stride), taps)
-        self.rate, self.delay = self.rate * stride, self.delay * stride + (kernel - stride) // 2
+        phases = by_phase(weight, stride)
+        branch = self._causal(phases, bias.repeat(stride), ops.Taps(phases.shape[2], 1, len(weight), slope))
+        self.rate, self.delay = self.rate * stride, self.delay * stride + (not causal) * (weight.shape[2] - stride) // 2
         return lambda x, now: branch(x, now)[0].view(len(x), -1, len(bias))
+
+    def reflect(self, channels: int) -> Late:
+        """ReflectionPad1d((1, 0)): the signal's second step also comes before its first."""
+        unfold = self._unfold(channels, 2, ops.Taps(2, 2, channels))
+        self.early, self.delay = True, self.delay + 2
+        rate, delay = self.rate, self.delay
+
+        def run(x: Tensor, now: Moment) -> Tensor:
+            own, later = unfold(x, now)[0].unbind(2)
+            return torch.lerp(later, own, now.mask(rate, delay).mT)
+
+        return run
 
     def wait(self, channels: int, steps: int) -> Late:
         if not steps:
@@ -81,12 +97,12 @@ class MatmulTimeline(Timeline):
 
     def _unfold(self, channels: int, span: int, taps: ops.Taps) -> Branch:
         kernel = self._target.choose(ops.UNFOLD, self._site, channels=channels, width=taps.width)
-        place, rate, delay = slice(self._size, self._size + span * channels), self.rate, self.delay
+        place, timing = slice(self._size, self._size + span * channels), (self.rate, self.delay, self.early)
         self._size = place.stop
 
         def run(x: Tensor, now: Moment) -> list[Tensor]:
             past, kept = (both[:, place].unflatten(1, (span, channels)) for both in (self._past, self._kept))
-            return kernel(x, now.mask(rate, delay)[:, 0], past, kept, taps)
+            return kernel(x, now.mask(*timing)[:, 0], past, kept, taps)
 
         return run
 

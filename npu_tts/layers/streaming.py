@@ -87,6 +87,17 @@ class CausalUpsample:
         return self._conv(x, slots).unflatten(1, (-1, self._stride)).transpose(2, 3).flatten(2)
 
 
+def by_phase(weight: Tensor, stride: int) -> Tensor:
+    """A ConvTranspose1d's weight as that of a causal Conv1d, with one set of output channels for each phase."""
+    phases = F.pad(weight, (0, -weight.shape[2] % stride)).unflatten(2, (-1, stride)).flip(2)  # (in, out, tap, phase)
+    return phases.permute(3, 1, 0, 2).flatten(0, 1)
+
+
+def after_repeats(weight: Tensor, stride: int) -> Tensor:
+    """The weight of the ConvTranspose1d that equals repeating each step `stride` times and then this causal Conv1d."""
+    return F.pad(weight.flip(2).transpose(0, 1), (stride - 1, stride - 1)).unfold(2, stride, 1).sum(3)
+
+
 def snake(target: Target, kernel: Kernel, frequency: Tensor, gain: Tensor) -> Block:
     """`kernel` is an implementation of the Snake operator. frequency and gain have a value for each channel."""
     frequency, gain = target.put(frequency.view(-1, 1)), target.put(gain.view(-1, 1))

@@ -86,8 +86,7 @@ class Decoder:
         read = getattr(model, "prefill", None)
         self._prefill = read and PrefillRunner(read, self._prefill_inputs, pool, buckets)
         self._capture_more(pool)
-        if vocoder:
-            self._states = VocoderStates(vocoder, chunk_stage, self._blank_latent, pool, buckets)
+        self._states = vocoder and VocoderStates(vocoder, chunk_stage, self._blank_latent, pool, buckets)
 
     # What a port may add
 
@@ -162,7 +161,7 @@ class Decoder:
         while self._joining:
             self._prefill_some()
             read = {slot: stream for slot, stream in self._joining.items() if not stream.unread}
-            ready = self._states.prepare(read, 2 * _PREFILL_REPLAYS) if self.has_vocoder else [*read]
+            ready = self._states.prepare(read, 2 * _PREFILL_REPLAYS) if self._states else [*read]
             if self.prompt_stage and ready:
                 self._run_prompt_stage({slot: read[slot] for slot in ready})
             for slot in ready:
@@ -203,7 +202,7 @@ class Decoder:
         """Pages are wiped if they may hold NaN. That is unknown until the stream's first step has been collected."""
         stream = self._streams.pop(slot)
         self._joining.pop(slot, None)
-        if self.has_vocoder:
+        if self._states:
             self._states.forget(slot)
         own = self.pages.close(slot) if self.pages else []
         if stream.tainted or not stream.frames:
@@ -325,6 +324,7 @@ class Decoder:
             raise InputError(
                 f"Latents must be 1 to {self._buckets.capacity} frames shaped {shape}, not {frames.shape}."
             )
+        assert self._states
         silence = np.broadcast_to(self._silent(frames[-1]), (late, *shape))
         audio = self._states.audio_of(np.concatenate([frames, silence]))
         if not torch.isfinite(audio).all():

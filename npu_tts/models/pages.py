@@ -49,6 +49,13 @@ class PagePool:
             self._append(slot, page)
         return len(shared) * PAGE
 
+    def extend(self, slot: int, positions: int) -> bool:
+        """Reserve room for this many positions in all, if there is that much."""
+        more = max(0, pieces(positions, PAGE) - len(self._held[slot]) - self._reserved[slot])
+        if fits := more <= self.available:
+            self._reserved[slot] += more
+        return fits
+
     def grow(self, slot: int, positions: int) -> None:
         """Give the slot its pages for this many positions, which must be within its reservation."""
         while len(self._held[slot]) * PAGE < positions:

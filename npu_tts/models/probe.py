@@ -8,7 +8,7 @@ A graph leaves its scores in its own memory, and a probe only stops that memory 
 engine runs its usual kernels. The forced engine must be eager.
 """
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -31,10 +31,24 @@ class Choice(NamedTuple):
 Tape = list[Choice]  # the choices of one request, in order
 
 
+def _by_name(tape: Iterable[Choice]) -> dict[str, deque[Choice]]:
+    """Only choices of one name keep their order, since timing may decide how two stages take turns."""
+    named: dict[str, deque[Choice]] = defaultdict(deque)
+    for choice in tape:
+        named[choice.name].append(choice)
+    return named
+
+
+def paired(first: Tape, second: Tape) -> Iterator[tuple[Choice, Choice]]:
+    """The choices that both runs made, in the order of the first."""
+    others = _by_name(second)
+    return ((choice, others[choice.name].popleft()) for choice in first if others[choice.name])
+
+
 class Probe:
     def __init__(self) -> None:
         self.tapes: dict[int, Tape] | None = None
-        self.forced: Iterator[Choice] = iter(())
+        self.forced = _by_name(())
         self.made: list[Choice] = []  # the choices of the call in progress
 
     @contextmanager
@@ -51,11 +65,11 @@ class Probe:
         """
         tapes: dict[int, Tape] = defaultdict(list)
         self.tapes = tapes
-        self.forced = iter(forced)
+        self.forced = _by_name(forced)
         try:
             yield tapes
         finally:
-            self.tapes, self.forced = None, iter(())
+            self.tapes, self.forced = None, _by_name(())
         tapes.update(tree_map_only(Tensor, Tensor.cpu, dict(tapes)))
 
 
@@ -75,7 +89,7 @@ def _setting(variable: ContextVar[Probe | None], probe: Probe) -> Iterator[None]
 def choose(name: str, scores: Tensor, pick: Callable[[Tensor], Tensor] | None = None) -> Tensor:
     """Return `pick(scores)`, or the scores if there is no `pick`. A probe may force another result."""
     probe = _RUNNING.get()
-    given = next(probe.forced, None) if probe else None
+    given = probe.forced[name].popleft() if probe and probe.forced[name] else None
     basis = scores if given is None else given.scores.to(scores.device)
     picked = pick(basis) if pick else None
     if probe:
@@ -90,26 +104,30 @@ def _shapes(args: Sequence[Any]) -> Hashable:
 
 
 class Probed(Graphed):
-    """A graphed function that makes choices and returns nothing."""
+    """A graphed function that makes choices."""
 
     def __init__(
-        self, function: Callable[..., None], examples: Iterable[Sequence[Any]], *, pool: GraphPool, name: str
+        self, function: Callable[..., Any], examples: Iterable[Sequence[Any]], *, pool: GraphPool, name: str
     ) -> None:
         self._probe = probe = _ATTACHING.get()
         self.is_probed = probe is not None
         self._choices: dict[Hashable, list[Choice]] = {}  # by input shapes: those of the last call that ran in Python
 
-        def watched(*args: Any) -> None:
+        def watched(*args: Any) -> Any:
             assert probe
             self._choices[_shapes(args)] = probe.made = []
             with _setting(_RUNNING, probe):
-                function(*args)
+                return function(*args)
 
         super().__init__(watched if probe else function, examples, pool=pool, name=name)
 
     def run_for(self, prompts: Iterable[Any], *args: Any, positions: Sequence[int] = ()) -> None:
         """Call with a row for each prompt, then idle rows. For a prefill, `positions` are their lengths."""
         self(*args)
+        self.record(prompts, *args, positions=positions)
+
+    def record(self, prompts: Iterable[Any], *args: Any, positions: Sequence[int] = ()) -> None:
+        """Give any probe the choices of the call that has just been made with these arguments."""
         if self._probe is None or self._probe.tapes is None:
             return
         # Copy on the device, so that recording adds no wait.

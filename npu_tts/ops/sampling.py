@@ -20,7 +20,7 @@ MAX_TOP_K = 1024  # the limit of npu_top_k_top_p. Every device uses it, so all a
 EXAMPLE_NOISE = (0.9, 0.02, 0.97, 0.6)
 
 
-def _draw(kept: Tensor, noise: Tensor) -> Tensor:
+def draw_kept(kept: Tensor, noise: Tensor) -> Tensor:
     """`kept` holds minus infinity for what the filters dropped.
 
     A device's running sum may dip, or end just below the noise. Even then a dropped token is never drawn.
@@ -36,12 +36,12 @@ def reference(logits: Tensor, top_k: Tensor | None, top_p: Tensor, noise: Tensor
     chances = ranked.softmax(-1)
     beyond = (chances.cumsum(-1) - chances >= top_p[:, None]) & (top_p[:, None] < 1)
     lowest = ranked.masked_fill(beyond | (ranked == -torch.inf), torch.inf).amin(-1, keepdim=True)
-    return _draw(logits.masked_fill(logits < lowest, -torch.inf), noise)
+    return draw_kept(logits.masked_fill(logits < lowest, -torch.inf), noise)
 
 
 def ascend(logits: Tensor, top_k: Tensor | None, top_p: Tensor, noise: Tensor) -> Tensor:
     """npu_top_k_top_p_sample would save two kernels, but it is documented as unfit for graphs."""
-    return _draw(torch.ops.npu.npu_top_k_top_p(logits, top_p, top_k), noise)
+    return draw_kept(torch.ops.npu.npu_top_k_top_p(logits, top_p, top_k), noise)
 
 
 def on_host(logits: Tensor, top_k: Tensor | None, top_p: Tensor, noise: Tensor) -> Tensor:
@@ -49,9 +49,9 @@ def on_host(logits: Tensor, top_k: Tensor | None, top_p: Tensor, noise: Tensor) 
     if min(top_p.tolist()) < 1:
         return reference(logits, top_k, top_p, noise)
     if top_k is None:
-        return _draw(logits, noise)
+        return draw_kept(logits, noise)
     lowest = logits.topk(max(top_k.tolist())).values.gather(1, top_k.long()[:, None] - 1)
-    return _draw(logits.masked_fill(logits < lowest, -torch.inf), noise)
+    return draw_kept(logits.masked_fill(logits < lowest, -torch.inf), noise)
 
 
 def examples(c: Call, draw: Draw) -> Iterator[tuple[Any, ...]]:

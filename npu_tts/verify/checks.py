@@ -1,7 +1,7 @@
 """The checks that compare two runs step by step. Each check has several cases, and each case gives an `Outcome`."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from npu_tts.models import Request
-from npu_tts.models.probe import Choice
+from npu_tts.models.probe import Choice, paired
 from npu_tts.models.stages import PromptStage
 from npu_tts.verify.measures import Measures, Outcome, is_precise, of_audio, of_latents, of_steps
 from npu_tts.verify.operators import Recorder
@@ -76,6 +76,7 @@ class Checks:
 
     def stream(self, voice: str) -> Outcome:
         request, outcome = self.work.request(_LONGEST_TEXT, self.whole_frames, voice), Outcome()
+        request = replace(request, options={**request.options, **self.fast.engine.family.streaming_options})
         (whole,) = self.fast.together([request])
         self._compare_runs(outcome, self.fast.streamed(request), whole)
         return outcome
@@ -108,7 +109,7 @@ class Checks:
         A card may add in a different order each time, so two correct runs can sample different ids. If they do, the
         second run is compared with the plain path instead.
         """
-        pairs = zip(run.tape, first.tape, strict=False)
+        pairs = paired(run.tape, first.tape)
         differing = next(((a, b) for a, b in pairs if not torch.equal(_fed_back(a), _fed_back(b))), None)
         if differing is None:
             outcome.add(self._measures(run, first), where)

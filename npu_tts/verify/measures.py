@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from npu_tts.models.probe import Tape
+from npu_tts.models.probe import Tape, paired
 from npu_tts.ops import Target
 
 # On trained weights, a correct bfloat16 path is about 5 roundings from float32. So two such paths are 7 apart.
@@ -82,7 +82,7 @@ def of_steps(got: Tape, want: Tape, tolerance: float) -> Measures:
     if bool(got) != bool(want):
         raise RuntimeError("Only one of the two paths recorded a step, so there is nothing to compare.")
     errors, differing = defaultdict(list), []
-    for ours, theirs in zip(got, want, strict=False):
+    for ours, theirs in paired(got, want):
         scores = theirs.scores.double()
         errors[ours.name].append(float((ours.scores.double() - scores).norm() / scores.norm()))
         if ours.picked is not None and theirs.picked is not None:

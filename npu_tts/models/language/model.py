@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,13 +14,14 @@ from npu_tts.errors import InputError
 from npu_tts.graph import Buckets
 from npu_tts.layers.kv_cache import PagedCache
 from npu_tts.layers.linear import Linear
-from npu_tts.layers.sampler import IDLE, Draws, Penalties, Sampler, Sampling, pack
+from npu_tts.layers.sampler import IDLE, Draws, Sampling, pack
+from npu_tts.layers.slot_samplers import PenaltySampler, SlotSampler
 from npu_tts.layers.transformer import Rotary, Stack
 from npu_tts.models.checkpoint import Weights
 from npu_tts.models.language.checkpoint import EMBEDDINGS, HEAD, LanguageConfig
 from npu_tts.models.probe import choose
 from npu_tts.models.stages import PromptChunk, Row, Stream
-from npu_tts.ops import Guards, Target
+from npu_tts.ops import Target
 from npu_tts.tracing import stage
 
 STAGE = "language model"
@@ -51,7 +53,8 @@ class Reading(NamedTuple):
 
 
 class Backbone:
-    """`allowed` is (rules, choices), and True where a rule lets a choice be made.
+    """`allowed` is (rules, choices), and True where a rule lets a choice be made. `sampler` is a `PenaltySampler` by
+    default.
 
     A prompt reaches the device as embeddings, so the checkpoint's table stays on the host.
     """
@@ -66,6 +69,7 @@ class Backbone:
         buckets: Buckets,
         head: Head,
         allowed: Tensor,
+        sampler: SlotSampler | None = None,
     ) -> None:
         if config.window and buckets.capacity > config.window:
             raise InputError(
@@ -78,14 +82,13 @@ class Backbone:
         self._rotary = Rotary(target, config.shape, buckets.capacity)
         self._head = Linear(target, STAGE, head.weight, bias=head.bias)
         self._feedback = target.put(head.embeddings)
-        self._sampler = Sampler(target, STAGE, self._choices, guarded=True)
+        self._sampler = sampler or PenaltySampler(target, STAGE, self._choices, buckets.slots)
         self._bans = torch.where(allowed, 0.0, -torch.inf).float().to(target.device)
         self.weight_bytes = {STAGE: self._stack.nbytes + self._head.nbytes}
 
         self.cache, self._store = PagedCache(target, config.shape, buckets), target.store
         self.caches = [self.cache]
         self._states = target.zeros(buckets.slots, config.shape.width)  # at each slot's last position
-        self._penalties = Penalties(target, buckets.slots, self._choices)
 
     # On the host
 
@@ -103,20 +106,19 @@ class Backbone:
 
     def prefill_inputs(self, chunks: list[PromptChunk], size: int) -> tuple[Tensor, Tensor]:
         x = self._table.new_zeros(len(chunks), size, self._table.shape[1])
-        penalties = torch.ones(len(chunks), self._choices, dtype=torch.float32)
+        memories = self._sampler.memory((), 1).repeat(len(chunks), 1)
         for row, chunk in enumerate(chunks):
             if chunk.stream:
                 reading = chunk.stream.notes
-                x[row, : chunk.size], penalties[row, list(reading.seen)] = (
-                    reading.embeddings[chunk.span],
-                    reading.penalty,
-                )
-        return x, penalties
+                x[row, : chunk.size] = reading.embeddings[chunk.span]
+                memories[row] = self._sampler.memory(reading.seen, reading.penalty)
+        return x, memories
 
     def inputs(self, rows: list[Row], rules: Sequence[int]) -> tuple[Tensor, Tensor]:
         """For one `step`. Each row chooses within its rule, which is a row of `allowed`."""
+        draws = [row.stream.notes.draws if row.stream else IDLE for row in rows]
         control = np.array([[row.slot for row in rows], [row.position for row in rows], rules], np.int64)
-        return torch.from_numpy(control), pack([row.stream.notes.draws if row.stream else IDLE for row in rows])
+        return torch.from_numpy(control), pack(draws, self._sampler.draws)
 
     # On the device
 
@@ -124,23 +126,19 @@ class Backbone:
         """Choose and feed back. Returns the choices (batch,), and a checksum (batch, 1) that is finite if all was."""
         slots, positions, rules = control
         with stage(STAGE):
-            rows = self._sampler.rows(sampling)
             logits = self._head(self._states.index_select(0, slots))
-            guards = Guards(self._penalties.of(slots), self._bans.index_select(0, rules))
-            chosen = choose("token", logits, lambda scores: self._sampler(scores, rows, 0, guards))
-            self._penalties.note(slots, chosen, rows.penalty)
+            bans = self._bans.index_select(0, rules)
+            chosen = self._sampler(slots, bans, sampling, partial(choose, "token", logits))
             states = self._advance(F.embedding(chosen[:, None], self._feedback), slots, positions[:, None], length)
             self._store(states[:, 0], self._states, slots)
             return chosen, torch.cat([logits, states[:, 0]], 1).sum(1, keepdim=True, dtype=torch.float32)
 
     frame = step  # with this it is a `FrameModel`, whose frame is one token
 
-    def prefill(
-        self, slots: Tensor, positions: Tensor, last: Tensor, x: Tensor, penalties: Tensor, length: int
-    ) -> None:
+    def prefill(self, slots: Tensor, positions: Tensor, last: Tensor, x: Tensor, memories: Tensor, length: int) -> None:
         states = self._advance(x, slots, positions, length)
         self._store(states.flatten(0, 1).index_select(0, last), self._states, slots)
-        self._penalties.reset(slots, penalties)
+        self._sampler.reset(slots, memories)
 
     def _advance(self, x: Tensor, slots: Tensor, positions: Tensor, length: int) -> Tensor:
         return self._stack(x, self._rotary(positions), self.cache.layers, self.cache.view(slots, positions, length))

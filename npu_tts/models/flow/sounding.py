@@ -1,0 +1,66 @@
+"""Takes the mel of a flow's call through the vocoder, one block of every row at a time."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from npu_tts.graph import Buckets, Graphed, GraphPool
+from npu_tts.layers.hift import Hift
+from npu_tts.models.probe import Probed, choose
+from npu_tts.tracing import stage
+
+
+class Span(NamedTuple):
+    """Frames that the vocoder takes for one slot. They are counted from the start of the speech."""
+
+    slot: int
+    prompt: object  # None if no probe may record it
+    start: int  # 0 or less at the start of a speech
+    stop: int  # the frames from here on are silent
+    until: int  # the vocoder takes whole blocks until it has had this frame
+    place: int  # where frame 0 is in the flow's result
+
+
+class Sounded(NamedTuple):
+    """One block of one slot. Its tensor is on the host, and valid after the next wait."""
+
+    span: Span
+    start: int
+    values: Tensor  # (frames, mel channels + samples): each frame that went in, and the audio that came out meanwhile
+
+
+class Sounder:
+    def __init__(self, vocoder: Hift, mel: Tensor, block: int, pool: GraphPool, buckets: Buckets, batches: list[int]):
+        self._vocoder, self._mel, self._block, self._buckets, self._batches = vocoder, mel, block, buckets, batches
+        idle = [self._inputs([*range(batch)], []) for batch in batches[::-1]]
+        self._sound = Probed(self._step, idle, pool=pool, name="vocoder")
+        self._reset = Graphed(vocoder.state.clear, [inputs[:1] for inputs in idle], pool=pool, name="vocoder reset")
+
+    def run(self, spans: list[Span]) -> Iterator[Sounded]:
+        """There may be as many spans as a call of the flow has rows."""
+        with stage("vocoder"):
+            if new := [span.slot for span in spans if span.start <= 0]:
+                self._reset(torch.tensor(self._buckets.padded(new, self._batches)))
+            for offset in range(0, max(span.until - span.start for span in spans), self._block):
+                rows = [(span, span.start + offset) for span in spans if span.start + offset < span.until]
+                inputs = self._inputs(self._buckets.padded([span.slot for span, _ in rows], self._batches), rows)
+                results = self._sound.start_fetch(*inputs)
+                self._sound.record([span.prompt for span, _ in rows if span.prompt], *inputs)
+                yield from (Sounded(*row, values) for row, values in zip(rows, results, strict=False))
+
+    def _inputs(self, slots: list[int], rows: list[tuple[Span, int]]) -> tuple[Tensor, ...]:
+        starts, places = np.zeros(len(slots), np.int64), np.zeros((len(slots), self._block), np.int64)
+        sounding = np.zeros(places.shape, np.float32)
+        for row, (span, start) in enumerate(rows):
+            frames = start + np.arange(self._block)
+            starts[row], sounding[row] = start, (frames >= 0) & (frames < span.stop)
+            places[row] = span.place + frames.clip(0, span.stop - 1)
+        return torch.tensor(slots), *map(torch.from_numpy, (starts, places, sounding))
+
+    def _step(self, slots: Tensor, starts: Tensor, places: Tensor, sounding: Tensor) -> Tensor:
+        """The phase is the sum of the pitch, so two correct runs drift apart unless a probe forces the pitch."""
+        mel = self._mel.index_select(0, places.flatten()).view(*places.shape, -1)
+        return torch.cat([mel, self._vocoder(slots, starts, mel, sounding, lambda pitch: choose("pitch", pitch))], 2)
