@@ -40,6 +40,7 @@ CASES: dict[str, dict[str, Sizes]] = {
         "Qwen predictor": {"vocabulary": 2048, "guarded": False},
         "largest": {"vocabulary": 4096, "guarded": True},
     },
+    "repetition_aware": {"CosyVoice 3": {"vocabulary": 6761}, "largest": {"vocabulary": 8192}},
     "norm_swiglu": {"Qwen 0.6B": {"width": 1024, "ffn": 3072}, "VoxCPM2": {"width": 2048, "ffn": 6144}},
     "embedding_sum": {
         "Qwen 0.6B": {"groups": 16, "width": 1024},
@@ -51,6 +52,7 @@ CASES: dict[str, dict[str, Sizes]] = {
     "unfold": {
         "Piper flow": {"channels": 384, "width": 192},
         "Piper vocoder, last layers": {"channels": 32, "width": 32},
+        "HiFT source": {"channels": 270, "width": 270},
         "largest": {"channels": 1024, "width": 1024},
     },
     "conv_input": {"Qwen codec": {"channels": 1536}, "VoxCPM2 VAE": {"channels": 32}, "largest": {"channels": 2048}},

@@ -27,7 +27,8 @@ def terms(work: Work, chip: Chip, hit: float = 0) -> tuple[float, ...]:
     peaks = REFERENCE.peak(kind.unit) / speed.peak(kind.unit)
     memory = 1 if kind.unit == "host" else REFERENCE.bandwidth / speed.bandwidth
     ramp = -math.expm1(-work.nbytes / _RAMP_BYTES)
-    return speed.overhead, speed.overhead * ramp, nbytes * memory / 1e6, flops * peaks / 1e9, speed.overhead * rounds
+    each = speed.overhead
+    return each, each * ramp, nbytes * memory / 1e6, flops * peaks / 1e9, each * rounds * work.passes
 
 
 def middle(kind: KernelClass, factors: Sequence[float]) -> float:

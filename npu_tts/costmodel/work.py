@@ -54,6 +54,7 @@ class Work(NamedTuple):
     items: int = 0  # if the kernel gives each core whole items, such as heads: their number
     weight: int = 0  # the part of `nbytes` that is a weight, which may still be in the L2 cache
     tiled: bool = False  # that weight is in the NZ layout
+    passes: int = 1  # how many times as long as its class's usual item each of its items takes
 
 
 Operands = Sequence[Operand]
@@ -235,6 +236,8 @@ def of_triton(name: str, operands: Operands, items: int) -> Work:
         weight, rows = operands[2], _FRACTAL * math.ceil(first.size / first.shape[-1] / _FRACTAL)
         flops = 4 * rows * weight.size * (_FLOAT32_MATMUL if weight.dtype == "float32" else 1)
         return Work("triton_matmul", _bytes(operands), flops, items, weight.nbytes)
+    if name.endswith("repetition_aware"):  # a row is next_token's work for each 2,048 ids, and may need a second draw
+        return Work("triton_sampling", _bytes(operands), items=items, passes=math.ceil(first.shape[-1] / 2048) + 1)
     if name.endswith("next_token"):
         return Work("triton_sampling", _bytes(operands), items=items)
     return Work("triton", _bytes(operands))

@@ -19,7 +19,7 @@ SITE = "flow"
 
 
 class FlowTables:
-    """A table (cells, width) for each of `widths`, in one allocation. The first page stays zero, and pads convolutions."""
+    """A table (cells, width) for each of `widths`, in one allocation. The first page stays zero, for padding."""
 
     def __init__(self, target: Target, widths: Sequence[int], pages: int) -> None:
         ends = [pages * PAGE * width for width in accumulate(widths, initial=0)]

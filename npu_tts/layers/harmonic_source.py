@@ -1,4 +1,4 @@
-"""The source of a neural source-filter vocoder: sines at the harmonics of a pitch, plus noise, as a streamed spectrum."""
+"""The source of a source-filter vocoder: sines at the harmonics of a pitch, plus noise, as a streamed spectrum."""
 
 import math
 from dataclasses import dataclass

@@ -132,8 +132,9 @@ class Hift:
         timeline.early = early
         source.append(self._block(f"source_resblocks.{number}", shape.source_dilations[number]))
         latest = max(main_delay, timeline.delay)
-        for path, timeline.delay in ((source, timeline.delay), (main, main_delay)):
-            path.append(timeline.wait(len(bias), latest - timeline.delay))
+        source.append(timeline.wait(len(bias), latest - timeline.delay))
+        timeline.delay = main_delay
+        main.append(timeline.wait(len(bias), latest - main_delay))
 
         names = (f"resblocks.{number * blocks + each}" for each in range(blocks))
         mixed = timeline.fork(len(bias), *map(partial(partial, self._block), names, shape.dilations))

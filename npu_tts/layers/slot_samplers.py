@@ -8,7 +8,6 @@ from torch import Tensor
 
 from npu_tts import ops
 from npu_tts.layers.sampler import Penalties, Sampler
-from npu_tts.ops.sampling import draw_kept
 
 Pick = Callable[[Tensor], Tensor]  # logits (batch, vocabulary) to ids (batch,)
 
@@ -50,18 +49,16 @@ class PenaltySampler:
 
 
 class RepetitionAwareSampler:
-    """VALL-E 2's sampling. A token that is already `repeats` times among the last `window` is drawn again.
-
-    The first draw is from the tokens that pass both top-k and top-p, each judged on the whole distribution. The second
-    is from all the other tokens. With a top-k of 1, both take the likeliest. Every row needs a top-k.
-    """
+    """A token that is already `repeats` times among the last `window` is drawn again. It takes no penalty."""
 
     draws = 2
 
     def __init__(self, target: ops.Target, site: str, vocabulary: int, slots: int, window: int, repeats: float) -> None:
-        self._filtered, self._store = target.choose(ops.SAMPLING, site, torch.float32), target.store
+        self._next, self._store = (
+            target.choose(ops.REPETITION_AWARE, site, torch.float32, vocabulary=vocabulary),
+            target.store,
+        )
         self._recent, self._repeats = target.zeros(slots, window, dtype=torch.float32), repeats
-        self._ids = torch.arange(vocabulary, dtype=torch.float32).to(target.device)
 
     def memory(self, seen: Sequence[int], penalty: float) -> Tensor:
         return torch.full(self._recent.shape[1:], -1, dtype=torch.float32)
@@ -70,19 +67,11 @@ class RepetitionAwareSampler:
         self._store(memories, self._recent, slots)
 
     def __call__(self, slots: Tensor, bans: Tensor, packed: Tensor, choose: Callable[[Pick], Tensor]) -> Tensor:
-        inverse_temperature, top_k, top_p, _, *noise = packed
-        recent, ranks = self._recent.index_select(0, slots), self._ids[: ops.MAX_TOP_K]
-
         def pick(logits: Tensor) -> Tensor:
-            scores = torch.addcmul(bans, logits.float(), inverse_temperature[:, None])
-            # The operator's top-p is a share of what top-k has left.
-            left = scores.softmax(1).topk(len(ranks)).values.masked_fill_(ranks >= top_k[:, None], 0).sum(1)
-            first = self._filtered(scores, top_k.int(), (top_p / left).clamp_(max=1), noise[0])
-            drawn = first.float()[:, None]
-            others = scores.masked_fill(self._ids == drawn, -torch.inf)
-            second = torch.where(top_k == 1, others.argmax(1), draw_kept(others, noise[1]))
-            return torch.where((recent == drawn).sum(1, dtype=torch.float32) >= self._repeats, second, first)
+            scores = torch.addcmul(bans, logits.float(), packed[0, :, None])
+            return self._next(scores, packed[1].int(), packed[2], packed[4:], recent, self._repeats)
 
+        recent = self._recent.index_select(0, slots)
         chosen = choose(pick)
         self._store(torch.cat([recent[:, 1:], chosen.float()[:, None]], 1), self._recent, slots)
         return chosen

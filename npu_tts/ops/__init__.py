@@ -12,6 +12,7 @@ from npu_tts.ops.int8_linear import INT8_LINEAR
 from npu_tts.ops.kv_write import KV_WRITE
 from npu_tts.ops.next_token import NEXT_TOKEN, Guards, Settings
 from npu_tts.ops.norm_swiglu import NORM_SWIGLU
+from npu_tts.ops.repetition_aware import REPETITION_AWARE
 from npu_tts.ops.rms_norm import RMS_NORM
 from npu_tts.ops.rope import ROPE
 from npu_tts.ops.sampling import MAX_TOP_K, SAMPLING
@@ -42,6 +43,7 @@ __all__ = [
     "NORM_SWIGLU",
     "PAGE",
     "PRE_LAYER_NORM",
+    "REPETITION_AWARE",
     "RMS_NORM",
     "ROPE",
     "SAMPLING",

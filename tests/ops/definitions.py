@@ -154,6 +154,21 @@ def next_token(logits, settings, noise, guards):
     return sampling(logits * settings.inverse_temperature[:, None], settings.top_k, settings.top_p, noise)
 
 
+def repetition_aware(scores, top_k, top_p, noise, recent, repeats):
+    ids = []
+    for row, chances in enumerate(softmax(scores)):
+        best_first = np.argsort(-chances)
+        count = min(top_k[row], np.searchsorted(np.cumsum(chances[best_first]), top_p[row]) + 1)
+        kept = np.flatnonzero(chances >= chances[best_first[count - 1]])
+        drawn = kept[np.searchsorted(np.cumsum(chances[kept]), noise[0, row] * chances[kept].sum())]
+        if (recent[row] == drawn).sum() >= repeats:
+            chances[drawn] = 0
+            redrawn = np.searchsorted(np.cumsum(chances), noise[1, row] * chances.sum())
+            drawn = chances.argmax() if top_k[row] == 1 else redrawn
+        ids.append(drawn)
+    return np.array(ids)
+
+
 def flow_step(velocity, x, guidance, step):
     moved = x.copy()
     for row, (steered, free) in enumerate(zip(*np.split(velocity, 2), strict=True)):

@@ -47,6 +47,7 @@ FUSIONS = [
     *((ops.SPLIT_QKV, {"normed": flag, "cached": flag, **HEADS}) for flag in (True, False)),
     *((ops.SHORT_ATTENTION, {"normed": flag, "cached": flag, "positions": 16, **HEADS}) for flag in (True, False)),
     *((ops.NEXT_TOKEN, {"vocabulary": 2048, "guarded": flag}) for flag in (True, False)),
+    (ops.REPETITION_AWARE, {"vocabulary": 6564}),
     (ops.EMBEDDING_SUM, {"groups": 16, "width": 96}),
     (ops.FLOW_STEP, {"size": 128}),
     (ops.SNAKE, {}),

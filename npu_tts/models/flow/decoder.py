@@ -27,7 +27,7 @@ from npu_tts.tracing import stage
 
 _FIRST_SECONDS = 0.4  # the least audio in a stream's first chunk. It has to last until the next block is made
 _LOW_SECONDS = 0.3  # a listener needs audio with less than this left, or with less than half of its last chunk
-_BACKLOG_BLOCKS = 4  # a stream waits for no more, so that its frames still fit in a short call
+_BACKLOG_BLOCKS = 5  # a stream waits for no more, so that its frames still fit in a short call
 _PATIENCE = 2  # steps for which a stream's last tokens wait for a call that is made anyway
 
 

@@ -69,3 +69,47 @@ def next_token(
         group, rest = _draw(sums, tl.load(noise + row) * tl.sum(sums, axis=0), GROUPS)
         member, _ = _draw(tl.sum(tl.where(groups[:, None] == group, grouped, 0.0), axis=0), rest, GROUP)
         tl.store(ids + row, (group * GROUP + member).to(tl.int32).to(tl.int64))
+
+
+@triton.jit
+def _draw_piece(chances, goal, PIECES: tl.constexpr, SIZE: tl.constexpr):
+    """Draw one of the equal pieces of a vector. Return its first place, what is left of `goal`, and its chances."""
+    pieces = tl.reshape(chances, (PIECES, SIZE))
+    piece, rest = _draw(tl.sum(pieces, axis=1), goal, PIECES)
+    return (
+        piece * SIZE,
+        rest,
+        tl.sum(pieces * tl.where(tl.arange(0, PIECES).to(tl.float32) == piece, 1.0, 0.0)[:, None], axis=0),
+    )
+
+
+@triton.jit
+def _draw_id(chances, noise, TILE: tl.constexpr):
+    """It takes three small draws, since `_draw` needs memory for the square of its size. The id is an fp32 number."""
+    first, rest, piece = _draw_piece(chances, noise * tl.sum(chances, axis=0), 16, TILE // 16)
+    second, rest, part = _draw_piece(piece, rest, 16, TILE // 256)
+    return first + second + _draw(part, rest, TILE // 256)[0]
+
+
+@triton.jit(do_not_specialize=["work", "window"])
+def repetition_aware(
+    work, scores, top_k, top_p, noise, recent, ids, window, repeats, VOCABULARY: tl.constexpr, TILE: tl.constexpr
+):
+    """An item is a row. Both draws are one loop's turns, so they share their on-chip memory."""
+    for row in range(tl.program_id(0), work, tl.num_programs(0)):
+        drawn, seen, k = -1.0, repeats, tl.load(top_k + row)
+        for turn in range(2):
+            if seen >= repeats:
+                index = tl.arange(0, TILE)
+                chances = tl.load(scores + row * VOCABULARY + index, mask=index < VOCABULARY, other=-float("inf"))
+                chances = tl.where(index.to(tl.float32) == drawn, -float("inf"), chances)
+                chances = tl.exp(chances - tl.max(chances, axis=0))
+                cut = tl.where(k == 1, 1.0, 0.0)
+                if turn == 0:
+                    cut = _cut(chances, chances, tl.load(top_p + row) * tl.sum(chances, axis=0))
+                    cut = tl.maximum(cut, _cut(chances, 1.0, k.to(tl.float32)))
+                drawn = _draw_id(tl.where(chances >= cut, chances, 0.0), tl.load(noise + turn * work + row), TILE)
+                seen = 0.0
+                for place in range(window):
+                    seen += tl.where(tl.load(recent + row * window + place) == drawn, 1.0, 0.0)
+        tl.store(ids + row, drawn.to(tl.int32).to(tl.int64))
