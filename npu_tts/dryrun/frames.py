@@ -8,7 +8,7 @@ import sysconfig
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import FrameType
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 
 class Owner(enum.Enum):
@@ -89,7 +89,16 @@ def location_of(lines: Iterable[tuple[FrameType, int]]) -> Location:
 
 
 def here() -> Location:
-    return location_of((frame, frame.f_lineno) for frame in stack())
+    """The same for this thread. It runs for each operator, so it reads the line of only the frames that it names."""
+    library, frame = None, cast("FrameType | None", sys._getframe(1))
+    while frame and (file := frame.f_code.co_filename) != _PROCESS_START:
+        whose = _owners.get(file) or owner(frame)
+        if whose is Owner.USER:
+            return location_of((each, each.f_lineno) for each in (library, frame) if each)
+        if library is None and whose is Owner.LIBRARY:
+            library = frame
+        frame = frame.f_back
+    return location_of((each, each.f_lineno) for each in ([library] if library else stack()))
 
 
 def _sets_up(frame: FrameType) -> bool:

@@ -101,7 +101,7 @@ class CapturedInputs:
 
     def __init__(self) -> None:
         self.is_updated = False  # the host rewrites this graph's arguments, so they may change
-        self._outside = {(id(frame), frame.f_code) for frame in frames.stack()}
+        self._outside = {id(frame): frame.f_code for frame in frames.stack()}
         self._numbers: dict[tuple[Location, Name], tuple[Any, Callable[[], Any]]] = {}
         self._memory: dict[int, object] = {}
         self._stale: dict[Location, tuple[str, str | None]] = {}
@@ -111,9 +111,9 @@ class CapturedInputs:
     def _frames(self) -> Iterator[FrameType]:
         """The user's frames, from the innermost to the one that began the capture."""
         for frame in frames.stack():
-            if frames.owner(frame) is Owner.USER:
+            if (whose := frames.owner(frame)) is Owner.USER:
                 yield frame
-            if (id(frame), frame.f_code) in self._outside and frames.owner(frame) is not Owner.HIDDEN:
+            if id(frame) in self._outside and self._outside[id(frame)] is frame.f_code and whose is not Owner.HIDDEN:
                 return
 
     def _watch(self, location: Location, name: Name, read: Callable[[], Any]) -> None:

@@ -89,6 +89,24 @@ def _slow_in_half(op: Any, args: list[Any]) -> bool:
     return x.dtype in _HALF and (op.overloadpacket in _CONVOLUTIONS or math.prod(x.shape[:-1]) >= _MANY_ROWS)
 
 
+def _is_depthwise_along_rows(op: Any, args: list[Any]) -> bool:
+    if op.overloadpacket not in _CONVOLUTIONS:
+        return False
+    _, weight, _, stride, padding, _, transposed, _, groups, *_ = args
+    plain = {*stride} == {1} and {*padding} == {0} and not transposed
+    return plain and len(weight) == groups > 1 and {*weight.shape[1:-1]} == {1}
+
+
+def _depthwise(x: Tensor, weight: Tensor, bias: Tensor | None, _: Any, __: Any, dilation: Any, *rest: Any) -> Tensor:
+    """In float64, where torch would take one channel at a time."""
+    x, taps, gap = x.double(), weight[:, 0].double().split(1, -1), dilation[-1]
+    steps = x.shape[-1] - (len(taps) - 1) * gap
+    out = x[..., :steps] * taps[0]
+    for index, tap in enumerate(taps[1:], 1):
+        out.addcmul_(x[..., index * gap : index * gap + steps], tap)
+    return out if bias is None else out.add_(bias.view_as(taps[0]))
+
+
 def cpu_function(op: Any, args: list[Any]) -> Callable[..., Any]:
     """The function that computes an aten operator on the CPU.
 
@@ -98,6 +116,8 @@ def cpu_function(op: Any, args: list[Any]) -> Callable[..., Any]:
     wide = torch.float64 if _worth_widening(op, args) else torch.float32 if _slow_in_half(op, args) else None
     if wide is None:
         return recurrent.ON_CPU.get(op, op._op)
+    if _is_depthwise_along_rows(op, args):
+        return _depthwise
 
     def widened(*args: Any, **kwargs: Any) -> Any:
         if op.overloadpacket is aten._softmax:

@@ -10,6 +10,7 @@ the weight is larger than the signal. For a long signal they lose, because they 
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -20,6 +21,12 @@ _TILE = 2048
 
 def reference(window: Tensor, weight: Tensor, dilation: int) -> Tensor:
     """As a 2-D convolution, which a CPU and CUDA run with channels last and no copy."""
+    if weight.dim() == 2 and window.dtype == torch.float64:  # in that dtype torch takes one channel at a time
+        steps = window.shape[1] - (len(weight) - 1) * dilation
+        out = window[:, :steps] * weight[0]
+        for tap in range(1, len(weight)):
+            out.addcmul_(window[:, tap * dilation :][:, :steps], weight[tap])
+        return out
     groups, kernel = (1, weight.permute(0, 2, 1)) if weight.dim() == 3 else (weight.shape[1], weight.T[:, None])
     x, kernel = window.transpose(1, 2)[:, :, None], kernel[:, :, None].to(window.dtype)
     return F.conv2d(x, kernel, dilation=(1, dilation), groups=groups)[:, :, 0].transpose(1, 2)
