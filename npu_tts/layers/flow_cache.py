@@ -43,7 +43,7 @@ class FlowView(NamedTuple):
     @classmethod
     def of(cls, pages: Tensor, window: Tensor, hidden: Tensor) -> "FlowView":
         cells = window[:, -hidden.shape[2] :].flatten()
-        return cls(CacheView(cells, hidden.shape[3], hidden, pages, shifts={}), window)
+        return cls(CacheView(cells, hidden.shape[3], hidden, pages, derived={}), window)
 
 
 def taps_of(window: Tensor, frames: int, taps: int) -> Tensor:

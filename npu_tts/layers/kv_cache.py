@@ -113,7 +113,7 @@ class PagedCache(_Cache):
             hidden=self._columns[:length] > positions[:, None, :, None],
             pages=pages,
             spans=spans,
-            shifts={},
+            derived={},
         )
 
     def prepare_trial(self, length: int) -> None:
@@ -156,7 +156,7 @@ class WindowCache(_Cache):
             length=self._ring,
             hidden=self._hidden.index_select(0, positions.flatten()).view(len(slots), 1, -1, self._ring),
             pages=self._pages.index_select(0, slots),
-            shifts={},
+            derived={},
         )
 
     def by_slot(self) -> list[Tensor]:
@@ -173,5 +173,5 @@ class ScratchCache(_Cache):
 
     def view(self, rows: int, start: int, tokens: int) -> CacheView:
         """The view is constant, so build it before capture. Its length is exact, so old entries are never read."""
-        view = scratch_view(rows, self._capacity, start, tokens)._replace(shifts={})
+        view = scratch_view(rows, self._capacity, start, tokens)._replace(derived={})
         return tree_map_only(Tensor, self._target.put, view)

@@ -47,7 +47,11 @@ class Linear:
             self.nbytes = outputs * (inputs + target.dtype.itemsize)
             self._kernel = _as_int8(target, site, self._kernel, tuple(self._arguments), weight.shape)
         elif target.device.type == "npu":
-            self._arguments, self._added = [placed := _for_ascend(target, site, target.put(weight)), bias], None
+            placed = _for_ascend(target, site, target.put(weight))
+            # With an NZ weight, torch-npu would take two more kernels for a bias, and an add takes one.
+            tiled = torch.ops.npu.get_npu_format(placed) == _FRACTAL_NZ
+            bias, self._added = (None, bias) if tiled else (bias, None)
+            self._arguments = [placed, bias]
             self._kernel = target.policy.watch_matmul(_on_ascend(target, site, placed, bias))
         elif target.device.type != "cpu" or target.dtype != torch.float32 or not target.fused:
             self._arguments, self._added = [target.put(weight), bias], None
@@ -86,7 +90,8 @@ def _nz_competes(target: ops.Target, weight: Tensor) -> bool:
 
 def _on_ascend(target: ops.Target, site: str, weight: Tensor, bias: Tensor | None) -> Matmul:
     def challenger() -> Kernel:
-        return partial(F.linear, weight=_tiled(weight.clone()), bias=bias)
+        product = partial(F.linear, weight=_tiled(weight.clone()))
+        return product if bias is None else lambda x: product(x).add_(bias)
 
     competes = _nz_competes(target, weight) and not target.policy.against_implementation(_WEIGHTS, _NZ)
     return Matmul(site, "ND", F.linear, (weight, bias), weight.new_zeros, "NZ", challenger if competes else None)

@@ -16,6 +16,7 @@ from torch import Tensor
 from npu_tts.ops.contract import CUDA, HALF, NOT_ASCEND, Call, Draw, Implementation, Launch, Operator, on_ascend
 
 PAGE = 128  # the one page size that Ascend's attention takes for both prefill and decode
+_MOST_ROWS = 256  # of the incremental attention on 310P
 
 
 class CacheView(NamedTuple):
@@ -29,7 +30,7 @@ class CacheView(NamedTuple):
     hidden: Tensor | None  # (batch, 1, tokens, whole pages); True hides a position, the reverse of SDPA
     pages: Tensor | None  # (batch, length / page size) int32; None if row i is page i
     spans: list[slice | Tensor] | None = None  # only on the CPU, for one query per row: the cells that each row sees
-    shifts: dict[int | str, Tensor] | None = None  # what an implementation makes of the mask, so that layers share it
+    derived: dict[int | str, Tensor] | None = None  # what an implementation makes of this view, so that layers share it
 
 
 def _rows(cache: Tensor, view: CacheView, batch: int) -> Tensor:
@@ -101,7 +102,7 @@ def shifted(q: Tensor, keys: Tensor, values: Tensor, view: CacheView) -> Tensor:
     if view.hidden is None:
         return fused_infer(q, keys, values, view)
     batch, tokens, heads, _ = q.shape
-    shifts = {} if view.shifts is None else view.shifts
+    shifts = {} if view.derived is None else view.derived
     if heads not in shifts:
         zeros = q.new_zeros(batch, heads, tokens, view.hidden.shape[-1])
         shifts[heads] = zeros.masked_fill_(view.hidden, torch.finfo(q.dtype).min / 2)
@@ -122,7 +123,7 @@ def heads_as_queries(q: Tensor, keys: Tensor, values: Tensor, view: CacheView) -
     time. Here a core takes a whole row. It multiplies more, but the cube unit would have padded those rows anyway.
     """
     (batch, _, heads, dim), (_, page, groups, _) = q.shape, keys.shape
-    kept = {} if view.shifts is None else view.shifts
+    kept = {} if view.derived is None else view.derived
     if "mask" not in kept:
         mask = _other_groups(heads, groups, page if view.pages is None else view.length, q.device)
         if view.hidden is not None:
@@ -142,20 +143,35 @@ def _counting(size: int, device: torch.device) -> Tensor:
 
 
 def incremental(q: Tensor, keys: Tensor, values: Tensor, view: CacheView) -> Tensor:
-    """CANN's incremental attention has no grouped heads on 310P, so each call takes one query head of every group."""
-    batch, groups, dim = len(q), keys.shape[2], q.shape[3]
-    results = [
-        torch.ops.npu.npu_incre_flash_attention(
-            members.view(batch, 1, -1),
-            **_ascend_cache(keys, values, view, batch),
-            actual_seq_lengths=[view.length] * batch,
+    """CANN's incremental attention has no grouped heads on 310P, so each of its rows has one query head of every group.
+
+    With pages, those rows can share their keys and so one call. But CANN wants as many pages as all its rows read.
+    """
+
+    def attend(rows: Tensor, view: CacheView) -> Tensor:
+        return torch.ops.npu.npu_incre_flash_attention(
+            rows.view(len(rows), 1, -1),
+            **_ascend_cache(keys, values, view, len(rows)),
+            actual_seq_lengths=[view.length] * len(rows),
             num_heads=groups,
             scale_value=dim**-0.5,
             input_layout="BSH",
-        ).view(batch, groups, dim)
-        for members in q.view(batch, groups, -1, dim).movedim(2, 0).contiguous()
-    ]
-    return torch.stack(results, 2).view(batch, 1, -1)
+        ).view(rows.shape)
+
+    batch, groups, dim = len(q), keys.shape[2], q.shape[3]
+    members = q.view(batch, groups, -1, dim).movedim(2, 0).contiguous()
+    count, kept = len(members), {} if view.derived is None else view.derived
+    if (
+        view.pages is None
+        or view.hidden is None
+        or count * view.pages.numel() > len(keys)
+        or count * batch > _MOST_ROWS
+    ):
+        return torch.stack([attend(rows, view) for rows in members], 2).view(batch, 1, -1)
+    if f"{count} masks" not in kept:
+        kept[f"{count} masks"], kept[f"{count} pages"] = view.hidden.repeat(count, 1, 1, 1), view.pages.repeat(count, 1)
+    repeated = view._replace(hidden=kept[f"{count} masks"], pages=kept[f"{count} pages"])
+    return attend(members.flatten(0, 1), repeated).view(members.shape).movedim(0, 2).reshape(batch, 1, -1)
 
 
 def plan(q: Tensor, keys: Tensor, values: Tensor, view: CacheView) -> Launch:

@@ -7,33 +7,27 @@ scores is (batch, vocabulary), after the temperature and any bans. top_k, top_p 
 in `sampling`, and every row needs a top-k. recent is (batch, window) in fp32.
 """
 
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from npu_tts.ops import sampling
-from npu_tts.ops.contract import TRITON, Call, Draw, Implementation, Kernel, Launch, Operator, tile
+from npu_tts.ops.contract import TRITON, Call, Draw, Implementation, Launch, Operator, tile
+from npu_tts.ops.sampling import draw_kept
 
 
-def _in_steps(
-    filtered: Kernel, scores: Tensor, top_k: Tensor, top_p: Tensor, noise: Tensor, recent: Tensor, repeats: float
-) -> Tensor:
+def reference(scores: Tensor, top_k: Tensor, top_p: Tensor, noise: Tensor, recent: Tensor, repeats: float) -> Tensor:
     ids = torch.arange(scores.shape[1], dtype=torch.float32, device=scores.device)
-    chances = scores.softmax(1)
-    kth = chances.topk(min(len(ids), sampling.MAX_TOP_K)).values.gather(1, top_k.long()[:, None] - 1)
-    left = chances.masked_fill(chances < kth, 0).sum(1)  # `sampling` takes top-p as a share of what top-k has left
-    first = filtered(scores, top_k, (top_p / left).clamp_(max=1), noise[0])
+    ranked = scores.sort(1, descending=True).values
+    chances = ranked.softmax(1)
+    beyond = (chances.cumsum(1) - chances >= top_p[:, None]) | (ids >= top_k[:, None])
+    lowest = ranked.masked_fill_(beyond, torch.inf).amin(1, keepdim=True)
+    first = draw_kept(scores.masked_fill(scores < lowest, -torch.inf), noise[0])
     drawn = first.float()[:, None]
     others = scores.masked_fill(ids == drawn, -torch.inf)
-    second = torch.where(top_k == 1, others.argmax(1), sampling.draw_kept(others, noise[1]))
+    second = torch.where(top_k == 1, others.argmax(1), draw_kept(others, noise[1]))
     return torch.where((recent == drawn).sum(1, dtype=torch.float32) >= repeats, second, first)
-
-
-def parts(choose: Callable[..., Kernel], c: Call) -> Kernel:
-    return functools.partial(_in_steps, choose(sampling.SAMPLING, torch.float32))
 
 
 def plan(scores: Tensor, top_k: Tensor, top_p: Tensor, noise: Tensor, recent: Tensor, repeats: float) -> Launch:
@@ -56,9 +50,5 @@ def examples(c: Call, draw: Draw) -> Iterator[tuple[Any, ...]]:
 
 _LIMITS = {"a vocabulary of at most 8192": lambda c: c.vocabulary <= 8192}
 REPETITION_AWARE = Operator(
-    "repetition_aware",
-    functools.partial(_in_steps, sampling.reference),
-    (Implementation("triton", plan, TRITON, _LIMITS),),
-    parts,
-    examples,
+    "repetition_aware", reference, (Implementation("triton", plan, TRITON, _LIMITS),), examples=examples
 )

@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from npu_tts import ops
 from npu_tts.dryrun import counting
+from npu_tts.ops import attention
 from npu_tts.ops.compare import try_examples, try_kernel
 from npu_tts.ops.contract import TRITON, Call, Operator
 from npu_tts.ops.int8_linear import quantise
@@ -188,6 +189,20 @@ class TestOnThisDevice:
     def test_int8_linear(self, target, draw, batch, tokens):
         weight = quantise(draw(40, 96), target.dtype)
         compare(target, ops.INT8_LINEAR, draw(batch, tokens, 96), *weight, inputs=96, outputs=40)
+
+
+@pytest.mark.device
+@pytest.mark.parametrize("pages", [11, 12])
+def test_a_group_s_heads_share_one_call_of_incremental_attention_if_the_cache_is_large_enough(target, draw, pages):
+    if target.hardware != "310P":
+        pytest.skip("only 310P uses it")
+    q, _, _, view = ops.ATTENTION.calls(
+        Call(dtype=target.dtype, tokens=1, heads=6, kv_heads=2, head_dim=64, paged=True)
+    )[0]
+    args = q, *(draw(pages, 128, 2, 64) for _ in "kv"), view
+    (ran,) = check(ops.ATTENTION, attention.incremental, target.device, [args])
+    calls = sum(count for name, count in ran.items() if name.startswith("aclnnIncreFlashAttention"))
+    assert calls == (1 if pages == 12 else 3)
 
 
 @pytest.mark.device

@@ -112,4 +112,4 @@ def repetition_aware(
                 seen = 0.0
                 for place in range(window):
                     seen += tl.where(tl.load(recent + row * window + place) == drawn, 1.0, 0.0)
-        tl.store(ids + row, drawn.to(tl.int32).to(tl.int64))
+        tl.store(ids + row, tl.cast(drawn, tl.int32).to(tl.int64))
