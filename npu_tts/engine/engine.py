@@ -69,7 +69,8 @@ class Engine:
 
     def use_clock(self, clock: Callable[[], float]) -> None:
         """Schedule by this clock, in seconds. The times of earlier steps are forgotten."""
-        self.clock, self._scheduler = clock, Scheduler(self.buckets, self._frame_seconds, self.has_token_loop)
+        self.clock = clock
+        self._scheduler = Scheduler(self.buckets, self._frame_seconds, self.has_token_loop, self._decoder.even_steps)
 
     def describe(self) -> str:
         """Which operator implementations and graphs are in use, and the reason for each that is not."""

@@ -17,6 +17,7 @@ _BUSY_FOR_ADMISSION = 0.9  # requests wait if they would make it busier than thi
 _MARGIN = 1.2  # a first chunk lasts this many times as long as the next step is expected to take
 _YOUNG_STEPS = 8  # a lone stream with long frames takes short steps until it is as long as this many whole ones
 _FADE = 0.998  # for each step, so by a third in about 40 s
+_UNEVEN_WEIGHT = 0.125  # of a step in the mean time, if steps differ much
 _FIRST_STREAMS = 32  # that may begin before any step has been timed
 
 
@@ -41,8 +42,8 @@ class StepTimes:
     A step that is thought too slow is never tried, so an error in that direction would stay. These rules avoid that.
     """
 
-    def __init__(self, buckets: Buckets) -> None:
-        self._batches = buckets.batches
+    def __init__(self, buckets: Buckets, weight: float = 0.5) -> None:
+        self._batches, self._weight = buckets.batches, weight  # that of the newest step
         self._seconds: dict[tuple[int, int], float] = {}  # by batch size and frames
 
     def __bool__(self) -> bool:
@@ -51,7 +52,7 @@ class StepTimes:
     def record(self, rows: int, frames: int, seconds: float) -> None:
         """No step takes longer than in proportion to this one, and the times of smaller ones fade."""
         key = batch, _ = at_least(self._batches, rows), frames
-        self._seconds[key] = seconds = (self._seconds.get(key, seconds) + seconds) / 2
+        self._seconds[key] = seconds = (1 - self._weight) * self._seconds.get(key, seconds) + self._weight * seconds
         for (other, count), known in self._seconds.items():
             most = seconds * max(1, other / batch) * max(1, count / frames)
             self._seconds[other, count] = min(known * (_FADE if other < batch else 1), most)
@@ -74,10 +75,13 @@ class Scheduler:
     """`frame_seconds` is the audio in a frame, or infinity if the frames are not audio.
 
     Only a token loop takes a replay for each frame. Without one, a chunk costs about the same at any size.
+    If the steps are not `even`, the decoder decides who gets audio when. Then every request takes every step, and a
+    step's time is a mean over many.
     """
 
-    def __init__(self, buckets: Buckets, frame_seconds: float, has_token_loop: bool) -> None:
-        self._buckets, self._frame_seconds, self.times = buckets, frame_seconds, StepTimes(buckets)
+    def __init__(self, buckets: Buckets, frame_seconds: float, has_token_loop: bool, even: bool = True) -> None:
+        self._buckets, self._frame_seconds, self._even = buckets, frame_seconds, even
+        self.times = StepTimes(buckets) if even else StepTimes(buckets, _UNEVEN_WEIGHT)
         self._rounded = buckets.chunk_within if has_token_loop else buckets.chunk_covering
         self._fewest_frames = buckets.chunk_covering(_STEP_AUDIO_SECONDS / frame_seconds)
         self._has_token_loop, self._others_go_next = has_token_loop, False
@@ -96,6 +100,8 @@ class Scheduler:
         common = self._step_of(candidates)
         if len(candidates) == 1:  # its steps do not depend on any timing, so its rounding does not either
             return common._replace(frames=min(common.frames, self._most_frames_alone(candidates[0])))
+        if not self._even:
+            return common
         seconds = self.times(len(candidates), common.frames)
         listeners = [each.ahead for each in candidates if each.streamed and each.ahead is not None]
         if len(new) == len(candidates):

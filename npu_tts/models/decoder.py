@@ -55,6 +55,7 @@ class Decoder:
 
     title = ""  # for the start-up table, if the family's title is too general
     step_name = "frame"  # of the token loop's graphs
+    even_steps = True  # False if only some of its steps make audio, which then take much longer than the others
 
     def __init__(
         self,

@@ -1,4 +1,8 @@
-"""Packs the frames that requests need into the fewest calls of a flow, and finds each frame's cell in the cache."""
+"""Packs the frames that requests need into the fewest calls of a flow, and finds each frame's cell in the cache.
+
+In a *packed* call a row is one block long, and a request takes as many rows as it needs. Every layer writes all rows
+before it reads any, so that equals one long row. In any other call a row holds a whole request.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -9,27 +13,29 @@ import numpy as np
 from npu_tts.ops import PAGE
 from npu_tts.ops.contract import pieces
 
-_SHORT = (PAGE, 2 * PAGE)  # the frames of a call that continues a speech. Any longer call has as many as it reads
-_MOST_FRAMES, _MOST_READ = 1 << 12, 1 << 14  # over all rows of a call
+_PACKED_ROWS, _ROWS_A_SLOT = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64), 8
+_SHORTEST, _MOST_FRAMES, _MOST_READ = 4 * PAGE, 1 << 12, 1 << 15  # the last two are over all rows of a call
 
 
 class Shape(NamedTuple):
     batch: int
     frames: int  # that each row computes
     length: int  # the frames that each row's attention reads
+    packed: bool
 
 
-def shapes_for(batches: Sequence[int], most_frames: int) -> list[Shape]:
-    """The shapes that get graphs, the cheapest first.
-
-    They are few, because padding is cheap: a call's fixed cost is that of about 2,000 frames, by the cost model.
-    """
-    doubled = (4 * PAGE << power for power in range(most_frames.bit_length()))
+def shapes_for(batches: Sequence[int], block: int, most_frames: int) -> list[Shape]:
+    """The shapes that get graphs, the cheapest first. `most_frames` is at most 4,096."""
+    doubled = (_SHORTEST << power for power in range(most_frames.bit_length()))
     lengths = [*(length for length in doubled if length < most_frames), most_frames]
-    every = (Shape(batch, frames, length) for batch in batches for length in lengths for frames in (*_SHORT, length))
-    fitting = (each for each in every if each.batch * each.frames <= _MOST_FRAMES >= each.length)
-    kept = {each for each in fitting if each.batch * each.length <= _MOST_READ}
-    return sorted(kept, key=lambda each: (each.batch * each.frames, each.length, each.batch))
+    every = [Shape(batch, length, length, False) for batch in batches for length in lengths]
+    every += [
+        Shape(n, block, length, True) for n in _PACKED_ROWS for length in lengths if n <= _ROWS_A_SLOT * batches[-1]
+    ]
+    kept = (
+        each for each in every if each.batch * each.frames <= _MOST_FRAMES and each.batch * each.length <= _MOST_READ
+    )
+    return sorted(kept, key=lambda each: (each.batch * each.frames, each.length))
 
 
 @dataclass(eq=False)
@@ -53,13 +59,17 @@ class Utterance:
 
 
 class Piece(NamedTuple):
-    """One row of a call: frames `start` to `stop`. One with no `pages` begins at 0, and its values are not kept."""
+    """Frames `start` to `stop` of a request. A piece with no `pages` begins at 0, and its values are not kept."""
 
     slot: int
     utterance: Utterance | None = None
     start: int = 0
     stop: int = 0
     pages: np.ndarray | None = None
+
+    def rows(self, frames: int) -> "list[Piece]":
+        """Each keeps the piece's `stop`, which its attention may read up to."""
+        return [self._replace(start=start) for start in range(self.start, self.stop, frames)]
 
 
 @dataclass
@@ -78,42 +88,50 @@ class Call:
         blocks = np.array([[block if row.utterance and row.utterance.causal else _MOST_FRAMES] for row in self.rows])
         return np.minimum((self.frames() // blocks + 1) * blocks, [[max(1, row.stop)] for row in self.rows])
 
-    def addresses(self, scratch: int, span: int, lanes: int = 1, lane: int = 0, branch: int = 0) -> Any:
+    def addresses(
+        self, scratch: int, span: int, lanes: int = 1, lane: int = 0, branch: int = 0
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Each row's pages, and the cells of its frames after those of the `span` before them.
 
-        A table has its page of zeros, `scratch` pages, and then `lanes` pages for each page of the pool. A row's
-        scratch pages take what is not kept. Each `branch` of a guided flow has its own.
+        A table has its page of zeros, `scratch` pages, and then `lanes` pages for each page of the pool. The scratch
+        pages take what is not kept. Each row has its own cells there, in each `branch` of a guided flow.
         """
-        batch, own, columns = self.shape.batch, pieces(self.shape.frames, PAGE), np.arange(self.shape.length // PAGE)
-        first = 1 + (branch * batch + np.arange(batch)[:, None]) * own
-        pages = first + columns.clip(max=own - 1)
+        (batch, size, length, packed), frames = self.shape, self.frames(span)
+        room, columns = size if packed else pieces(size, PAGE) * PAGE, np.arange(length // PAGE)
+        first = PAGE + (branch * batch + np.arange(batch)[:, None]) * room
+        pages = (first // PAGE + columns) * (not packed)
         for index, row in enumerate(self.rows):
             if row.pages is not None:
                 pages[index] = 1 + scratch + row.pages[: len(columns)] * lanes + lane
-        frames = self.frames(span)
         cells = np.take_along_axis(pages, (frames // PAGE).clip(0, len(columns) - 1), 1) * PAGE + frames % PAGE
-        padding = frames >= [[row.stop] for row in self.rows]
-        cells = np.where(padding, first * PAGE + np.arange(-span, self.shape.frames), cells)
+        cells = np.where(frames >= [[row.stop] for row in self.rows], first + np.arange(-span, size), cells)
         return pages, np.where(frames < 0, 0, cells)
 
 
 def pack(
     needed: Iterable[Piece], optional: Iterable[Piece], shapes: Sequence[Shape]
 ) -> list[tuple[Shape, list[Piece]]]:
-    """An `optional` piece only joins a call that is made anyway."""
+    """An `optional` piece only joins a packed call that is made anyway."""
 
-    def shape_of(rows: list[Piece]) -> Shape | None:
-        least = len(rows), max(row.stop - row.start for row in rows), max(row.stop for row in rows)
-        return next((shape for shape in shapes if all(a >= b for a, b in zip(shape, least, strict=True))), None)
+    def shape_of(members: list[Piece], packed: bool) -> Shape | None:
+        if packed and any(each.pages is None for each in members):
+            return None
+        stop = max(each.stop for each in members)
+        for shape in (shape for shape in shapes if shape.packed == packed and shape.length >= stop):
+            if sum(pieces(each.stop - each.start, shape.frames) for each in members) <= shape.batch:
+                return shape
+        return None
 
-    calls: list[list[Piece]] = []
-    for piece in sorted(needed, key=lambda piece: piece.start - piece.stop):
-        if (call := next((call for call in calls if shape_of([*call, piece])), None)) is None:
-            calls.append(call := [])
-        call.append(piece)
+    def added(piece: Piece, packed: bool) -> bool:
+        members = next((members for members in calls[packed] if shape_of([*members, piece], packed)), None)
+        if members:
+            members.append(piece)
+        return bool(members)
+
+    calls: dict[bool, list[list[Piece]]] = {True: [], False: []}
+    for piece in sorted(needed, key=lambda piece: -piece.stop):
+        if not added(piece, packed := shape_of([piece], True) is not None):
+            calls[packed].append([piece])
     for piece in optional:
-        for call in calls:
-            if (grown := shape_of([*call, piece])) and grown.frames <= _SHORT[-1]:
-                call.append(piece)
-                break
-    return [(shape, call) for call in calls if (shape := shape_of(call))]
+        added(piece, True)
+    return [(shape, each) for packed in calls for each in calls[packed] if (shape := shape_of(each, packed))]

@@ -16,7 +16,7 @@ from npu_tts.errors import InputError
 from npu_tts.graph import Buckets, GraphPool
 from npu_tts.layers.hift import Hift
 from npu_tts.models.decoder import Chunk, Decoder
-from npu_tts.models.flow.calls import Call, Piece, Utterance, pack
+from npu_tts.models.flow.calls import Piece, Shape, Utterance, pack
 from npu_tts.models.flow.solver import FlowModel, Solver
 from npu_tts.models.flow.sounding import Sounded, Sounder, Span
 from npu_tts.models.pages import PagePool
@@ -26,8 +26,8 @@ from npu_tts.ops.contract import pieces
 from npu_tts.tracing import stage
 
 _FIRST_SECONDS = 0.4  # the least audio in a stream's first chunk. It has to last until the next block is made
-_LOW_SECONDS = 0.3  # a listener needs audio with less than this left, or with less than half of its last chunk
-_BACKLOG_BLOCKS = 5  # a stream waits for no more, so that its frames still fit in a short call
+_LOW_SECONDS = 0.2  # a listener needs audio with less than this left, or with less than a third of its last chunk
+_BACKLOG_BLOCKS = 6  # a stream waits for no more, so that one call does not hold up the others for long
 _PATIENCE = 2  # steps for which a stream's last tokens wait for a call that is made anyway
 
 
@@ -38,18 +38,22 @@ class FlowDecoder(Decoder):
     is not streamed takes one call at its end, and no pages.
     """
 
+    even_steps = False
+
     def __init__(
         self, model: FrameModel, flow: FlowModel, vocoder: Hift, target: Target, pool: GraphPool, buckets: Buckets
     ) -> None:
         super().__init__(model, None, pool, buckets)
         self.has_vocoder, self.sample_rate = True, vocoder.sample_rate
         self.frame_samples, self._late = flow.ratio * vocoder.frame_samples, vocoder.lookahead
-        self._flow, self._block, self._mels = flow, flow.block * flow.ratio, flow.noise.shape[1]
+        self._flow, self._block, self._mels = flow, flow.room.block, flow.noise.shape[1]
+        self._block_tokens = self._block // flow.ratio
         self._first_frames = self._late + round(_FIRST_SECONDS * vocoder.sample_rate / vocoder.frame_samples)
         self._solver, self.flow_pages = Solver(flow, target, pool), PagePool(flow.room.buckets)
-        self._sounder = Sounder(vocoder, self._solver.mel, self._block, pool, buckets, flow.room.batches)
+        self._sounder = Sounder(vocoder, self._solver.mel, self._block, pool, buckets)
         self._utterances: dict[int, Utterance] = {}
         self._stepped: list[int] = []
+        self._since_call = self._block_tokens  # the frames that the token loop has made since the flow last ran
         self._sounded: list[Sounded] = []
 
     # What a port must add, besides the hooks of a token loop
@@ -94,29 +98,35 @@ class FlowDecoder(Decoder):
         if utterance.solved or utterance.complete or not self._streams[slot].streamed:
             return 0
         blocks = pieces(utterance.first + self._first_frames, self._block)
-        return max(0, blocks * self._flow.block + self._flow.lookahead - len(utterance.tokens))
+        return max(0, blocks * self._block_tokens + self._flow.lookahead - len(utterance.tokens))
 
     def frames_left(self, slot: int, most: int) -> int:
         stream = self._streams[slot]
         return 1 if self._utterances[slot].complete else stream.limit - stream.frames
 
     def launch(self, slots: list[int], count: int, ahead: Mapping[int, float | None] | None = None) -> None:
-        """A stream's first audio does not wait for more of its tokens."""
+        """The flow rests while the token loop makes a block, unless the loop has nothing else to do."""
         ready = [slot for slot in slots if self._stop(slot)]
         first = [slot for slot in ready if not self._utterances[slot].solved]
-        looping = [slot for slot in slots if not self._utterances[slot].complete and slot not in first]
-        due = [slot for slot in ready if self._is_due(slot, (ahead or {}).get(slot) or 0) or not looping]
+        looping = [slot for slot in slots if not self._utterances[slot].complete]
+        due = [slot for slot in ready if self._is_due(slot, (ahead or {}).get(slot) or 0)]
+        if not set(looping) - set(first):
+            due = ready
+        elif self._since_call + count <= self._block_tokens:
+            due = []
         self._stepped, self._sounded, self._launched = slots, [], []
-        if due:
+        if due:  # its audio does not wait for more tokens
             others = (self._piece(slot) for slot in ready if slot not in due)
-            for shape, rows in pack(map(self._piece, due), others, self._solver.shapes):
-                self._render(self._solver.call(shape, rows))
-        if looping:
+            for shape, members in pack(map(self._piece, due), others, self._solver.shapes):
+                self._render(shape, members)
+            self._since_call = 0
+        else:
             super().launch(looping, count)
+            self._since_call += count
 
     def _in_blocks(self, tokens: int) -> int:
         """The frames of the whole blocks that these tokens give."""
-        return max(0, tokens - self._flow.lookahead) // self._flow.block * self._block
+        return max(0, tokens - self._flow.lookahead) // self._block_tokens * self._block
 
     def _stop(self, slot: int) -> int:
         """The frame up to which the flow can go on now, or 0 if it cannot."""
@@ -130,7 +140,7 @@ class FlowDecoder(Decoder):
         utterance = self._utterances[slot]
         utterance.most_ahead, utterance.waited = max(utterance.most_ahead, ahead), utterance.waited + utterance.complete
         backlog = self._stop(slot) - utterance.solved >= _BACKLOG_BLOCKS * self._block
-        hungry = ahead < max(_LOW_SECONDS, utterance.most_ahead / 2)
+        hungry = ahead < max(_LOW_SECONDS, utterance.most_ahead / 3)
         return not utterance.solved or hungry or backlog or utterance.waited > _PATIENCE
 
     def _piece(self, slot: int) -> Piece:
@@ -145,16 +155,19 @@ class FlowDecoder(Decoder):
         pool.grow(slot, stop)
         return Piece(slot, utterance, utterance.cached, stop, pool.table[slot])
 
-    def _render(self, call: Call) -> None:
-        self._solver.run(call)
-        spans = []
-        for row, (slot, utterance, start, stop, pages) in enumerate(call.rows):
-            if utterance:
-                first, place = utterance.first, row * call.shape.frames + utterance.first - start
-                begin, until = utterance.solved or first - first % self._block, stop + self._late * utterance.complete
-                spans.append(Span(slot, utterance.prompt, begin - first, stop - first, until - first, place))
-                utterance.solved, utterance.cached = stop, None if pages is None else stop
-                utterance.most_ahead, utterance.unchecked = 0, True
+    def _render(self, shape: Shape, members: list[Piece]) -> None:
+        self._solver.run(call := self._solver.call(shape, members))
+        spans, place = [], 0
+        for slot, utterance, start, stop, pages in members:
+            assert utterance
+            first, until = utterance.first, stop + self._late * utterance.complete
+            begin = utterance.solved or first - first % self._block
+            spans.append(
+                Span(slot, utterance.prompt, begin - first, stop - first, until - first, place + first - start)
+            )
+            place += pieces(stop - start, call.shape.frames) * call.shape.frames
+            utterance.solved, utterance.cached = stop, None if pages is None else stop
+            utterance.most_ahead, utterance.unchecked = 0, True
         self._sounded += self._sounder.run(spans)
 
     def collect(self) -> dict[int, Chunk]:
@@ -203,7 +216,7 @@ class FlowDecoder(Decoder):
             raise InputError(f"Latents must be 1 to {most} frames shaped {shape}, not {frames.shape}.")
         mel = torch.tensor(frames, dtype=torch.float32).flatten(0, 1)
         self._solver.mel[: len(mel)].copy_(mel)
-        blocks = [*self._sounder.run([Span(self._buckets.batch_size, None, 0, len(mel), len(mel) + self._late, 0)])]
+        blocks = self._sounder.run([Span(self._buckets.batch_size, None, 0, len(mel), len(mel) + self._late, 0)])
         self.wait()
         if not np.isfinite(audio := self._aligned(blocks, [])[0]).all():
             raise InputError("These latents give NaN or infinity.")

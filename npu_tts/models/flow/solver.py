@@ -28,26 +28,27 @@ class FlowRoom:
 
     buckets: Buckets
     steps: int
+    block: int  # the frames that attend to each other in a stream
 
     @classmethod
-    def of(cls, buckets: Buckets, frames: int, pages: int, steps: int) -> "FlowRoom":
+    def of(cls, buckets: Buckets, frames: int, pages: int, steps: int, block: int) -> "FlowRoom":
         most = buckets.batch_size * frames // PAGE
-        return cls(replace(buckets, lengths=(frames,), pages=max(1, min(pages, most))), steps)
+        return cls(replace(buckets, lengths=(frames,), pages=max(1, min(pages, most))), steps, block)
 
     @property
-    def batches(self) -> list[int]:
-        return [batch for batch in self.buckets.join_batches if batch <= 16]
+    def _every_shape(self) -> list[Shape]:
+        return shapes_for(self.buckets.batches, self.block, self.buckets.capacity)
 
     @property
     def scratch(self) -> int:
         """The pages that one branch of the largest call writes."""
-        return max(each.batch * each.frames for each in shapes_for(self.batches, self.buckets.capacity)) // PAGE
+        return pieces(max(each.batch * each.frames for each in self._every_shape), PAGE)
 
     @property
     def shapes(self) -> list[Shape]:
         """CANN's attention wants the cache to have as many pages as all its rows read."""
-        every, pages = shapes_for(self.batches, self.buckets.capacity), self.scratch + self.buckets.pages * self.steps
-        return [each for each in every if each.batch * each.length <= pages * PAGE]
+        pages = self.scratch + self.buckets.pages * self.steps
+        return [each for each in self._every_shape if each.batch * each.length <= pages * PAGE]
 
     def encoder_tables(self, target: Target, widths: list[int]) -> FlowTables:
         return FlowTables(target, widths, 1 + self.scratch + self.buckets.pages)
@@ -85,7 +86,6 @@ class FlowModel:
     times: Tensor  # on the host: from 0 to 1, one more than the steps
     guidance: float
     ratio: int  # frames for each token
-    block: int  # tokens that attend to each other in a stream
     lookahead: int  # later tokens that the encoder reads
 
 
@@ -109,10 +109,12 @@ class Solver:
             self._step = Graphed(self._step, [self._step_inputs(call, 0) for call in calls], pool=pool, name="flow")
             self._begin = Graphed(self._begin, map(self._begin_inputs, calls), pool=pool, name="flow encoder")
 
-    def call(self, shape: Shape, rows: list[Piece]) -> Call:
+    def call(self, shape: Shape, members: list[Piece]) -> Call:
         if self._exact:
-            frames, stop = max(row.stop - row.start for row in rows), max(row.stop for row in rows)
-            shape = Shape(len(rows), frames, pieces(stop, PAGE) * PAGE)
+            length = pieces(max(each.stop for each in members), PAGE) * PAGE
+            frames = shape.frames if shape.packed else max(each.stop - each.start for each in members)
+            shape = Shape(sum(len(each.rows(frames)) for each in members), frames, length, shape.packed)
+        rows = [row for each in members for row in each.rows(shape.frames)]
         return Call(shape, [*rows, *[Piece(-1)] * (shape.batch - len(rows))])
 
     def run(self, call: Call) -> None:
@@ -131,14 +133,13 @@ class Solver:
             tables.wipe([range(first), *(range(first + n * lanes, first + (n + 1) * lanes) for n in pages)])
 
     def _example(self, shape: Shape) -> Call:
-        """Its rows end at the last frame of the bucket, in pages of their own as far as the pool has them."""
-        (batch, frames, length), pool = shape, self._room.buckets.pages
-        if frames == length or batch * frames > pool * PAGE:
+        """A packed row ends with the bucket, in a page of its own. Rows for which the pool has none only pad."""
+        (batch, frames, length, packed), pool = shape, self._room.buckets.pages
+        if not packed:
             return Call(shape, [Piece(-1, None, 0, frames)] * batch)
         last_first = batch * np.arange(length // PAGE)[::-1]
-        return Call(
-            shape, [Piece(-1, None, length - frames, length, (row + last_first) % pool) for row in range(batch)]
-        )
+        rows = [Piece(-1, None, length - frames, length, (row + last_first) % pool) for row in range(min(batch, pool))]
+        return Call(shape, rows + [Piece(-1)] * (batch - len(rows)))
 
     def _frames(self, call: Call) -> np.ndarray:
         return call.frames().clip(max=len(self._columns) - 1)
@@ -153,7 +154,7 @@ class Solver:
             for branch in range(BRANCHES)
         )
         pages, window = map(np.concatenate, zip(*branches, strict=True))
-        ends, frames = (np.tile(x, (BRANCHES, 1)) for x in (call.ends(model.block * model.ratio), self._frames(call)))
+        ends, frames = (np.tile(x, (BRANCHES, 1)) for x in (call.ends(self._room.block), self._frames(call)))
         arrays = pages.astype(np.int32), window, ends, frames, np.array([step])
         return *map(torch.from_numpy, arrays), self._weights[step]
 

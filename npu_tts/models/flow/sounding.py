@@ -1,6 +1,5 @@
 """Takes the mel of a flow's call through the vocoder, one block of every row at a time."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +10,8 @@ from npu_tts.graph import Buckets, Graphed, GraphPool
 from npu_tts.layers.hift import Hift
 from npu_tts.models.probe import Probed, choose
 from npu_tts.tracing import stage
+
+_MOST_ROWS = 16  # more would gain little, and the columns of its last convolutions would take gigabytes
 
 
 class Span(NamedTuple):
@@ -33,23 +34,28 @@ class Sounded(NamedTuple):
 
 
 class Sounder:
-    def __init__(self, vocoder: Hift, mel: Tensor, block: int, pool: GraphPool, buckets: Buckets, batches: list[int]):
-        self._vocoder, self._mel, self._block, self._buckets, self._batches = vocoder, mel, block, buckets, batches
-        idle = [self._inputs([*range(batch)], []) for batch in batches[::-1]]
+    def __init__(self, vocoder: Hift, mel: Tensor, block: int, pool: GraphPool, buckets: Buckets) -> None:
+        self._vocoder, self._mel, self._block, self._buckets = vocoder, mel, block, buckets
+        self._batches = [batch for batch in buckets.batches if batch <= _MOST_ROWS]
+        idle = [self._inputs([*range(batch)], []) for batch in self._batches[::-1]]
         self._sound = Probed(self._step, idle, pool=pool, name="vocoder")
         self._reset = Graphed(vocoder.state.clear, [inputs[:1] for inputs in idle], pool=pool, name="vocoder reset")
 
-    def run(self, spans: list[Span]) -> Iterator[Sounded]:
-        """There may be as many spans as a call of the flow has rows."""
-        with stage("vocoder"):
-            if new := [span.slot for span in spans if span.start <= 0]:
-                self._reset(torch.tensor(self._buckets.padded(new, self._batches)))
-            for offset in range(0, max(span.until - span.start for span in spans), self._block):
-                rows = [(span, span.start + offset) for span in spans if span.start + offset < span.until]
-                inputs = self._inputs(self._buckets.padded([span.slot for span, _ in rows], self._batches), rows)
-                results = self._sound.start_fetch(*inputs)
-                self._sound.record([span.prompt for span, _ in rows if span.prompt], *inputs)
-                yield from (Sounded(*row, values) for row, values in zip(rows, results, strict=False))
+    @stage("vocoder")
+    def run(self, spans: list[Span]) -> list[Sounded]:
+        new, most = [span.slot for span in spans if span.start <= 0], self._batches[-1]
+        for start in range(0, len(new), most):
+            self._reset(torch.tensor(self._buckets.padded(new[start : start + most], self._batches)))
+        blocks, waiting = list[Sounded](), [(span, span.start) for span in spans]
+        while waiting:
+            waiting.sort(key=lambda row: row[1] - row[0].until)  # so the last replays are not one slot's alone
+            rows = waiting[:most]
+            inputs = self._inputs(self._buckets.padded([span.slot for span, _ in rows], self._batches), rows)
+            results = self._sound.start_fetch(*inputs)
+            self._sound.record([span.prompt for span, _ in rows if span.prompt], *inputs)
+            blocks += (Sounded(*row, values) for row, values in zip(rows, results, strict=False))
+            waiting[:most] = ((span, at + self._block) for span, at in rows if at + self._block < span.until)
+        return blocks
 
     def _inputs(self, slots: list[int], rows: list[tuple[Span, int]]) -> tuple[Tensor, ...]:
         starts, places = np.zeros(len(slots), np.int64), np.zeros((len(slots), self._block), np.int64)
