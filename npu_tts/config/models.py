@@ -100,7 +100,8 @@ def path_of(name: str, revision: str | None = None) -> Path | None:
 def _cached(repository: str, member: str, revision: str | None) -> Path | None:
     from huggingface_hub import snapshot_download, try_to_load_from_cache
 
-    for file in ("config.json", *(f"{p.config_folder}/config.json" for p in ports.registered() if p.config_folder)):
+    nested = (f"{port.config_folder}/config.json" for port in ports.registered() if port.config_folder)
+    for file in ("config.json", *nested, *(name for port in ports.registered() for name in port.found_by)):
         try:
             cached = try_to_load_from_cache(repository, file, revision=revision)
         except ValueError as error:

@@ -30,6 +30,10 @@ class Release:
     needs: str | None = None  # "ref_audio" or "instruct", if it cannot speak without one
     task_type: str | None = None  # the speech API's field, if its requests have to set that
     stock_pipeline: str | None = None  # vLLM-Omni's own pipeline for it, if config/stock_pipelines.py lists one
+    foreign_pipeline: str | None = None  # vLLM-Omni's own, if that file lacks it. A server that needs it is left alone
+    # The values that it keeps besides the KV cache and the vocoder's state: for each slot, and for all slots together.
+    slot_values: int = 0
+    shared_values: int = 0
 
     @property
     def name(self) -> str:
@@ -52,6 +56,9 @@ class Port:
     config_folder: str | None = None  # where vLLM finds a config.json, in a checkpoint with none at its top
     sampling: Mapping[str, Any] = field(default_factory=dict)  # a server's defaults, under vLLM's names
     finds: Callable[[Path], Release | None] = lambda path: None  # for a file, or a folder with no config.json
+    found_by: tuple[
+        str, ...
+    ] = ()  # the small files by which `finds` knows a folder, so that a hub can be asked for them
     check: Callable[[Path], object] = lambda path: None  # raises InputError for what `Release.files` cannot show
     adapter: str = "npu_tts.serving.adapter:DefaultAdapter"  # reads the speech API's fields, as "module:name"
     more_files: Callable[[Path], Iterable[Path]] = lambda path: ()  # needed files whose place depends on the path

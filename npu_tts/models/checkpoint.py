@@ -109,15 +109,19 @@ def refuse_pickled(folder: Path) -> None:
             refuse_unsafe_pickle(path, str(torch.__version__))
 
 
-def _unpickle(path: Path) -> dict[str, Tensor]:
+def unpickle(path: Path) -> object:
     """Load with `weights_only`, so that a file cannot run code."""
     refuse_unsafe_pickle(path, str(torch.__version__))
     try:
-        content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except pickle.UnpicklingError:
         raise InputError(f"{path} holds more than tensors, so it is not safe to load. Convert it.") from None
     except Exception as error:  # a damaged file can make torch raise any kind of error
         raise InputError(f"{path} is cut short or damaged ({error}). Download it again.") from None
+
+
+def _pickled_tensors(path: Path) -> dict[str, Tensor]:
+    content = unpickle(path)
     tensors = content.get("state_dict", content) if isinstance(content, dict) else None
     if not isinstance(tensors, dict):
         raise InputError(f"{path} does not hold named tensors.")
@@ -145,7 +149,7 @@ class TensorFile:
         self._read: Read
         self._bytes_left: float = _MAPPED_BYTES
         if self._path.suffix != ".safetensors":
-            tensors = _unpickle(self._path)
+            tensors = _pickled_tensors(self._path)
             self._read = tensors.__getitem__
             if not zipfile.is_zipfile(self._path):  # torch's older format cannot be mapped
                 self._bytes_left = math.inf
@@ -212,7 +216,7 @@ class Weights:
             "has the misshapen": [f"{n} {found[n]} for {s}" for n, s in self.shapes.items() if found.get(n, s) != s],
         }
         if problems := "; ".join(f"it {fault} {first_few(names)}" for fault, names in faults.items() if names):
-            raise InputError(f"{path} does not match its config.json: {problems}.")
+            raise InputError(f"{path} does not match its config: {problems}.")
         if unknown:
             logger.warning("%s has tensors that are not used: %s.", path, first_few(unknown))
 

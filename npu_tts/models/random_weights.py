@@ -45,15 +45,15 @@ def set_loudness(wave: Tensor, weight: Tensor, bias: Tensor) -> None:
 
 
 def write_files(folder: Path, files: Mapping[str, Any]) -> None:
-    """A string is written as it is. For other content, the file's suffix chooses safetensors, a pickle or JSON."""
+    """Text and bytes are written as they are. Otherwise the suffix chooses safetensors, a pickle or JSON."""
     for name, content in files.items():
         (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
         with whole_file(path) as file:
-            if isinstance(content, str):
-                file.write(content.encode())
+            if isinstance(content, str | bytes):
+                file.write(content.encode() if isinstance(content, str) else content)
             elif path.suffix == ".safetensors":
                 save_file(content, file.name, {"format": "pt"})  # `save` would hold a second copy in memory
-            elif path.suffix in (".bin", ".pth"):
+            elif path.suffix in (".bin", ".pt", ".pth"):
                 torch.save(content, file)
             else:
                 file.write(json.dumps(content, indent=1, ensure_ascii=False).encode())

@@ -14,7 +14,7 @@ import yaml
 from vllm.engine.arg_utils import EngineArgs
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
-from npu_tts.config import models
+from npu_tts.config import bundled, document, models
 from npu_tts.config.omni import Flags, Overrides, schema
 from npu_tts.config.omni.complete import Completed
 from npu_tts.config.omni.flags import DRAIN_SECONDS, FILE_KEYS, without_written
@@ -51,6 +51,9 @@ def choose(model_name: str, settings: dict[str, Any], speech_api: bool) -> dict[
     model = models.found(bare) if bare else _model(model_name, revision)
     if model is None or len(given) > 1 or given == [os.environ.get(_WRITTEN)]:  # upstream refuses two files
         return {}
+    if _needs_foreign_pipeline(model, settings, speech_api and release in WITH_OUR_PIPELINE):
+        logger.info("These arguments are for vLLM-Omni's own %s, so npu-tts leaves them alone.", model.foreign_pipeline)
+        return {}
     startup = Startup.of(_with_options(model), settings, replace(Overrides.of_environment(), stock=not speech_api))
     cards = _hardware(shared=settings.get("stage_id") is not None)
     typed = settings if release in schema.DEPLOY else without_defaults(settings)
@@ -78,6 +81,15 @@ def choose(model_name: str, settings: dict[str, Any], speech_api: bool) -> dict[
     if bare:
         return changes | _through_stub(model, bare, model_name, settings)
     return changes | ({"tokenizer": stub.write_tokenizer(_temporary_folder())} if result.ours else {})
+
+
+def _needs_foreign_pipeline(model: models.Model, settings: dict[str, Any], can_be_ours: bool) -> bool:
+    """Whether only the stock stages can serve this, for a model whose stock stages npu-tts has no rules for."""
+    if not model.foreign_pipeline or not can_be_ours:
+        return bool(model.foreign_pipeline)
+    if files := files_in(settings):
+        return document.read(bundled.locate(files[0])).get("pipeline") != model.port.pipeline
+    return any(settings.get(key) is not None for key in ("stage_id", "stage_overrides"))
 
 
 def _with_options(model: models.Model) -> models.Model:

@@ -4,6 +4,7 @@ vLLM gets a stub: a temporary folder that has both, and that names the checkpoin
 """
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from tokenizers import Tokenizer
 from tokenizers.models import BPE
 from tokenizers.pre_tokenizers import ByteLevel
 
-from npu_tts.config import models
+from npu_tts.config import models, ports
 from npu_tts.errors import InputError
 from npu_tts.models.checkpoint import locate
 from npu_tts.platform.outputs import write_text
@@ -29,7 +30,19 @@ def needed_for(name: str, revision: str | None) -> Path | None:
         except InputError:
             if models.collection_of(name):  # any other name may mean something to vLLM
                 raise
+    elif not path.exists() and _is_found_on_hub(name, revision):
+        path = locate(name, revision)
     return path if path.exists() and models.found(path) and not models.described(models.reader(path)) else None
+
+
+def _is_found_on_hub(name: str, revision: str | None) -> bool:
+    """It downloads only the small files by which a port knows a folder that has no usable config.json."""
+    if any(name.lower() == model.hub_id.lower() and not model.port.found_by for model in models.every_model()):
+        return False
+    with suppress(InputError):  # the name may mean something to vLLM
+        files = [file for port in ports.registered() for file in port.found_by]
+        return bool(files and models.found(locate(name, revision, only=files)))
+    return False
 
 
 def write(folder: Path, checkpoint: Path, architecture: str) -> None:

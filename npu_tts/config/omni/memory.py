@@ -38,9 +38,12 @@ class MemoryNeed:
         return math.ceil(100 * self.total / hardware.total_gib) / 100
 
 
+def _width(dtype: str) -> int:
+    return 4 if dtype == "float32" else 2
+
+
 def _language_model(model: Model, dtype: str, positions: int) -> tuple[float, float]:
-    width = 4 if dtype == "float32" else 2
-    return model.parameters * width / GIB, positions * model.kv_values * width / GIB
+    return model.parameters * _width(dtype) / GIB, positions * model.kv_values * _width(dtype) / GIB
 
 
 def _vocoder(model: Model) -> float:
@@ -56,6 +59,7 @@ def ours(
     model: Model, dtype: str, slots: int, length: int, chunk: int, positions: int | None = None
 ) -> list[MemoryNeed]:
     weights, cache = _language_model(model, dtype, positions or planned_positions(model, slots, length))
+    cache += (slots * model.slot_values + model.shared_values) * _width(dtype) / GIB
     in_flight = min(slots * chunk, _MOST_FRAMES_IN_FLIGHT) * _PER_FRAME_IN_FLIGHT
     return [MemoryNeed(weights + _vocoder(model), cache, _WORKSPACE + in_flight + slots * _PER_SLOT)]
 
