@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from npu_tts.engine.parts import cut
 from npu_tts.models import Request
 from npu_tts.models.probe import Choice, paired
 from npu_tts.models.stages import PromptStage
@@ -77,6 +78,8 @@ class Checks:
     def stream(self, voice: str) -> Outcome:
         request, outcome = self.work.request(_LONGEST_TEXT, self.whole_frames, voice), Outcome()
         request = replace(request, options={**request.options, **self.fast.engine.family.streaming_options})
+        if most := getattr(frontend := self.fast.synthesizer.frontend, "pass_tokens", None):
+            request = replace(request, text=cut(frontend, request, most // 2)[0])  # only the stream would be split
         (whole,) = self.fast.together([request])
         self._compare_runs(outcome, self.fast.streamed(request), whole)
         return outcome
