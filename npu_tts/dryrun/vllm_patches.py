@@ -16,7 +16,6 @@ _ABSENT = (
     *("acl", "acl.rt", "fla_npu", "fla_npu.ops", "fla_npu.ops.ascendc"),
     *("vllm_ascend.vllm_ascend_C", "vllm_ascend.meta_registration"),
 )
-_BUILDS = {"910B": "A2", "A3": "A3", "310P": "_310P", "950": "A5"}  # vllm-ascend's names for our chip families
 
 
 class _Empty(ModuleType):
@@ -40,7 +39,7 @@ def install() -> None:
     @after_import("vllm_ascend._build_info")
     def build_for_this_chip(module: Any) -> None:
         """vllm-ascend has an image for each chip family. In their Python code, they differ only in this name."""
-        if build := _BUILDS.get(family_of(os.environ["NPU_TTS_DRY_RUN_SOC"]).name):
+        if build := family_of(os.environ["NPU_TTS_DRY_RUN_SOC"]).ascend_build:
             module.__device_type__ = build
 
     @after_import("vllm_ascend.worker.worker")

@@ -50,6 +50,7 @@ class ChipFamily:
     fp8: bool = False
     # vLLM-Omni's own stages. "patched" needs its patches for 310P: from 0.24, and for Qwen3-TTS only.
     stock: Literal["supported", "patched", "unsupported"] = "supported"
+    ascend_build: str | None = None  # vllm-ascend has an image for each family, and this is its name there
     sglang_graphs: bool = False  # whether sglang-omni's graphs have been tried on it
     smallest_gib: int | None = None  # if its cards differ in memory: what to plan for when there is no card to ask
     static_kernels: bool = False  # whether CANN's op_compiler can compile kernels for fixed shapes
@@ -94,6 +95,7 @@ FAMILIES = (
             "910B4": Speed(20, 40, 1500, 96, _HBM / 2),
             "910B4-1": Speed(20, 40, 1500, 168, _HBM),
         },
+        ascend_build="A2",
     ),
     ChipFamily(
         "A3",  # one die. npu-smi calls every model Ascend910
@@ -105,6 +107,7 @@ FAMILIES = (
         sglang_graphs=True,
         static_kernels=True,
         speeds={"A3": Speed(24, 48, 1800, 192, _HBM)},
+        ascend_build="A3",
     ),
     ChipFamily(
         "950",  # it has graph capture, and as many streams as those two (hicann/runtime, docs/zh/api_ref)
@@ -130,6 +133,7 @@ FAMILIES = (
             "950PR": Speed(28, 56, 1650, 128, 1.4 * 2**40, 0.5, 1.25, False),
             "950DT": Speed(28, 56, 1650, 128, 2.8 * 2**40, 0.5, 1.6, False),
         },
+        ascend_build="A5",
     ),
     ChipFamily(
         "310P",
@@ -140,6 +144,7 @@ FAMILIES = (
         stock="patched",
         smallest_gib=21,  # as npu-smi shows an Atlas 300I Pro
         speeds={"310P": Speed(8, 7, 1060, 16, 204e9, overhead=1.7, doubt=1.8)},  # no kernel's time is published
+        ascend_build="_310P",
     ),
 )
 # The first Ascend 910 has no bfloat16 (torch-npu, NpuVariables.cpp). The B of its "910B" is only a grade.
