@@ -62,10 +62,10 @@ def with_configs(model: Model, own: Path | None, folder: Path) -> Path:
 
 
 def settings_for(model: Model) -> dict[str, object]:
-    """The least that a request needs besides its text."""
+    """The least that a request needs besides its text. That has no numbers, so it needs no normaliser."""
     clip = 0.1 * np.random.default_rng(0).standard_normal(_CLIP_SECONDS * _CLIP_RATE, np.float32), _CLIP_RATE
     needed = {"ref_audio": clip, "instruct": "A calm, clear voice, at a normal pace."}
-    return {model.needs: needed[model.needs]} if model.needs else {}
+    return {"normalize": False} | ({model.needs: needed[model.needs]} if model.needs else {})
 
 
 def _as_served(model: Model, chip: Chip, options: Options) -> Options:

@@ -80,6 +80,7 @@ class Decoder:
         self._streams: dict[int, Stream] = {}
         self._joining: dict[int, Stream] = {}  # those of them that cannot take a step yet
         self._launched: list[_Batch] = []
+        self._refused: tuple[int | None, Stream | None] = None, None  # the slot and the request that wait for pages
 
         self._graphs = StepGraphs(model, chunk_stage, vocoder, self._frame_inputs, pool, buckets, self.step_name)
         if prompt_stage:
@@ -129,13 +130,16 @@ class Decoder:
     @stage("prefill")
     def join(self, slot: int, prompt: Any, positions: int, limit: int = 0, streamed: bool = False) -> bool:
         """Begin a request of at most `positions` and `limit` frames. Returns False if the KV cache has no room now."""
-        stream = self._start(slot, prompt)
+        (again, stream), self._refused = self._refused, (None, None)
+        if stream is None or again != slot or stream.prompt is not prompt:
+            stream = self._start(slot, prompt)
+            stream.keys = self._page_keys(stream) if self.pages else []
         stream.limit, stream.streamed = limit, streamed
         stream.room = min(positions + max(0, self._lookahead - prompt.lead), self._buckets.capacity)
         stream.read = 0 if self._prefill else prompt.length
         if self.pages:
-            stream.keys = self._page_keys(stream)
             if (shared := self.pages.open(slot, stream.room, stream.keys)) is None:
+                self._refused = slot, stream
                 return False
             stream.read += shared
         stream.delayed = self._blank_latent.expand(self._vocoder_lookahead, *self._blank_latent.shape).numpy()

@@ -59,7 +59,10 @@ class FlowDecoder(Decoder):
     # What a port must add, besides the hooks of a token loop
 
     def _clip(self, prompt: Any) -> tuple[list[int], bytes]:
-        """The tokens that come before the speech, and all else that the flow reads for their frames."""
+        """The tokens that come before the speech, and all else that the flow reads for their frames.
+
+        The prompt's `overhead` and `most_frames` must leave room for them in the flow.
+        """
         raise NotImplementedError
 
     def _is_causal(self, prompt: Any) -> bool:
@@ -74,9 +77,7 @@ class FlowDecoder(Decoder):
 
     def join(self, slot: int, prompt: Any, positions: int, limit: int = 0, streamed: bool = False) -> bool:
         tokens, rest = self._clip(prompt)
-        assert (len(tokens) + limit) * self._flow.ratio <= self._flow.room.buckets.capacity, (
-            "a prompt bounds its frames"
-        )
+        assert (len(tokens) + limit) * self._flow.ratio <= self._flow.room.buckets.capacity
         if joined := super().join(slot, prompt, positions, limit, streamed):
             name = hashlib.sha256(np.array(tokens).tobytes() + rest).digest()
             keys = [name + bytes([page]) for page in range(self._in_blocks(len(tokens)) // PAGE)]
