@@ -15,20 +15,11 @@ from npu_tts.errors import InputError
 
 MAX_ENTRIES, MAX_WORD, MAX_REPLACEMENT = 100_000, 100, 1000
 _SEPARATORS = "\t=,;"
-_HEADINGS = {
-    "word",
-    "term",
-    "from",
-    "replacement",
-    "pronunciation",
-    "reading",
-    "to",
-    "词",
-    "词语",
-    "原词",
-    "替换",
-    "读音",
-}
+_HEADINGS = (  # of the two columns
+    ("word", "term", "from", "词", "词语", "原词"),
+    ("replacement", "pronunciation", "reading", "to", "替换", "读音"),
+)
+_CONTROL = re.compile("[\x00-\x08\x0e-\x1f]")
 _QUOTED = re.compile(r'\A"[^"]*"')
 _MARK = re.compile(r"[^\w\s]")
 Entry = tuple[str, Any, Any]  # its place, its word and its replacement
@@ -81,24 +72,35 @@ def _check(place: str, word: Any, replacement: Any) -> None:
     for name, value, most in (("word", word, MAX_WORD), ("replacement", replacement, MAX_REPLACEMENT)):
         if not isinstance(value, str) or not value.strip() or len(value) > most:
             raise InputError(f"{place} needs a {name} of 1 to {most:,} characters, and has {value!r:.120}.")
+        if found := _CONTROL.search(value):
+            raise InputError(f"{place} holds the control character {found[0]!r}. Remove it.")
 
 
 def _table(path: Path, lines: list[tuple[int, str]]) -> Iterator[Entry]:
-    """Two columns. The first entry shows what separates them."""
+    """Two columns, or those that a header names. The first row shows what separates them."""
     lines = [(number, line) for number, line in lines if not line.startswith("# ") and line.strip(_SEPARATORS)]
     first = _QUOTED.sub("", lines[0][1]) if lines else ""
     separator = next((each for each in ("\t", "=", *first) if each in _SEPARATORS and each in first), "=")
+    columns, width = [0, 1], 2
     for index, (number, line) in enumerate(lines):
         place = f"Line {number} of the dictionary {path}"
         try:
             (row,) = csv.reader([line.rstrip(separator)], delimiter=separator, skipinitialspace=True, strict=True)
         except csv.Error as error:
             raise InputError(f"{place} cannot be read ({error}). Check its quotation marks.") from None
-        if len(row) != 2:
+        row = [cell.strip() for cell in row]
+        if not index and (header := _columns(row)):
+            columns, width = header, len(row)
+        elif max(columns) < len(row) <= width:
+            yield place, row[columns[0]], row[columns[1]]
+        else:
             raise InputError(f"{place} must be a word, {separator!r} and its replacement, and is {line!r:.120}.")
-        word, replacement = map(str.strip, row)
-        if index or not {word.lower(), replacement.lower()} <= _HEADINGS:
-            yield place, word, replacement
+
+
+def _columns(row: list[str]) -> list[int]:
+    """Where a header has the words and the replacements. It is empty for any other row."""
+    found = [[at for at, cell in enumerate(row) if cell.lower() in names][:1] for names in _HEADINGS]
+    return found[0] + found[1] if all(found) else []
 
 
 def _object(path: Path, lines: list[tuple[int, str]]) -> Iterator[Entry]:

@@ -95,6 +95,7 @@ def test_a_dictionary_replaces_the_longest_whole_word_once():
         ("a.tsv", "word\treplacement\r\nACME\tAck, me\t\r\n\t\r\n重庆\t崇庆\r\n", "utf-16"),
         ("a.csv", '词,读音\rACME,"Ack, me"\r,\r重庆, 崇庆\r', "utf-8-sig"),
         ("a.csv", "ACME;Ack, me\n重庆;崇庆", "utf-8"),
+        ("a.csv", 'Note,Replacement,Word\nnew,"Ack, me",ACME\n,崇庆,重庆', "utf-8"),
         ("a.json", '{\n "ACME": "Ack, me",\n\n "重庆": "崇庆"\n}', "utf-8-sig"),
     ],
 )
@@ -116,6 +117,7 @@ def test_a_dictionarys_file(tmp_path, name, text, encoding):
         (b'{\n\n"a": "b"\n"c": "d"}', "Line 4 .* not valid JSON"),
         (b'{"a": "b", "a": "c"}', "The entry 'a' .* again"),
         (b'{"a": ["b"]}', "The entry 'a' .* needs a replacement"),
+        (rb'{"a": "b\u0000"}', "The entry 'a' .* control character"),
         (b'{"a":' * 9999, "must be one JSON object"),
         (b"a=b\n" + "重庆=崇庆".encode("gbk"), "Line 2 .* is not utf-8"),
         (b"a=1\nb=2\nc=3\nd=4", "Line 4 .* past the limit"),
