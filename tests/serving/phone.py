@@ -108,15 +108,16 @@ def check_a_call(server, **config):
         phone.write("Hi", ",", " we", " are")
         assert phone.until("audio.done")["finish_reason"] == "stop"
         assert len(server.audio(input="Hi", max_new_tokens=1, **config)), "a writer that waits holds no slot"
-        phone.write(" out. " * 20)
+        phone.send("input.done")
+        phone.write("We have a lot to tell you today. " * 20)
+        phone.until("session.done")
         phone.until("audio")
         phone.send("input.cancel")
         phone.until("input.cancelled")
-        assert phone.of("audio.start", "sentence_text") == ["Hi,", "we are out."]
-        assert phone.of("audio.done", "finish_reason") == ["stop", "cancelled"]
-        assert phone.of("session.done", "cancelled") == [True]
+        assert phone.of("audio.start", "sentence_text") == ["Hi,", "we are", "We have a lot to tell you today."]
+        assert phone.of("audio.done", "finish_reason") == ["stop", "stop", "cancelled"]
         assert phone.say("Hi,") == phone.sentences[:1]
-        assert phone.of("session.done", "utterance_index") == [0, 1]
+        assert phone.of("session.done", "cancelled") == [False, True, False]
 
 
 def run_the_example(server, path, tokens):
