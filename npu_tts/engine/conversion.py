@@ -8,7 +8,7 @@ from fractions import Fraction
 import numpy as np
 
 from npu_tts.models import Frontend, Request
-from npu_tts.models.output import rate_for
+from npu_tts.models.output import FASTEST, rate_for
 from npu_tts.tracing import stage
 
 _PADDING_SECONDS = 0.5  # of silence at the end, which pushes the last of the speech through the filters
@@ -22,13 +22,15 @@ _RESAMPLER = "filter_size=128:cutoff=0.95"
 class Output:
     """What is done to the audio of a request after the model has made it."""
 
-    stretch: float = 1.0  # the speed, unless the model has applied it itself
+    stretch: float = 1.0  # the part of the speed that the model has not applied itself
     sample_rate: int | None = None
     format: str | None = None
 
     @classmethod
     def of(cls, frontend: Frontend, request: Request) -> "Output":
-        stretch = 1.0 if getattr(frontend, "controls_speed", False) else float(request.speed or 1)
+        stretch = float(request.speed or 1)
+        if getattr(frontend, "controls_speed", False):
+            stretch /= min(stretch, getattr(frontend, "fastest_speed", FASTEST))
         return cls(stretch, request.sample_rate and int(request.sample_rate), request.format)
 
     def rate(self, model_rate: int) -> int:

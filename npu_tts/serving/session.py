@@ -53,6 +53,7 @@ class Handler(OmniStreamingSpeechHandler):
         await websocket.accept()
         try:
             await _Session(self, websocket).run()
+            await websocket.close()
         except WebSocketDisconnect:
             logger.info("A WebSocket's client has disconnected.")
         except Exception as error:
@@ -112,7 +113,6 @@ class _Session:
             elif kind == "session.close":
                 await (self._speaker or asyncio.sleep(0))
                 await self._speak()
-                await self._socket.close()
                 return False
             else:
                 raise InputError(f"Unknown message type: {kind!s:.100}")

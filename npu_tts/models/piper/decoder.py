@@ -35,6 +35,14 @@ DTYPES = {"prompt": torch.float32, "flow": torch.float32}
 _AUDIBLE, _SPEAKER = -2, -1
 
 
+def _at_speed(durations: np.ndarray, speed: float) -> np.ndarray:
+    """The step at which each phoneme ends. In faster speech each keeps one step, or sounds would be lost."""
+    ends = durations.cumsum(dtype=np.float64)
+    kept = (durations > 0).cumsum() * (speed > 1)
+    share = max(0, ends[-1] / speed - kept[-1]) / max(1, ends[-1] - kept[-1])
+    return kept + np.ceil((ends - kept) * share)
+
+
 class _PromptStage:
     """Leaves each phoneme's prior on the device, and sends only the durations to the host."""
 
@@ -73,8 +81,7 @@ class _PromptStage:
         return choose("duration", logs, lambda logs: (logs.exp() * scale).ceil())
 
     def finish(self, stream: Stream, durations: np.ndarray) -> int:
-        # The step at which each phoneme ends.
-        stream.notes = np.ceil(durations.cumsum(dtype=np.float64) / stream.prompt.speed)
+        stream.notes = _at_speed(durations, stream.prompt.speed)
         return int(stream.notes[-1]) * self._step_samples
 
 

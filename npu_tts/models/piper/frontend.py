@@ -40,6 +40,7 @@ class PiperPrompt(Prompt):
 
 class PiperFrontend(Frontend):
     controls_speed = True
+    fastest_speed = 1.15  # beyond this its phonemes get too short to understand, so the engine stretches the rest
 
     def __init__(self, checkpoint: Path) -> None:
         voice = read_voice(checkpoint)
@@ -68,7 +69,7 @@ class PiperFrontend(Frontend):
             noise_scale=noise_scale,
             noise_w=noise_w,
             length_scale=length_scale,
-            speed=float(request.speed or 1),
+            speed=min(float(request.speed or 1), self.fastest_speed),
         )
 
     def by_sentence(self, request: Request) -> bool:
