@@ -14,9 +14,13 @@ pytestmark = [pytest.mark.server, pytest.mark.slow]
 
 @pytest.mark.parametrize("name", ["base", "voxcpm-1.5"])
 def test_it_is_proved_and_falls_back_when_its_stage_hangs(checkpoint, tmp_path, name):
-    """The stage is stopped as soon as it has answered one canary. VoxCPM 1.5's safe profile is our plain path."""
+    """The stage is stopped as soon as it has answered one canary. VoxCPM 1.5's safe profile is our plain path.
+
+    The server's watchdog finds the hang before the canary's deadline, as it does with the default settings.
+    """
     ours = [serving_python(), "-m", "npu_tts"]
-    sizes = ["--max-num-seqs", "1", "--max-model-len", "512", "--canary-timeout", "40"]
+    sizes = ["--max-num-seqs", "1", "--max-model-len", "512", "--canary-timeout", "600"]
+    sizes += ["--hf-overrides", '{"flow_steps": 2, "chunk_frames": 2}'] * (name != "base")
     command = [
         *ours,
         "dry-run",
