@@ -87,6 +87,7 @@ def test_only_a_ports_own_folder_names_it():
     allowed += ("doctor/packages.py", "profiler/advice.py", "platform/chips.py", "platform/releases.py")
     allowed += ("dryrun/reported_faults.py",)
     names = {"qwen3_tts": "qwen3.tts", "voxcpm": "voxcpm", "spark_tts": "spark", "piper": "piper"}
+    names["cosyvoice"] = "cosy"
     names["cosyvoice"] = "cosyvoice"
     assert {port.name for port in ports.registered()} == set(names)
     files = {str(path.relative_to(ROOT / "npu_tts")): path.read_text() for path in (ROOT / "npu_tts").rglob("*.py")}

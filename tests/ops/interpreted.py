@@ -64,6 +64,7 @@ GRID = [
     (ops.NEXT_TOKEN, {"vocabulary": 3072, "guarded": True}),
     (ops.NEXT_TOKEN, {"vocabulary": 2048, "guarded": False}),
     (ops.NEXT_TOKEN, {"vocabulary": 77, "guarded": True}),
+    *((ops.REPETITION_AWARE, {"vocabulary": size}) for size in (6761, 77)),
     *((ops.EMBEDDING_SUM, {"groups": groups, "width": width}) for groups, width in ((16, 1024), (3, 520))),
     *((ops.NORM_SWIGLU, {"width": width, "ffn": ffn}) for width, ffn in ((1024, 128), (200, 2600))),
     *((ops.FLOW_STEP, {"size": size}) for size in (128, 256, 75)),

@@ -53,13 +53,13 @@ def test_in_the_interpreter(checkpoint, upstream):
 
 @pytest.mark.triton
 def test_huaweis_compiler_takes_every_kernel():
-    assert len(passed(in_triton_env(CHECK, "--chip", "910B", "--dtype", "bfloat16"))) == 11
+    assert len(passed(in_triton_env(CHECK, "--chip", "910B", "--dtype", "bfloat16"))) == 12
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_huaweis_compiler_in_each_dtype_for_each_family_that_is_listed(family):
-    assert len(passed(in_triton_env(CHECK, "--chip", family))) == 11 * 3
+    assert len(passed(in_triton_env(CHECK, "--chip", family))) == 12 * 3
 
 
 @pytest.fixture(scope="module")
@@ -77,14 +77,14 @@ def test_the_compile_check_can_fail(refusals):
 def test_huaweis_compiler_for_each_other_chip(family):
     socs = [chip.soc for chip in CHIPS if chip.family.name == family and chip != parse_chip(family)]
     report = in_triton_env(CHECK, "--dtype", "bfloat16", *(f"--chip={soc}" for soc in socs))
-    assert len(passed(report)) == 11 * len(socs) > 0
+    assert len(passed(report)) == 12 * len(socs) > 0
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
 def test_nvidias_compiler(tmp_path, architecture):
     report = in_triton_env(CHECK, "--chip", architecture, upstream=True, TRITON_CACHE_DIR=str(tmp_path))
-    assert len(passed(report)) == 14 * 3 + 2
+    assert len(passed(report)) == 15 * 3 + 2
 
 
 def test_without_triton_the_reason_is_given(monkeypatch):
@@ -116,7 +116,7 @@ def test_the_catalogue_gives_the_savings_that_are_counted(tmp_path):
     for operator, ours, without in rows:
         counted.setdefault(operator, set()).add(without)
         assert ours == 1
-    assert len(counted) == 11
+    assert len(counted) == 12
     catalogue = (ROOT / "kernels" / "README.md").read_text()
     for operator, counts in counted.items():
         span = "-".join(map(str, sorted({min(counts), max(counts)})))
