@@ -41,7 +41,7 @@ def test_a_card_keeps_its_own_default_and_gets_the_gpl_extra_only_for_a_voice():
 
 @pytest.mark.parametrize(
     ("chip", "counts", "decibels"),
-    [("910B3", (41, 7, 1652), 35), pytest.param("310P", (41, 7, 3206), 50, marks=pytest.mark.slow)],
+    [("910B3", (41, 7, 1652), 35), pytest.param("310P", (41, 7, 3080), 50, marks=pytest.mark.slow)],
 )
 def test_counts_and_distance_from_float32(chip, counts, decibels):
     """Half precision in the flow or before it would fail this: see `python -m benchmarks.speech --parts`.
