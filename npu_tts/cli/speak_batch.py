@@ -1,5 +1,6 @@
 """The work of `npu-tts speak --input-file`. The list of lines is kept on disk, so memory does not grow with it."""
 
+import gc
 import logging
 import os
 import re
@@ -31,6 +32,7 @@ logger = logging.getLogger(__name__)
 
 _NUMBERED = re.compile(rf"\d{{4,}}\.(?:{'|'.join(CONTAINERS)})")
 _FAILURES_NAMED = 20
+_LINES_PER_COLLECTION = 5000  # only a full collection empties Python's free lists, which gain 200 bytes a line
 _TABLES = """
     CREATE TABLE lines (number INTEGER PRIMARY KEY, line TEXT);
     CREATE TABLE names (name TEXT PRIMARY KEY, number INTEGER);
@@ -171,6 +173,8 @@ class Batch:
                 left = (time.perf_counter() - started) * (self._characters / characters - 1)
                 console.print(f"[{done}/{self.count}] line {number}: {outcome} ({timedelta(seconds=round(left))} left)")
                 bar.advance(progress)
+                if not done % _LINES_PER_COLLECTION:
+                    gc.collect()
         if seconds:
             logger.info("%s", pace(seconds, started))
 

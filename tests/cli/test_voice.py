@@ -224,4 +224,4 @@ def test_a_hundred_thousand_lines_take_constant_memory_and_resume_after_a_kill(t
     print("MiB:", before, after)
     assert len(paths) == 100_000 and f"/{100_000 - len(made)}]" in (tmp_path / "log").read_text()
     assert all((tmp_path / "out" / name).stat().st_mtime_ns == time for name, time in made.items())
-    assert max(after[3:]) - min(after[3:]) <= 2 and max(before) - min(before) <= 2
+    assert max(after[3:]) - after[3] <= 2 and max(before) - before[0] <= 2, "the kernel may also take pages back"
