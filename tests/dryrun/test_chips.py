@@ -41,7 +41,7 @@ def device_tests(folder, chip, release, chosen):
 def assert_the_operators_pass(folder, chip, release, chosen=""):
     passed, skipped, report = device_tests(folder, chip, release, chosen)
     assert passed >= 10
-    assert skipped == (chip == "310P"), "it skips the update of an operator that it lacks"
+    assert skipped == (5 if chip == "310P" else 2), "each chip skips only the tests of the other kind's attention"
     assert report["replays"] > 100
 
 

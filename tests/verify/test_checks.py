@@ -111,9 +111,9 @@ def test_stream_state_that_is_stale_at_a_join(checks_of, monkeypatch, name):
     decoder = decoder_of(checks)
     launch, state, slot = decoder.launch, decoder._states._vocoder.state, torch.tensor([0])
 
-    def forgetful(slots, count):
+    def forgetful(slots, count, ahead):
         before = state.snapshot(slot)
-        launch(slots, count)
+        launch(slots, count, ahead)
         if count == 1:
             state.restore(slot, before)
 

@@ -3,6 +3,7 @@
 python -m tests.models.cosyvoice.counts FOLDER...
 """
 
+import importlib
 import json
 import sys
 
@@ -28,4 +29,7 @@ def count(folder):
 
 
 if __name__ == "__main__":
+    importlib.import_module("torch_npu")
+    # Each call is still checked and counted. No count depends on a value, and to compute those takes most of the time.
+    importlib.import_module("npu_tts.dryrun.capture").issue = lambda step: None
     print(json.dumps([count(folder) for folder in sys.argv[1:]]))

@@ -178,8 +178,9 @@ def record(clone, *sizes):
                 reference = _load(pausing(folder, Path(name, "copy")) if size == "pausing" else folder, version)
                 for case in (case for case in CASES if CASES[case][0] == size):
                     arrays |= _record(reference, version, case, Path(name))
-        words = reference.frontend.tokenizer.special_tokens["additional_special_tokens"][2:]
-        arrays[f"{version}/added ids"] = np.array(reference.frontend.tokenizer.encode("".join(words)), np.int32)
+        if size == "real":
+            words = reference.frontend.tokenizer.special_tokens["additional_special_tokens"][2:]
+            arrays[f"{version}/added ids"] = np.array(reference.frontend.tokenizer.encode("".join(words)), np.int32)
     arrays["cleaned"] = np.array([reference.frontend.text_normalize(text)[0] for text in UNCLEAN])
     np.savez_compressed(FILE, **arrays)
 

@@ -1,7 +1,6 @@
 """CosyVoice on the real torch-npu: its counts at the real depth, and every command in the chip's own dtype."""
 
 import json
-import os
 import sys
 
 import pytest
@@ -40,8 +39,8 @@ for words in (
 @pytest.mark.parametrize("chip", [pytest.param(chip, marks=[pytest.mark.slow] * (chip != "910B3")) for chip in KERNELS])
 def test_what_a_token_costs(checkpoint, tmp_path, chip):
     folders = (checkpoint(f"cosyvoice{version}", "deep", FRAMES) for version in (2, 3))
-    command, no_values = (sys.executable, "-m", "tests.models.cosyvoice.counts"), {"NPU_TTS_DRY_RUN_NO_VALUES": "1"}
-    done, report = dry_run(tmp_path, *command, *folders, chip=chip, cwd=ROOT, env=os.environ | no_values)
+    command = sys.executable, "-m", "tests.models.cosyvoice.counts", *folders
+    done, report = dry_run(tmp_path, *command, chip=chip, cwd=ROOT)
     assert {finding["kind"] for finding in report["findings"]} == {"blocking_call"} and report["cpu_fallbacks"] == 0
     costs, (ours, theirs) = json.loads(done.stdout.splitlines()[-1]), KERNELS[chip]
     assert [(cost["host_launches"], cost["syncs"]) for cost in costs] == [(2.82, 0.16), (2.79, 0.16)]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import npu_tts
-from npu_tts.models.cosyvoice import layout, text
+from npu_tts.models.cosyvoice import RELEASES, layout, synthetic, text
 from npu_tts.models.cosyvoice.decoder import PAUSE_TOKENS
 from tests.models.cosyvoice.reference import CASES, EVERY, FILE, FRAMES, TEXT, UNCLEAN, pausing, settings_of
 
@@ -82,9 +82,11 @@ def test_real_size(load, tmp_path, monkeypatch, version, case):
     check(load, tmp_path, monkeypatch, version, case)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("version", [2, 3])
-def test_each_tag_has_the_reference_s_id(checkpoint, version):
-    tokenizer = text.read_tokenizer(checkpoint(f"cosyvoice{version}", "tiny", FRAMES) / layout.LANGUAGE, version)
+def test_each_tag_has_the_reference_s_id(tmp_path, version):
+    synthetic.write_configs(RELEASES[version].name, tmp_path)
+    tokenizer = text.read_tokenizer(tmp_path / layout.LANGUAGE, version)
     assert tokenizer.encode("".join(text.added_words(version))).ids == RECORDED[f"{version}/added ids"].tolist()
     assert len(tokenizer.encode("<|im_end|>").ids) == len("<|im_end|>")
 
