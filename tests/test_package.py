@@ -24,7 +24,7 @@ NEWEST_ENV = Path(os.environ.get("NEWEST_ENV", ROOT / ".venv-newest")).absolute(
 def test_importing_loads_no_torch_and_changes_nothing():
     program = "import os, sys; env = dict(os.environ); import npu_tts, npu_tts.cli, npu_tts.serving"
     assert (
-        run(sys.executable, "-c", f"{program}; print('torch' in sys.modules, env == os.environ)").stdout
+        run(sys.executable, "-c", f"{program}; print('torch' in sys.modules, env == os.environ)", fork=False).stdout
         == "False True\n"
     )
 

@@ -240,4 +240,4 @@ def test_less_free_memory_means_fewer_streams_and_then_a_refusal():
 
 def test_nothing_heavy_is_imported():
     code = "import sys, npu_tts.config.sglang; print(*{'torch', 'numpy', 'pydantic', 'sglang_omni'} & {*sys.modules})"
-    assert run(sys.executable, "-c", code).stdout.strip() == ""
+    assert run(sys.executable, "-c", code, fork=False).stdout.strip() == ""
