@@ -104,7 +104,8 @@ class UpsamplingConformer:
     def _context(self, cells: Tensor, keys: Tensor, hidden: Tensor, starts: Tensor) -> _Context:
         queries, length = hidden.shape[2:]
         rows = starts + self._descending[self._frames - queries : self._frames + length - 1]
-        return _Context(cells.flatten(), keys.contiguous(), hidden.contiguous(), F.embedding(rows, self._encodings))
+        cells, keys, hidden = (each.contiguous() for each in (cells.flatten(), keys, hidden))
+        return _Context(cells, keys, hidden, F.embedding(rows, self._encodings))
 
     def _through(self, layers: list[_Layer], x: Tensor, context: _Context) -> tuple[Tensor, Tensor]:
         residual = torch.zeros_like(x)
