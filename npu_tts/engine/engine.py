@@ -179,6 +179,16 @@ class Engine:
             if self._waiting and self.target.device.type != "cpu" and len(self._waiting) > self._room():
                 self._launch()
 
+    def admit_together(self) -> None:
+        """Read the whole prompt of each request that fits, so that they all take the next step.
+
+        `step` alone lets a request begin while the prompts of others are still being read.
+        """
+        with self._stepping():
+            self._admit()
+            while self._decoder.joining:
+                self._admit()
+
     def _launch(self) -> None:
         began = self.clock()
         self._admit()

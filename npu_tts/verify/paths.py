@@ -44,6 +44,7 @@ class Recorded:
             with self._probe.recording(script or ()) as tapes:
                 for prompt in prompts:
                     jobs.append(self.engine.submit(prompt))
+                self.engine.admit_together()  # or a short case could end before it fills its bucket
                 while not all(job.finish for job in jobs):
                     self.engine.step()
         finally:
