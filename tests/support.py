@@ -90,6 +90,21 @@ def dry_run(folder, *command, chip="910B3", python=sys.executable, **options):
         return done, json.loads(text.result())
 
 
+def in_one_python(commands, model, afterwards=""):
+    """A command line that runs these commands of npu-tts, each of which must succeed. MODEL stands for `model`."""
+    program = f"""
+import sys
+from npu_tts.cli import cli
+for words in {commands!r}:
+    try:
+        cli(words.replace("MODEL", sys.argv[1]).split())
+    except SystemExit as end:
+        assert not end.code, words
+{afterwards}
+"""
+    return sys.executable, "-c", program, model
+
+
 def write_clip(path, seconds=2.0, rate=24000, channels=1, seed=0):
     """A warbling tone in noise, so that its frames get different codes."""
     random = np.random.default_rng(seed)

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from npu_tts import ops
 from npu_tts.layers.linear import Linear
-from npu_tts.ops import PAGE, CacheView, Target
+from npu_tts.ops import PAGE, CacheView, Target, kv_write
+from npu_tts.ops.contract import REDUCED, Kernel
 
 SITE = "flow"
 
@@ -68,6 +69,13 @@ def cached_conv(target: Target, table: Tensor, weight: Tensor, bias: Tensor) -> 
     return lambda x, cells, taps: linear(read(x, cells, taps).flatten(2))
 
 
+def _writer(target: Target) -> Kernel:
+    if target.hardware in REDUCED:
+        return kv_write.in_one_scatter(target.chooser(SITE))
+    write = target.choose(ops.KV_WRITE, SITE)
+    return lambda k, v, keys, values, view: write(k, v, keys, values, view.cells)
+
+
 class CachedAttention:
     """Self-attention with its projections. It takes two tables. `qkv` is (3, heads * dim, width).
 
@@ -80,7 +88,7 @@ class CachedAttention:
         self._qkv, self._out, self._heads = target.put(qkv.mT), out, (heads, qkv.shape[1] // heads)
         self._bias = None if bias is None else target.put(bias[:, None])
         self._cache = [tables.take().view(-1, PAGE, *self._heads) for _ in "kv"]
-        self._write = target.choose(ops.KV_WRITE, SITE)
+        self._write = _writer(target)
         sizes = {"heads": heads, "kv_heads": heads, "head_dim": self._heads[1]}
         self._attend = target.choose(ops.ATTENTION, SITE, None, tokens=2, paged=True, **sizes)
 
@@ -90,5 +98,5 @@ class CachedAttention:
         qkv = (qkv if self._bias is None else qkv.add_(self._bias)).unflatten(2, self._heads)
         if rotate:
             rotate(qkv[:2])
-        self._write(qkv[1], qkv[2], *self._cache, view.attention.cells)
+        self._write(qkv[1], qkv[2], *self._cache, view.attention)
         return self._out(self._attend(qkv[0].unflatten(0, x.shape[:2]), *self._cache, view.attention))

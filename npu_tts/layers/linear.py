@@ -125,12 +125,17 @@ def try_matmul(matmul: Matmul, shape: torch.Size) -> Trial:
     return try_kernel(plain, lambda x: matmul.kernel(x, weight, bias), [x])
 
 
+def tiled_by_default(target: ops.Target) -> bool:
+    """Whether the chip keeps weights in the NZ layout with no option and no timing. A bias then costs a kernel."""
+    return target.fused and target.hardware in chips.names(nz=True)
+
+
 def _for_ascend(target: ops.Target, site: str, weight: Tensor) -> Tensor:
     """Convert the weight to NZ, Ascend's tiled layout, if the user, the chip or a timing says so."""
     timed = (
         target.policy.picks.get(weights_key(site, "ND"), {}).get(EVERY_SHAPE) if _nz_competes(target, weight) else None
     )
-    by_default = timed == "NZ" or (target.fused and target.hardware in chips.names(nz=True))
+    by_default = timed == "NZ" or tiled_by_default(target)
     if not (by_default if target.nz is None else target.nz):
         asked = "NZ is switched off" if target.nz is False or not target.fused else f"NZ is opt-in on {target.hardware}"
         target.note("weights", site, "ND", "NZ was timed no faster" if timed else asked)

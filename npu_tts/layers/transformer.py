@@ -13,7 +13,7 @@ from torch import Tensor
 from npu_tts import ops
 from npu_tts.layers.linear import Linear
 from npu_tts.ops import short_attention
-from npu_tts.ops.contract import TRITON, Call
+from npu_tts.ops.contract import REDUCED, TRITON, Call
 
 Shapes = dict[str, tuple[int, ...]]
 Rotation = tuple[Tensor, Tensor]  # cos and sin, each (batch, tokens, 1, dim)
@@ -70,6 +70,19 @@ class StackShape:
         return stack | {f"{prefix}norm.weight": (self.width,)}
 
 
+def _interleaving(read: Callable[[str], Tensor], shape: StackShape) -> Callable[[str], Tensor]:
+    """Reads a layer with the first query head of each group first, then the second of each group, and so on."""
+
+    def reordered(name: str) -> Tensor:
+        if not name.startswith(("self_attn.q_proj.", "self_attn.o_proj.weight")):
+            return read(name)
+        axis = int("o_proj" in name)
+        by_group = read(name).unflatten(axis, (shape.kv_heads, -1, shape.head_dim))
+        return by_group.transpose(axis, axis + 1).flatten(axis, axis + 2)
+
+    return reordered
+
+
 class _Layer:
     """One layer's weights, with QKV and gate-up merged and each branch's scale folded into its last linear.
 
@@ -83,7 +96,10 @@ class _Layer:
         read: Callable[[str], Tensor],
         linear: Callable[..., Linear],
         folded: bool,
+        interleaved: bool,
     ) -> None:
+        read = _interleaving(read, shape) if interleaved else read
+
         def merged(*names: str) -> Linear:
             bias = torch.cat([read(f"{name}_proj.bias") for name in names]) if names[0] in shape.biased else None
             return linear(torch.cat([read(f"{name}_proj.weight") for name in names]), bias=bias)
@@ -102,7 +118,7 @@ class _Layer:
             counts = {"q": shape.heads, "k": shape.kv_heads}
             rows = [read(f"self_attn.{x}_norm.weight").expand(count, -1) for x, count in counts.items()]
             gains = target.put(torch.cat(rows))
-        self.heads = ops.Heads(shape.heads, shape.kv_heads, shape.head_dim, shape.eps, gains)
+        self.heads = ops.Heads(shape.heads, shape.kv_heads, shape.head_dim, shape.eps, gains, interleaved)
         self.attention_gain = target.put(read("input_layernorm.weight"))
         self.qkv = merged("self_attn.q", "self_attn.k", "self_attn.v")
         self.out = scaled("o", "self_attn")
@@ -136,12 +152,14 @@ class Stack:
         reread: bool = False,
     ) -> None:
         def layer(name: str) -> _Layer:
-            return _Layer(target, shape, lambda part: read(name + part), linear, self._folded)
+            return _Layer(target, shape, lambda part: read(name + part), linear, self._folded, interleaved)
 
         self.shape, linear = shape, partial(Linear, target, site, reread=reread, several=not cached)
         # Our kernel reads a plain matrix with no bias.
         plain = not (target.nz or (target.int8 and reread) or "mlp.gate" in shape.biased)
         self._folded = plain and target.fused and target.hardware in TRITON and not isinstance(target.triton, str)
+        # There, attention takes one head of each group at a time. In this order, no kernel has to gather them.
+        interleaved = target.fused and target.hardware in REDUCED and cached and 1 < shape.kv_heads < shape.heads
         matrices = sum(math.prod(size) for size in shape.tensors("").values() if len(size) == 2)
         target.reserve(matrices * (1 if target.int8 and reread else target.dtype.itemsize))
         self._layers = [layer(f"{prefix}layers.{i}.") for i in range(shape.layers)]
@@ -154,11 +172,11 @@ class Stack:
         if self._folded:
             self._norm_swiglu = choose(ops.NORM_SWIGLU, width=shape.width, ffn=shape.ffn)
         sizes = {"heads": shape.heads, "kv_heads": shape.kv_heads, "head_dim": shape.head_dim}
-        sizes |= {"normed": shape.qk_norm, "cached": cached}
+        sizes |= {"normed": shape.qk_norm, "cached": cached, "interleaved": interleaved}
         if positions:
             self._attend = choose(ops.SHORT_ATTENTION, positions=positions, **sizes)
         else:
-            self._attend = short_attention.parts(choose, Call(**sizes), paged=cached)
+            self._attend = short_attention.parts(choose, Call(hardware=target.hardware, **sizes), paged=cached)
 
     def __call__(
         self,

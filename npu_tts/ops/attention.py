@@ -3,6 +3,9 @@
 
 q is (batch, tokens, heads, dim), keys and values are (pages, page size, kv heads, dim), and the result is
 (batch, tokens, heads * dim).
+
+With the size `interleaved`, q is (batch, tokens, heads of a group, kv heads, dim), and the result's heads are in that
+order too. Only the chips in `REDUCED` take this form.
 """
 
 import functools
@@ -33,6 +36,15 @@ class CacheView(NamedTuple):
     derived: dict[int | str, Tensor] | None = None  # what an implementation makes of this view, so that layers share it
 
 
+def as_one(first: Tensor, second: Tensor) -> Tensor | None:
+    """Both as one view, (2, ...), if the second follows the first in memory. One kernel can then serve both."""
+    follows = second.storage_offset() == first.storage_offset() + first.numel() and first.shape == second.shape
+    shared = first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
+    if not (follows and shared and first.is_contiguous() and second.is_contiguous()):
+        return None
+    return first.as_strided((2, first.numel()), (first.numel(), 1)).view(2, *first.shape)
+
+
 def _rows(cache: Tensor, view: CacheView, batch: int) -> Tensor:
     """(batch, kv heads, length, dim). PyTorch has no paged attention, so pages are gathered here."""
     if view.pages is None:
@@ -42,14 +54,41 @@ def _rows(cache: Tensor, view: CacheView, batch: int) -> Tensor:
 
 def reference(q: Tensor, keys: Tensor, values: Tensor, view: CacheView) -> Tensor:
     """This does not call SDPA, because torch-npu turns SDPA into a training kernel that is not meant for graphs."""
-    batch, tokens, _, dim = q.shape
+    batch, tokens, *_, dim = q.shape
     k, v = _rows(keys, view, batch).to(q.dtype), _rows(values, view, batch).to(q.dtype)
-    grouped = q.transpose(1, 2).reshape(batch, k.shape[1], -1, dim)
+    by_head = q.transpose(1, q.dim() - 2)
+    grouped = by_head.reshape(batch, k.shape[1], -1, dim)
     scores = ((grouped * dim**-0.5) @ k.transpose(2, 3)).view(batch, -1, tokens, view.length).float()
     if view.hidden is not None:
         scores.masked_fill_(view.hidden[..., : view.length], -torch.inf)
     weights = scores.softmax(-1).to(q.dtype).view(batch, k.shape[1], -1, view.length)
-    return (weights @ v).view(batch, -1, tokens, dim).transpose(1, 2).flatten(2)
+    return (weights @ v).view(by_head.shape).transpose(1, q.dim() - 2).flatten(2)
+
+
+def _mask_as_bias(q: Tensor, view: CacheView, heads: int) -> Tensor:
+    """It is finite, because minus infinity in a bias gives NaN (llama.cpp-omni pull request 89)."""
+    assert view.hidden is not None
+    kept = {} if view.derived is None else view.derived
+    if heads not in kept:
+        zeros = q.new_zeros(len(q), heads, *view.hidden.shape[2:])
+        kept[heads] = zeros.masked_fill_(view.hidden, torch.finfo(q.dtype).min / 2)
+    return kept[heads]
+
+
+def matmuls(q: Tensor, keys: Tensor, values: Tensor, view: CacheView) -> Tensor:
+    """One gather reads keys and values, one add scales and masks the scores, and they stay in half precision.
+
+    310P's fused kernel for several queries takes a mask only if there are as many queries as keys
+    (prompt_flash_attention_tiling.cpp in CANN's ops-transformer).
+    """
+    batch, _, heads, dim = q.shape
+    assert view.pages is not None
+    if (both := as_one(keys, values)) is not None:
+        k, v = both.index_select(1, view.pages.flatten()).view(2, batch, view.length, heads, dim).transpose(2, 3)
+    else:
+        k, v = _rows(keys, view, batch), _rows(values, view, batch)
+    scores = torch.add(_mask_as_bias(q, view, 1), q.transpose(1, 2) @ k.mT, alpha=dim**-0.5)
+    return (scores.softmax(-1) @ v).transpose(1, 2).flatten(2)
 
 
 def _unmasked(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -96,17 +135,11 @@ def fused_infer(q: Tensor, keys: Tensor, values: Tensor, view: CacheView, shift:
 def shifted(q: Tensor, keys: Tensor, values: Tensor, view: CacheView) -> Tensor:
     """Calls the same kernel with a bias instead of the mask, because some cards get the mask wrong past 512 keys.
 
-    The kernel does not broadcast a bias over heads (vllm-ascend issue 15503). Minus infinity in a bias gives NaN
-    (llama.cpp-omni pull request 89).
+    The kernel does not broadcast a bias over heads (vllm-ascend issue 15503).
     """
     if view.hidden is None:
         return fused_infer(q, keys, values, view)
-    batch, tokens, heads, _ = q.shape
-    shifts = {} if view.derived is None else view.derived
-    if heads not in shifts:
-        zeros = q.new_zeros(batch, heads, tokens, view.hidden.shape[-1])
-        shifts[heads] = zeros.masked_fill_(view.hidden, torch.finfo(q.dtype).min / 2)
-    return fused_infer(q, keys, values, view._replace(hidden=None), shifts[heads])
+    return fused_infer(q, keys, values, view._replace(hidden=None), _mask_as_bias(q, view, q.shape[2]))
 
 
 @functools.cache
@@ -158,20 +191,23 @@ def incremental(q: Tensor, keys: Tensor, values: Tensor, view: CacheView) -> Ten
             input_layout="BSH",
         ).view(rows.shape)
 
-    batch, groups, dim = len(q), keys.shape[2], q.shape[3]
-    members = q.view(batch, groups, -1, dim).movedim(2, 0).contiguous()
-    count, kept = len(members), {} if view.derived is None else view.derived
+    batch, groups, dim, interleaved = len(q), keys.shape[2], q.shape[-1], q.dim() == 5
+    members = q[:, 0] if interleaved else q.view(batch, groups, -1, dim).transpose(1, 2)
+    count, kept = members.shape[1], {} if view.derived is None else view.derived
     if (
         view.pages is None
         or view.hidden is None
         or count * view.pages.numel() > len(keys)
         or count * batch > _MOST_ROWS
     ):
-        return torch.stack([attend(rows, view) for rows in members], 2).view(batch, 1, -1)
+        results = [attend(rows, view) for rows in members.transpose(0, 1).contiguous()]
+        return torch.stack(results, 1 if interleaved else 2).view(batch, 1, -1)
     if f"{count} masks" not in kept:
-        kept[f"{count} masks"], kept[f"{count} pages"] = view.hidden.repeat(count, 1, 1, 1), view.pages.repeat(count, 1)
+        kept[f"{count} masks"] = view.hidden.repeat(1, count, 1, 1).view(-1, *view.hidden.shape[1:])
+        kept[f"{count} pages"] = view.pages.repeat(1, count).view(batch * count, -1)
     repeated = view._replace(hidden=kept[f"{count} masks"], pages=kept[f"{count} pages"])
-    return attend(members.flatten(0, 1), repeated).view(members.shape).movedim(0, 2).reshape(batch, 1, -1)
+    result = attend(members.contiguous().flatten(0, 1), repeated).view(members.shape)
+    return (result if interleaved else result.transpose(1, 2)).reshape(batch, 1, -1)
 
 
 def plan(q: Tensor, keys: Tensor, values: Tensor, view: CacheView) -> Launch:
@@ -191,13 +227,15 @@ def examples(c: Call, draw: Draw) -> Iterator[tuple[Any, ...]]:
         view = CacheView(None, 2 * PAGE, hidden, torch.tensor([[3, 0], [1, 2]], dtype=torch.int32))
     else:
         page, view = 5, CacheView(None, 5, None, None)
-    yield draw(2, c.tokens, c.heads, c.head_dim), *(draw(4, page, c.kv_heads, c.head_dim) for _ in "kv"), view
+    heads = (c.heads // c.kv_heads, c.kv_heads) if getattr(c, "interleaved", False) else (c.heads,)
+    yield draw(2, c.tokens, *heads, c.head_dim), *(draw(4, page, c.kv_heads, c.head_dim) for _ in "kv"), view
 
 
 COMMON_HEADS = {"heads of 64 or 128": lambda c: c.head_dim in (64, 128)}
 _FUSED_INFER = on_ascend(HALF, operators="full")
-_INCREMENTAL = on_ascend([torch.float16], operators="reduced")
+_REDUCED = on_ascend([torch.float16], operators="reduced")
 _ONE_QUERY = {"one query per row": lambda c: c.tokens == 1}
+_PAGED = {"a paged cache": lambda c: getattr(c, "paged", False)}
 _HEAD_LIMITS = {
     "heads of at most 512, in steps of 16": lambda c: c.head_dim <= 512 and c.head_dim % 16 == 0,
     "at most 256 heads, 64 to a KV head": lambda c: c.heads <= min(256, 64 * c.kv_heads),
@@ -216,8 +254,10 @@ ATTENTION = Operator(
             variant_of="npu_fused_infer_attention_score",
             timed_only=True,
         ),
-        Implementation("npu_incre_flash_attention", incremental, _INCREMENTAL, _ONE_QUERY | _HEAD_LIMITS),
-        Implementation("triton", plan, CUDA, {**_ONE_QUERY, **COMMON_HEADS, "a paged cache": lambda c: c.paged}),
+        Implementation("npu_incre_flash_attention", incremental, _REDUCED, _ONE_QUERY | _HEAD_LIMITS),
+        # The scores of models with grouped heads, such as Qwen2, can overflow float16 before they are scaled.
+        Implementation("matmuls", matmuls, _REDUCED, {**_PAGED, "no grouped heads": lambda c: c.heads == c.kv_heads}),
+        Implementation("triton", plan, CUDA, {**_ONE_QUERY, **COMMON_HEADS, **_PAGED}),
         Implementation("torch", native, NOT_ASCEND),
     ),
     examples=examples,

@@ -4,14 +4,15 @@ k and v are (tokens, heads, dim), and the caches are (pages, page size, heads, d
 positions across all pages. No cell may appear twice.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from npu_tts.ops.attention import PAGE
-from npu_tts.ops.contract import FLOATS, Call, Draw, Implementation, Operator, on_ascend
+from npu_tts.ops.attention import PAGE, CacheView, as_one
+from npu_tts.ops.contract import FLOATS, Call, Draw, Implementation, Kernel, Operator, on_ascend
+from npu_tts.ops.store_rows import STORE_ROWS
 
 
 def reference(k: Tensor, v: Tensor, keys: Tensor, values: Tensor, cells: Tensor) -> None:
@@ -46,3 +47,22 @@ KV_WRITE = Operator(
     examples=examples,
     writes=(2, 3),
 )
+
+
+def in_one_scatter(choose: Callable[..., Kernel]) -> Kernel:
+    """For the chips in `REDUCED`: `kv_write` with a view in the place of its cells.
+
+    It takes one kernel if v follows k in memory, and the cache's values follow its keys.
+    """
+    write, store = choose(KV_WRITE), choose(STORE_ROWS)
+
+    def run(k: Tensor, v: Tensor, keys: Tensor, values: Tensor, view: CacheView) -> None:
+        new, cache = as_one(k, v), as_one(keys, values)
+        if new is None or cache is None or view.derived is None:
+            return write(k, v, keys, values, view.cells)
+        assert view.cells is not None
+        if (name := f"cells in {keys.shape[:2].numel()}") not in view.derived:
+            view.derived[name] = torch.cat([view.cells, view.cells + keys.shape[:2].numel()])
+        return store(new.flatten(0, 1), cache.flatten(0, 2), view.derived[name])
+
+    return run

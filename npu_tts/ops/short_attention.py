@@ -12,17 +12,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_tts.ops import attention, split_qkv
+from npu_tts.ops import attention, kv_write, split_qkv
 from npu_tts.ops.attention import CacheView
-from npu_tts.ops.contract import TRITON, Call, Draw, Implementation, Kernel, Launch, Operator, tile
+from npu_tts.ops.contract import REDUCED, TRITON, Call, Draw, Implementation, Kernel, Launch, Operator, tile
 from npu_tts.ops.split_qkv import Heads, Pair
 
 MAX_POSITIONS = 16
 
 
-def _joined(split: Kernel, attend_one: Kernel, attend_many: Kernel) -> Kernel:
+def _joined(split: Kernel, attend_one: Kernel, attend_many: Kernel, write: Kernel | None = None) -> Kernel:
+    """`write` stores the new keys and values, if `split` does not."""
+
     def attend(qkv: Tensor, heads: Heads, rotation: Pair | None, cache: Pair | None, view: CacheView) -> Tensor:
-        q, keys, values = split(qkv, heads, rotation, cache, view.cells)
+        if write and cache:
+            (q, k, v), (keys, values) = split(qkv, heads, rotation, None, None), cache
+            write(k.flatten(0, 1), v.flatten(0, 1), keys, values, view)
+        else:
+            q, keys, values = split(qkv, heads, rotation, cache, view.cells)
+        q = q.unflatten(2, (-1, heads.kv)) if heads.interleaved else q
         return (attend_one if qkv.shape[1] == 1 else attend_many)(q, keys, values, view)
 
     return attend
@@ -31,9 +38,12 @@ def _joined(split: Kernel, attend_one: Kernel, attend_many: Kernel) -> Kernel:
 def parts(choose: Callable[..., Kernel], c: Call, paged: bool = False) -> Kernel:
     """The same operator in two steps. This works for any length, and for a `paged` cache too."""
     heads = {"heads": c.heads, "kv_heads": c.kv_heads, "head_dim": c.head_dim}
-    split = choose(split_qkv.SPLIT_QKV, normed=c.normed, cached=c.cached, **heads)
-    many = choose(attention.ATTENTION, detail=" (several tokens)", tokens=2, paged=paged, **heads)
-    return _joined(split, choose(attention.ATTENTION, tokens=1, paged=paged, **heads) if c.cached else many, many)
+    # A norm gives k new memory, which v does not follow.
+    write = kv_write.in_one_scatter(choose) if c.hardware in REDUCED and c.cached and not c.normed else None
+    split = choose(split_qkv.SPLIT_QKV, normed=c.normed, cached=c.cached and not write, **heads)
+    heads |= {"paged": paged, "interleaved": getattr(c, "interleaved", False)}
+    many = choose(attention.ATTENTION, detail=" (several tokens)", tokens=2, **heads)
+    return _joined(split, choose(attention.ATTENTION, tokens=1, **heads) if c.cached else many, many, write)
 
 
 def plan(qkv: Tensor, heads: Heads, rotation: Pair | None, cache: Pair | None, view: CacheView) -> Launch:

@@ -29,6 +29,7 @@ class Heads(NamedTuple):
     dim: int
     eps: float
     gains: Tensor | None  # (q + kv, dim): q's norm gain for each q head, then k's; None if they have no norm
+    interleaved: bool = False  # the q heads are in the order that `attention` gives this name
 
 
 def _views(qkv: Tensor, heads: Heads) -> list[Tensor]:

@@ -11,7 +11,7 @@ import pytest
 
 from npu_tts.config import ports
 from tests.serving.server import serve, supervised
-from tests.support import NPU_TTS, ROOT, dry_run, python_path, read_wav, run
+from tests.support import NPU_TTS, ROOT, dry_run, in_one_python, python_path, read_wav, run
 
 
 @pytest.fixture(scope="module")
@@ -35,11 +35,7 @@ def assert_hums_a_fifth(audio):
     assert (np.abs(np.fft.rfft(audio.reshape(2, 1280), 16000)).argmax(1) == [220, 330]).all()
 
 
-EVERY_COMMAND = """
-import sys
-from npu_tts.cli import cli
-from npu_tts.doctor import model
-for words in (
+COMMANDS = (
     "speak MODEL 07 --max-length 256 -o whole.wav",
     "speak MODEL 07 --max-length 256 --stream -o streamed.wav",
     "bench MODEL -c 2 --requests 2 --max-length 256 -o bench.json",
@@ -47,20 +43,15 @@ for words in (
     "verify MODEL --batch-size 2 --max-length 512 --frames 2 --speeches 1 -o verify",
     "config resolve MODEL -o deploy.yaml",
     "config lint deploy.yaml --model MODEL",
-):
-    try:
-        cli(words.replace("MODEL", sys.argv[1]).split())
-    except SystemExit as end:
-        assert not end.code, words
-print(*model.checks(sys.argv[1]))
-"""
+)
+DOCTOR = "from npu_tts.doctor import model; print(*model.checks(sys.argv[1]))"
 
 
 @pytest.mark.parametrize("dry", [False, pytest.param(True, marks=pytest.mark.dryrun)], ids=["CPU", "dry run"])
 @pytest.mark.heavy
 def test_every_command_takes_it(outside, tmp_path, dry):
     model, variables = outside
-    command, options = (sys.executable, "-c", EVERY_COMMAND, model), {"env": os.environ | variables, "cwd": tmp_path}
+    command, options = in_one_python(COMMANDS, model, DOCTOR), {"env": os.environ | variables, "cwd": tmp_path}
     done, counts = dry_run(tmp_path, *command, **options) if dry else (run(*command, **options), None)
     for name in ("whole.wav", "streamed.wav"):
         assert_hums_a_fifth(read_wav(tmp_path / name))
@@ -87,7 +78,6 @@ def test_only_a_ports_own_folder_names_it():
     allowed += ("doctor/packages.py", "profiler/advice.py", "platform/chips.py", "platform/releases.py")
     allowed += ("dryrun/reported_faults.py",)
     names = {"qwen3_tts": "qwen3.tts", "voxcpm": "voxcpm", "spark_tts": "spark", "piper": "piper"}
-    names["cosyvoice"] = "cosy"
     names["cosyvoice"] = "cosyvoice"
     assert {port.name for port in ports.registered()} == set(names)
     files = {str(path.relative_to(ROOT / "npu_tts")): path.read_text() for path in (ROOT / "npu_tts").rglob("*.py")}

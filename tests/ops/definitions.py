@@ -101,11 +101,13 @@ def kv_write(k, v, keys, values, cells):
 
 
 def attention(q, keys, values, view):
-    batch, tokens, heads, dim = q.shape
+    interleaved, groups = q.ndim == 5, keys.shape[2]
+    batch, tokens, heads, dim = (q := q.reshape(*q.shape[:2], -1, q.shape[-1])).shape
     result = np.zeros_like(q)
     for row, token, head in np.ndindex(batch, tokens, heads):
         pages = [row] if view.pages is None else view.pages[row]
-        k, v = (np.concatenate(cache[pages, :, head * keys.shape[2] // heads]) for cache in (keys, values))
+        group = head % groups if interleaved else head * groups // heads
+        k, v = (np.concatenate(cache[pages, :, group]) for cache in (keys, values))
         seen = np.arange(view.length)
         if view.hidden is not None:
             seen = seen[~view.hidden[row, 0, token, : view.length]]

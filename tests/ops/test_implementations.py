@@ -94,7 +94,7 @@ def compare(target, operator, *args, dtype=None, expected=None, **sizes):
 @pytest.mark.parametrize("operator", OPERATORS, ids=lambda operator: operator.name)
 def test_the_reference_follows_the_definition(operator):
     for flag in (True, False):
-        flags = dict.fromkeys(("normed", "cached", "paged", "guarded"), flag)
+        flags = dict.fromkeys(("normed", "cached", "paged", "guarded", "interleaved"), flag)
         examples = operator.calls(Call(dtype=torch.float32, **SIZES, **flags))
         assert check(operator, operator.reference, torch.device("cpu"), examples)
 
@@ -196,13 +196,13 @@ class TestOnThisDevice:
 def test_a_group_s_heads_share_one_call_of_incremental_attention_if_the_cache_is_large_enough(target, draw, pages):
     if target.hardware != "310P":
         pytest.skip("only 310P uses it")
-    q, _, _, view = ops.ATTENTION.calls(
-        Call(dtype=target.dtype, tokens=1, heads=6, kv_heads=2, head_dim=64, paged=True)
-    )[0]
-    args = q, *(draw(pages, 128, 2, 64) for _ in "kv"), view
-    (ran,) = check(ops.ATTENTION, attention.incremental, target.device, [args])
-    calls = sum(count for name, count in ran.items() if name.startswith("aclnnIncreFlashAttention"))
-    assert calls == (1 if pages == 12 else 3)
+    for interleaved in (False, True):
+        sizes = {"heads": 6, "kv_heads": 2, "head_dim": 64, "paged": True, "interleaved": interleaved}
+        q, _, _, view = ops.ATTENTION.calls(Call(dtype=target.dtype, tokens=1, **sizes))[0]
+        args = q, *(draw(pages, 128, 2, 64) for _ in "kv"), view
+        (ran,) = check(ops.ATTENTION, attention.incremental, target.device, [args])
+        calls = sum(count for name, count in ran.items() if name.startswith("aclnnIncreFlashAttention"))
+        assert calls == (1 if pages == 12 else 3)
 
 
 @pytest.mark.device
@@ -227,6 +227,13 @@ def test_a_fusion_is_one_launch_where_it_compiles_and_the_same_without(target, o
     ours = triton and target.hardware in TRITON
     for ran in check(operator, kernel, target.device, operator.calls(Call(dtype=dtype, **sizes))):
         assert ran is None or ran["triton"] == (ran["device_kernels"] if ours else 0) == ours
+
+
+def test_two_tensors_are_one_only_if_the_second_follows_the_first():
+    first, second, third = memory = torch.arange(18).view(3, 2, 3)
+    assert torch.equal(attention.as_one(second, third), memory[1:])
+    apart = (first, third), (second, first), (first, memory.clone()[1]), (first, second[:1]), (first.T, second.T)
+    assert [attention.as_one(*pair) for pair in apart] == [None] * 5
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from typing import Any
 import yaml
 
 from npu_tts.models.cosyvoice.hyperyaml import CLASS
+from npu_tts.models.language.synthetic import qwen2_config
 
 Json = dict[str, Any]
 
@@ -12,26 +13,8 @@ MARKERS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
 _DILATIONS = [[1, 3, 5] for _ in range(3)]
 
 
-def text_tokens(size: str) -> int:
-    return 151_643 if size == "real" else 256
-
-
 def language(size: str) -> Json:
-    real = size == "real"
-    return {
-        "architectures": ["Qwen2ForCausalLM"],
-        "model_type": "qwen2",
-        "hidden_size": 896 if real else 128,
-        "intermediate_size": 4864 if real else 256,
-        "num_hidden_layers": 2 if size == "tiny" else 24,
-        "num_attention_heads": 14 if real else 2,
-        "num_key_value_heads": 2 if real else 1,
-        "vocab_size": 151_936 if real else 576,
-        "max_position_embeddings": 32768,
-        "rms_norm_eps": 1e-6,
-        "rope_theta": 1e6,
-        "tie_word_embeddings": True,
-    }
+    return qwen2_config(size, 151_936 if size == "real" else 576)
 
 
 def _new(name: str, **arguments: Any) -> Json:

@@ -11,6 +11,7 @@ from npu_tts.errors import InputError
 from npu_tts.models.cosyvoice import RELEASES, layout, releases, tensors
 from npu_tts.models.cosyvoice.config import MELS, Config, read_config
 from npu_tts.models.language import checkpoint as language
+from npu_tts.models.language.synthetic import text_tokens
 from npu_tts.models.random_weights import CONSTANT, TIMER, add_stop_timer, draw, normal, write_files
 
 _FRAMES = 180
@@ -31,7 +32,7 @@ def _version(name: str) -> int:
 
 
 def write_configs(name: str, folder: Path, size: str = "real") -> None:
-    pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *(f"<{i}>" for i in range(256, releases.text_tokens(size)))]
+    pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *(f"<{i}>" for i in range(256, text_tokens(size)))]
     markers = {
         number: {"content": token, "special": True} for number, token in enumerate(releases.MARKERS, len(pieces))
     }
@@ -108,7 +109,7 @@ def _speakers(config: Config, seed: int) -> dict[str, dict[str, Tensor]]:
     generator = torch.Generator().manual_seed(seed)
     tokens = torch.randint(config.codes, (1, 20), generator=generator, dtype=torch.int32)
     ada, bo = (normal(name, (1, config.flow.spk_embed_dim), seed) for name in ("ada", "bo"))
-    end_of_prompt = [releases.text_tokens("real" if config.codes > 243 else "tiny") + len(releases.MARKERS)]
+    end_of_prompt = [text_tokens("real" if config.codes > 243 else "tiny") + len(releases.MARKERS)]
     cloned = {
         "prompt_text": torch.tensor([end_of_prompt * (config.version == 3) + [32, 71, 13]], dtype=torch.int32),
         **dict.fromkeys(("llm_prompt_speech_token", "flow_prompt_speech_token"), tokens),

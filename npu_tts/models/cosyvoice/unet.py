@@ -5,8 +5,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from npu_tts import ops
+from npu_tts.layers import folded_biases
 from npu_tts.layers.flow_cache import SITE, CachedAttention, FlowTables, FlowView, cached_conv, taps_of
-from npu_tts.layers.linear import Linear
+from npu_tts.layers.linear import Linear, tiled_by_default
 from npu_tts.models.checkpoint import Read, pair
 from npu_tts.models.cosyvoice import times as flow_times
 from npu_tts.models.cosyvoice.config import MELS, UNet
@@ -40,9 +41,24 @@ class _ConvBlock:
 class _Transformer:
     def __init__(self, target: Target, heads: int, read: Read, name: str, tables: FlowTables) -> None:
         qkv = torch.stack([read(f"{name}attn1.to_{each}.weight") for each in "qkv"])
-        self._attend = CachedAttention(target, tables, heads, qkv, _linear(target, read, f"{name}attn1.to_out.0"))
-        self._up, self._down = (_linear(target, read, f"{name}ff.net.{each}") for each in ("0.proj", "2"))
-        self._gains = [[*map(target.put, pair(read, name + each))] for each in ("norm1", "norm3")]
+        parts = "attn1.to_out.0", "ff.net.0.proj", "ff.net.2", "norm1", "norm3"
+        (out, out_bias), (up, up_bias), (down, down_bias), *norms = (pair(read, name + each) for each in parts)
+        biases: list[Tensor | None] = [out_bias, up_bias, down_bias]
+        if tiled_by_default(target):
+            of_values = folded_biases.into_values(qkv[2] * norms[0][0], out, out_bias)
+            qkv = folded_biases.after_norm(
+                qkv, 0.0 if of_values is None else F.pad(of_values[None], (0, 0, 2, 0)), *norms[0]
+            )
+            up, up_bias, down = folded_biases.through_gelu(up, up_bias, down, down_bias)
+            up = folded_biases.after_norm(up, up_bias, *norms[1])
+            norms = [(torch.ones(len(out)), torch.full([len(out)], folded_biases.SHIFT))] * 2
+            biases = [out_bias if of_values is None else None, None, None]
+        project, self._up, self._down = (
+            Linear(target, SITE, weight, several=True, bias=bias)
+            for weight, bias in zip((out, up, down), biases, strict=True)
+        )
+        self._attend = CachedAttention(target, tables, heads, qkv, project)
+        self._gains = [[*map(target.put, each)] for each in norms]
         self._norm = target.choose(ops.PRE_LAYER_NORM, SITE, width=qkv.shape[2])
 
     def __call__(self, x: Tensor, residual: Tensor, view: FlowView) -> tuple[Tensor, Tensor]:

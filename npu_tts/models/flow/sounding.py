@@ -1,4 +1,7 @@
-"""Takes the mel of a flow's call through the vocoder, one block of every row at a time."""
+"""Takes the mel of a flow's call through the vocoder, one block of every row at a time.
+
+A row that is alone takes two blocks at a time, because most of such a replay is the fixed cost of its kernels.
+"""
 
 from typing import NamedTuple
 
@@ -26,7 +29,7 @@ class Span(NamedTuple):
 
 
 class Sounded(NamedTuple):
-    """One block of one slot. Its tensor is on the host, and valid after the next wait."""
+    """What one replay made for one slot. Its tensor is on the host, and valid after the next wait."""
 
     span: Span
     start: int
@@ -37,8 +40,10 @@ class Sounder:
     def __init__(self, vocoder: Hift, mel: Tensor, block: int, pool: GraphPool, buckets: Buckets) -> None:
         self._vocoder, self._mel, self._block, self._buckets = vocoder, mel, block, buckets
         self._batches = [batch for batch in buckets.batches if batch <= _MOST_ROWS]
-        idle = [self._inputs([*range(batch)], []) for batch in self._batches[::-1]]
-        self._sound = Probed(self._step, idle, pool=pool, name="vocoder")
+        idle = [self._inputs([*range(batch)], [], block) for batch in self._batches[::-1]]
+        self._sound = Probed(
+            self._step, [*idle[:-1], self._inputs([0], [], 2 * block), idle[-1]], pool=pool, name="vocoder"
+        )
         self._reset = Graphed(vocoder.state.clear, [inputs[:1] for inputs in idle], pool=pool, name="vocoder reset")
 
     @stage("vocoder")
@@ -50,23 +55,32 @@ class Sounder:
         while waiting:
             waiting.sort(key=lambda row: row[1] - row[0].until)  # so the last replays are not one slot's alone
             rows = waiting[:most]
-            inputs = self._inputs(self._buckets.padded([span.slot for span, _ in rows], self._batches), rows)
+            alone = len(waiting) == 1 and rows[0][1] + self._block < rows[0][0].until
+            size = self._block * (2 if alone else 1)
+            inputs = self._inputs(self._buckets.padded([span.slot for span, _ in rows], self._batches), rows, size)
             results = self._sound.start_fetch(*inputs)
             self._sound.record([span.prompt for span, _ in rows if span.prompt], *inputs)
             blocks += (Sounded(*row, values) for row, values in zip(rows, results, strict=False))
-            waiting[:most] = ((span, at + self._block) for span, at in rows if at + self._block < span.until)
+            waiting[:most] = ((span, at + size) for span, at in rows if at + size < span.until)
         return blocks
 
-    def _inputs(self, slots: list[int], rows: list[tuple[Span, int]]) -> tuple[Tensor, ...]:
-        starts, places = np.zeros(len(slots), np.int64), np.zeros((len(slots), self._block), np.int64)
+    def _inputs(self, slots: list[int], rows: list[tuple[Span, int]], size: int) -> tuple[Tensor, ...]:
+        starts, places = np.zeros(len(slots), np.int64), np.zeros((len(slots), size), np.int64)
         sounding = np.zeros(places.shape, np.float32)
         for row, (span, start) in enumerate(rows):
-            frames = start + np.arange(self._block)
+            frames = start + np.arange(size)
             starts[row], sounding[row] = start, (frames >= 0) & (frames < span.stop)
             places[row] = span.place + frames.clip(0, span.stop - 1)
         return torch.tensor(slots), *map(torch.from_numpy, (starts, places, sounding))
 
     def _step(self, slots: Tensor, starts: Tensor, places: Tensor, sounding: Tensor) -> Tensor:
-        """The phase is the sum of the pitch, so two correct runs drift apart unless a probe forces the pitch."""
         mel = self._mel.index_select(0, places.flatten()).view(*places.shape, -1)
-        return torch.cat([mel, self._vocoder(slots, starts, mel, sounding, lambda pitch: choose("pitch", pitch))], 2)
+        return torch.cat([mel, self._vocoder(slots, starts, mel, sounding, self._watched)], 2)
+
+    def _watched(self, pitch: Tensor) -> Tensor:
+        """The phase is the sum of the pitch, so two correct runs drift apart unless a probe forces the pitch.
+
+        Each block is one choice, since the two runs may group their blocks differently.
+        """
+        blocks = [choose("pitch", block) for block in pitch.split(self._block, 1)]
+        return blocks[0] if len(blocks) == 1 else torch.cat(blocks, 1)

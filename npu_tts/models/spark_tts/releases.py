@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from npu_tts.models.language.synthetic import qwen2_config, text_tokens
 from npu_tts.models.spark_tts.layout import SAVED_BY
 from npu_tts.models.spark_tts.prompt import PITCH, SPEECH, SPEED, VOICE
 
@@ -17,28 +18,11 @@ ADDED = (  # those that speech uses
 )
 
 
-def text_tokens(size: str) -> int:
-    return 151_643 if size == "real" else 256
-
-
 def language(size: str) -> Json:
-    real = size == "real"
-    return {
-        "architectures": ["Qwen2ForCausalLM"],
-        "model_type": "qwen2",
-        "hidden_size": 896 if real else 128,
-        "intermediate_size": 4864 if real else 256,
-        "num_hidden_layers": 2 if size == "tiny" else 24,
-        "num_attention_heads": 14 if real else 2,
-        "num_key_value_heads": 2 if real else 1,
-        "vocab_size": 166_000 if real else 13_600,
+    return qwen2_config(size, 166_000 if size == "real" else 13_600) | {
         "bos_token_id": text_tokens(size),
         "eos_token_id": text_tokens(size) + ADDED.index("im_end"),
         "hidden_act": "silu",
-        "max_position_embeddings": 32768,
-        "rms_norm_eps": 1e-6,
-        "rope_theta": 1e6,
-        "tie_word_embeddings": True,
         "torch_dtype": "bfloat16",
         "transformers_version": SAVED_BY,
         "attention_dropout": 0.0,

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from npu_tts.models.clips import HOST
 from npu_tts.models.language import checkpoint as language
+from npu_tts.models.language.synthetic import text_tokens
 from npu_tts.models.random_weights import CONSTANT, TIMER, add_stop_timer, draw, set_loudness, write_files
 from npu_tts.models.spark_tts import TUNED, releases, tensors
 from npu_tts.models.spark_tts.config import Config, parse
@@ -59,7 +60,7 @@ def _scale(name: str, normal: Tensor) -> Tensor:
 
 
 def _write_language(folder: Path, size: str, seed: int, frames: int | None) -> None:
-    settings, tokenizer = releases.language(size), _tokenizer(releases.text_tokens(size))
+    settings, tokenizer = releases.language(size), _tokenizer(size)
     config = language.parse(settings, settings)
     model = draw(config.tensors(), seed, _scale)
 
@@ -77,7 +78,7 @@ def _write_language(folder: Path, size: str, seed: int, frames: int | None) -> N
 
 
 def _write_language_configs(folder: Path, size: str) -> None:
-    settings, tokenizer = releases.language(size), _tokenizer(releases.text_tokens(size))
+    settings, tokenizer = releases.language(size), _tokenizer(size)
     write_files(folder, {"tokenizer.json": tokenizer.to_str()})
     write_files(
         folder, {"vocab.json": dict(sorted(tokenizer.get_vocab(False).items())), "merges.txt": "#version: 0.2\n"}
@@ -90,9 +91,9 @@ def _write_language_configs(folder: Path, size: str) -> None:
     write_files(folder, files | {"added_tokens.json": {token: number for number, token in added.items()}})
 
 
-def _tokenizer(text_tokens: int) -> Tokenizer:
+def _tokenizer(size: str) -> Tokenizer:
     """The vocabulary has the bytes, and then the added tokens."""
-    pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *(f"<spare{i}>" for i in range(256, text_tokens))]
+    pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *(f"<spare{i}>" for i in range(256, text_tokens(size)))]
     tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     tokenizer.add_tokens([f"<|{name}|>" for name in releases.ADDED])

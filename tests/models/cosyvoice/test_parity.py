@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import npu_tts
-from npu_tts.models.cosyvoice import RELEASES, layout, synthetic, text
+from npu_tts.models.cosyvoice import RELEASES, layout, synthetic, text, unet
 from npu_tts.models.cosyvoice.decoder import PAUSE_TOKENS
 from tests.models.cosyvoice.reference import CASES, EVERY, FILE, FRAMES, TEXT, UNCLEAN, pausing, settings_of
 
@@ -62,6 +62,13 @@ def cases(*sizes):
 @pytest.mark.parametrize(("version", "case"), cases("tiny"))
 def test_tokens_and_audio_equal_the_reference(load, tmp_path, monkeypatch, version, case):
     check(load, tmp_path, monkeypatch, version, case)
+
+
+@pytest.mark.heavy
+def test_so_do_those_of_the_flow_with_folded_biases(checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setattr(unet, "tiled_by_default", lambda target: True)
+    model = npu_tts.load(checkpoint("cosyvoice2", "tiny", FRAMES), device="cpu", batch_size=1, max_length=512)
+    check(lambda *_: model, tmp_path, monkeypatch, 2, "zero-shot")
 
 
 @pytest.mark.heavy
