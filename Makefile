@@ -64,12 +64,15 @@ test-quick: lint
 
 test-all: test test-slow
 
-# The tests of real size run one at a time, because of their memory. They run also if another test has failed.
+# The tests of real size run one at a time, because of their memory. The estimates have a time limit, so each gets a core.
+# Each group runs also if an earlier one has failed.
 test-slow:
 	$(MAKE) $(SIDE_BY_SIDE) .venv-2.14/.installed .venv-faster/.installed $(TRITON_ENV)/.cuda release-envs test-envs
 	-$(BIN)/hf download --quiet openai/whisper-tiny --include '*.json' '*.txt' '*.safetensors'
-	$(PYTEST_2) $(SLOW) -k "not test_real_size" $(ARGS); others=$$?; \
-	$(PYTEST) $(SLOW) -k test_real_size $(ARGS) && exit $$others
+	$(PYTEST_2) $(SLOW) -k "not (test_real_size or in_two_minutes)" $(ARGS) || failed=1; \
+	$(PYTEST_2) $(SLOW) -k in_two_minutes --dist load $(ARGS) || failed=1; \
+	$(PYTEST) $(SLOW) -k test_real_size $(ARGS) || failed=1; \
+	exit $${failed:-0}
 
 test-envs: serving-env $(RELEASES_ENV)/sglang/.installed triton-env newest-env trained-weights
 

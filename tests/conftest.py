@@ -38,7 +38,7 @@ if not in_dry_run():
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
     """Runs the long files first, so that the short ones keep both workers busy at the end."""
-    weights = {"server": 30, "dryrun": 10, "triton": 10, "heavy": 2}
+    weights = {"server": 30, "dryrun": 10, "triton": 10, "slow": 10, "heavy": 2}
     cost = Counter()
     for item in items:
         cost[item.path] += sum(weights.get(mark.name, 0) for mark in item.iter_markers())

@@ -65,22 +65,23 @@ def _probe(norm: nn.Module, shape: tuple[int, ...], dtype: torch.dtype) -> Formu
             got = probe.run(bare_copy(norm, drawn).forward, x)
             samples.append((x.float(), drawn, got))
         ones, zeros = torch.ones(width), torch.zeros(width)
-        names = [*itertools.permutations([*weights, None, None][:2])]
-        for (gain, bias), eps in itertools.product(names, sorted(c for c in probe.constants if 0 < c < 1)):
-            if all(
+
+        def fits(formula: Formula) -> bool:
+            gain, bias, eps = formula
+            return all(
                 agree(got, ops.ADD_LAYER_NORM.reference(x, zeros, drawn.get(gain, ones), drawn.get(bias, zeros), eps))
                 and got.dtype == dtype
                 for x, drawn, got in samples
-            ):
-                break
-        else:
-            raise Declined("its norm differs from LayerNorm over the last dimension on sample input")
-        probe.require_smooth()
+            )
+
+        names = itertools.permutations([*weights, None, None][:2])
+        candidates = (Formula(gain, bias, eps) for gain, bias in names for eps in probe.epsilons)
+        formula = probe.formula(candidates, fits, "its norm differs from LayerNorm over the last dimension")
         empty = bare_copy(norm, {name: probe.draw(width, dtype=dtype, meta=True) for name in weights})
         probe.require_any_length(
             lambda n: probe.run(empty.forward, probe.draw(*rows(shape, n), dtype=dtype, meta=True))
         )
-    return Formula(gain, bias, eps)
+    return formula
 
 
 class AddLayerNormSwap(InnerSwap):

@@ -9,9 +9,9 @@ import copy
 import dis
 import inspect
 import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -27,6 +27,8 @@ SHORT, LONG = 5, 1 << 20
 _COPIES = frozenset({"clone", "copy", "_to_copy", "_unsafe_view", "empty_like", "ones_like", "scalar_tensor"})
 _ARITHMETIC = _COPIES | {"add", "sub", "rsub", "neg", "mul", "div", "reciprocal", "pow", "addcmul", "cat", "stack"}
 _MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
+
+_Formula = TypeVar("_Formula")
 
 
 class Probe(TorchDispatchMode):
@@ -68,6 +70,18 @@ class Probe(TorchDispatchMode):
         if _state(watched) != before:
             raise Declined("it keeps state, or writes into its input")
         return result
+
+    @property
+    def epsilons(self) -> list[float]:
+        """The constants that may be an epsilon, the smallest first."""
+        return sorted(each for each in self.constants if 0 < each < 1)
+
+    def formula(self, candidates: Iterable[_Formula], fits: Callable[[_Formula], bool], otherwise: str) -> _Formula:
+        """The first candidate that fits the samples. Samples prove a formula only if the code is smooth."""
+        if (found := next(filter(fits, candidates), None)) is None:
+            raise Declined(f"{otherwise} on sample input")
+        self.require_smooth()
+        return found
 
     def require_smooth(self) -> None:
         if others := sorted(set(self.calls) - self._allowed - {"slice"}):

@@ -1,6 +1,5 @@
 """RMSNorm over the last dimension, times `weight`, `1 + weight` or nothing."""
 
-import itertools
 from typing import NamedTuple
 
 import torch
@@ -53,17 +52,18 @@ class RmsNormSwap(LayerSwap):
             samples.append((x.float(), gain, probe.run(bare_copy(module, drawn).forward, x)))
 
         # nn.RMSNorm's default epsilon follows the dtype, and need not show among the constants.
-        epsilons = [*sorted(c for c in probe.constants if 0 < c < 1), torch.finfo(torch.float32).eps, 0.0]
-        for eps, offset in itertools.product(epsilons, (0, 1) if weights else (0,)):
-            if all(agree(got, ops.RMS_NORM.reference(x, gain + offset, eps)) for x, gain, got in samples):
-                break
-        else:
-            raise Declined("it differs from RMSNorm on sample input")
-        probe.require_smooth()
+        epsilons = [*probe.epsilons, torch.finfo(torch.float32).eps, 0.0]
+        name, offsets = next(iter(weights), None), (0, 1) if weights else (0,)
+        candidates = (Formula(name, offset, eps, samples[0][2].dtype) for eps in epsilons for offset in offsets)
+        formula = probe.formula(
+            candidates,
+            lambda f: all(agree(got, ops.RMS_NORM.reference(x, gain + f.offset, f.eps)) for x, gain, got in samples),
+            "it differs from RMSNorm",
+        )
         probe.require_any_length(
             lambda n: probe.run(module.forward, probe.draw(*rows(shape, n), dtype=dtype, meta=True))
         )
-        return Formula(next(iter(weights), None), offset, eps, samples[0][2].dtype)
+        return formula
 
     def fast(self, formula: Formula, shape: tuple[int, ...], device: torch.device, dtype: torch.dtype) -> Kernel:
         name, offset, eps, result = formula

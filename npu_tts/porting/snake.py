@@ -60,17 +60,15 @@ class SnakeSwap(LayerSwap):
             drawn = {name: probe.draw(*w.shape, dtype=dtype, scale=spread) + mean for name, w in weights.items()}
             samples.append((x, drawn, probe.run(bare_copy(module, drawn).forward, x)))
 
-        epsilons = [*sorted(c for c in probe.constants if 0 < c < 1), 0.0]
-        for formula in itertools.starmap(Formula, itertools.product(weights, weights, (False, True), epsilons)):
-            if all(
+        def fits(formula: Formula) -> bool:
+            return all(
                 agree(got, ops.SNAKE.reference(x, *formula.constants(drawn[formula.alpha], drawn[formula.beta])))
                 and got.dtype == dtype
                 for x, drawn, got in samples
-            ):
-                break
-        else:
-            raise Declined("it differs from Snake on sample input")
-        probe.require_smooth()
+            )
+
+        candidates = itertools.product(weights, weights, (False, True), [*probe.epsilons, 0.0])
+        formula = probe.formula(itertools.starmap(Formula, candidates), fits, "it differs from Snake")
         probe.require_any_length(
             lambda n: probe.run(module.forward, probe.draw(2, channels, n, dtype=dtype, meta=True))
         )

@@ -58,6 +58,8 @@ def test_a3_on_torch_npu_2_10(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.dryrun
+@pytest.mark.server
 @pytest.mark.parametrize("release", ["2.10", "2.13"])
 @pytest.mark.parametrize("chip", ["910B3", "A3", "310P"])
 def test_all_the_rest(tmp_path, chip, release):

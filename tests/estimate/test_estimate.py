@@ -134,7 +134,7 @@ _CHIPS = [*dict.fromkeys(chip.name for chip in CHIPS)]
 @pytest.mark.parametrize(
     ("model", "chip"), [(model.hub_id, _CHIPS[(3 + n) % len(_CHIPS)]) for n, model in enumerate(every_model())]
 )
-def test_real_size_estimates_answer_offline_in_two_minutes_and_4_gib(model, chip):
+def test_a_released_model_is_estimated_offline_in_two_minutes_and_4_gib(model, chip):
     started = time.monotonic()
     command = *NPU_TTS, "estimate", model, "--chip", chip, "--callers", 500, "--json"
     done = run(sys.executable, "-c", PEAK, *command, fork=False)

@@ -15,10 +15,10 @@ pytestmark = pytest.mark.dryrun
 
 # Device kernels for each token, of versions 2 and 3: ours, and those that `reference.count` prints.
 KERNELS = {
-    "910B3": ((362.86, 292.66), (1588, 1353)),
-    "A3": ((362.86, 292.66), (1588, 1353)),
-    "950PR": ((504.3, 427.64), (1588, 1353)),  # the reference's STFT does not run there, so these are the 910B3's
-    "310P": ((714.12, 538.21), (1780, 1618)),
+    "910B3": ((353.38, 286.6), (1588, 1353)),
+    "A3": ((353.38, 286.6), (1588, 1353)),
+    "950PR": ((477.84, 410.58), (1588, 1353)),  # the reference's STFT does not run there, so these are the 910B3's
+    "310P": ((576.61, 477.71), (1780, 1618)),
 }
 SMALL = "--batch-size 2 --max-length 256 --flow-steps 2"
 COMMANDS = (
@@ -51,7 +51,7 @@ def test_what_a_token_costs(deep, tmp_path, chip):
     done, report = dry_run(tmp_path, *command, chip=chip, cwd=ROOT)
     assert {finding["kind"] for finding in report["findings"]} == {"blocking_call"} and report["cpu_fallbacks"] == 0
     costs, (ours, theirs) = json.loads(done.stdout.splitlines()[-1]), KERNELS[chip]
-    assert [(cost["host_launches"], cost["syncs"]) for cost in costs] == [(2.82, 0.16), (2.79, 0.16)]
+    assert [(cost["host_launches"], cost["syncs"]) for cost in costs] == [(2.73, 0.16)] * 2
     assert tuple(cost["device_kernels"] for cost in costs) == ours
     assert all(3 * each <= reference for each, reference in zip(ours, theirs, strict=True))
 

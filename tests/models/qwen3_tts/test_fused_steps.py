@@ -77,7 +77,7 @@ def test_what_stays_plain_or_eager(graphed, target):
     plain = {(choice.operator, choice.site) for choice in engine.target.choices if choice.implementation == "reference"}
     eager = {grant.name for grant in engine.pool.grants if not grant.graphs}
     if target.hardware == "310P":
-        several = {("attention", f"{site} (several tokens)") for site in ("talker", "predictor", "codec")}
+        several = {("attention", f"{site} (several tokens)") for site in ("talker", "predictor")}
         samplers = {("sampling", site) for site in ("talker", "predictor")}
         codec = {(operator, "codec") for operator in ("embedding_sum", "conv_input", "depthwise_conv")}
         assert plain == several | samplers | codec | {("embedding_sum", "talker")}
