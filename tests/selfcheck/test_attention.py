@@ -17,10 +17,11 @@ LENGTH = 4096
 MASK = "attention:npu_fused_infer_attention_score"
 
 
-def trial(kernel, tokens, heads=2, kv_heads=1, dtype=torch.bfloat16):
+def trial(kernel, tokens, heads=2, kv_heads=1, dtype=torch.bfloat16, interleaved=False):
     keys, values = torch.zeros(2, LENGTH // PAGE, PAGE, kv_heads, 32, dtype=dtype)
     view = CacheView(None, LENGTH, None, torch.arange(LENGTH // PAGE, dtype=torch.int32).flip(0)[None])
-    require(over_all_keys(kernel, torch.zeros(1, tokens, heads, 32, dtype=dtype), keys, values, view, False))
+    q = torch.zeros(1, tokens, heads, 32, dtype=dtype)
+    require(over_all_keys(kernel, q.unflatten(2, (-1, kv_heads)) if interleaved else q, keys, values, view, False))
 
 
 def misreading(span, hidden):
@@ -51,6 +52,16 @@ def test_one_page_lost_in_the_middle(heads, kv_heads):
 def test_a_right_kernel_passes(tokens, dtype):
     for kernel in (attention.native, attention.reference):
         trial(kernel, tokens, 6, 3, dtype)
+
+
+def test_interleaved_heads_are_tried_alike():
+    trial(attention.reference, 1, 6, 3, interleaved=True)
+    with pytest.raises(Disagreement):
+        trial(misreading(slice(LENGTH - 1, None), True), 1, 6, 3, interleaved=True)
+
+
+def test_scores_in_half_precision_pass():
+    trial(attention.matmuls, 16, 4, 4, torch.float16)
 
 
 def test_a_full_cache_does_not_hide_one_wrong_write():
@@ -101,7 +112,7 @@ def test_the_stand_in_refuses_a_pse_shift_that_a_card_gets_wrong(found):
 @pytest.mark.parametrize("name", ["customvoice", "voxcpm2", "spark-tts"])
 def test_each_family_at_late_positions(checkpoint, tmp_path, name):
     found = found_on_a_910b(checkpoint(name, frames=0), tmp_path, "prefill", "replay", "prefill replay", "pse_shift")
-    assert "over 768 keys, at the shape (1, 256, " in found["prefill"]
+    assert "over 768 keys, at the shape (1, 128, " in found["prefill"]
     assert found["replay"].startswith("graph:frame replayed")
     assert found["prefill replay"].startswith("graph:prefill replayed")
     assert found["pse_shift"] is None

@@ -42,9 +42,10 @@ def _plant(keys: Tensor, q: Tensor, positions: Tensor, view: CacheView, generato
     The other heads attend evenly to all keys, so they show a fault at any other position.
     """
     assert view.pages is not None
-    (batch, tokens, heads, dim), (_, page, groups, _) = q.shape, keys.shape
+    (batch, tokens, *_, dim), (_, page, groups, _) = q.shape, keys.shape
+    first_heads = q[:, :, 0] if q.dim() == 5 else q[:, :, :: q.shape[2] // groups]  # of each group
     planted = torch.randn(batch, tokens + 1, groups, dim, generator=generator)
-    likeness = q[:, :, :: 2 * heads // groups] * math.log(view.length) / math.sqrt(dim)
+    likeness = first_heads[:, :, ::2] * math.log(view.length) / math.sqrt(dim)
     planted[:, :-1, ::2] += likeness
     planted[:, 1:, ::2] += likeness
     places = torch.cat([positions, positions[:, -1:] + 1], 1)
@@ -74,7 +75,7 @@ def over_all_keys(
     def replay(q: Tensor, keys: Tensor, values: Tensor, view: CacheView) -> Tensor:
         return graphed(q, view.hidden)
 
-    (batch, tokens, _, dim), length, generator = like.shape, view.length, torch.Generator().manual_seed(0)
+    (batch, tokens, *_, dim), length, generator = like.shape, view.length, torch.Generator().manual_seed(0)
     fill([keys, values], generator)
     if graph:
         graphed = Graphed(lambda *given: kernel(*arguments(*given)), [(like, view.hidden)], pool=GraphPool(like.device))
