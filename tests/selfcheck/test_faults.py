@@ -233,7 +233,7 @@ threading.Thread(target=die).start()
 load(sys.argv[1])
 """
     command = under_dry_run(tmp_path, ["hang:npu_rms_norm"], sys.executable, "-c", script, checkpoint())
-    status = Path("/proc", run(*command, check=False).stdout.strip(), "stat")
+    status = Path("/proc", run(*command, check=False, fork=False).stdout.strip(), "stat")
     time.sleep(2)
     assert status.parent.name.isdecimal() and (not status.exists() or status.read_text().split()[2] == "Z")
 
