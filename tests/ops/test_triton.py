@@ -20,6 +20,7 @@ from tests.support import ROOT, dry_run, python_path, run
 ENV = Path(os.environ.get("TRITON_ENV", ROOT / ".venv-triton")).absolute()
 CHECK = ROOT / "kernels" / "compile_check.py"
 TRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
+NO_TARGET = "Ascend910_9363"  # kernels/README.md says so
 FAMILIES = names(triton=True)
 REFUSALS = """
 import dataclasses, types, compile_check as check
@@ -76,8 +77,15 @@ def test_the_compile_check_can_fail(refusals):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_huaweis_compiler_for_each_other_chip(family):
     socs = [chip.soc for chip in CHIPS if chip.family.name == family and chip != parse_chip(family)]
+    socs = [soc for soc in socs if soc != NO_TARGET]
     report = in_triton_env(CHECK, "--dtype", "bfloat16", *(f"--chip={soc}" for soc in socs))
     assert len(passed(report)) == 12 * len(socs) > 0
+
+
+@pytest.mark.slow
+def test_huaweis_compiler_has_no_target_for_one_chip():
+    with pytest.raises(AssertionError, match=f"Cannot find option named '{NO_TARGET}'"):
+        in_triton_env(CHECK, "--chip", NO_TARGET, "--dtype", "bfloat16", "--operator", "snake")
 
 
 @pytest.mark.slow
