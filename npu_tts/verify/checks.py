@@ -9,9 +9,13 @@ from typing import NamedTuple
 import torch
 
 from npu_tts.engine.parts import cut
+from npu_tts.engine.synthesizer import accepts
 from npu_tts.models import Request
 from npu_tts.models.probe import Choice, paired
 from npu_tts.models.stages import PromptStage
+from npu_tts.ops import SAMPLING
+from npu_tts.ops.contract import HALF
+from npu_tts.ops.site import REFERENCE
 from npu_tts.verify.measures import Measures, Outcome, is_precise, of_audio, of_latents, of_steps
 from npu_tts.verify.operators import Recorder
 from npu_tts.verify.paths import Recorded, Run
@@ -76,7 +80,7 @@ class Checks:
         return self._teacher_forced(fitting) if fitting else Outcome(note="No text gives a prompt of this length.")
 
     def stream(self, voice: str) -> Outcome:
-        request, outcome = self.work.request(_LONGEST_TEXT, self.whole_frames, voice), Outcome()
+        request, outcome = self._comparable(self.work.request(_LONGEST_TEXT, self.whole_frames, voice)), Outcome()
         request = replace(request, options={**request.options, **self.fast.engine.family.streaming_options})
         if most := getattr(frontend := self.fast.synthesizer.frontend, "pass_tokens", None):
             request = replace(request, text=cut(frontend, request, most // 2)[0])  # only the stream would be split
@@ -86,16 +90,30 @@ class Checks:
 
     def repeat(self, voice: str) -> Outcome:
         """Repeat one request. Between its runs, a growing number of other requests use the slots, in every voice."""
-        request, outcome = self.work.request(0, self.whole_frames, voice), Outcome()
+        request, outcome = self._comparable(self.work.request(0, self.whole_frames, voice)), Outcome()
         (first,) = self.fast.together([request])
         for turn in range(1, REPEATS):
             self.fast.together(self.work.rows(turn, self.forced_frames)[::-1])
             self._compare_runs(outcome, self.fast.together([request])[0], first, f"run {turn + 1}")
         return outcome
 
+    def _comparable(self, request: Request) -> Request:
+        """Switch top-p off where two right samplers would often disagree.
+
+        In half precision, many logits tie. At the edge of top-p the vendor's filter keeps only some of those, and the
+        reference keeps all. One token more moves the running sum of every later one. The `form` check covers top-p.
+        """
+        target = self.fast.engine.target
+        splits_ties = any(
+            each.operator == SAMPLING.name and each.implementation != REFERENCE for each in target.choices
+        )
+        changed = replace(request, options={**request.options, "top_p": 1.0})
+        matters = splits_ties and target.device.type == "npu" and target.dtype in HALF
+        return changed if matters and accepts(self.fast.synthesizer.frontend, changed) else request
+
     def _teacher_forced(self, requests: list[Request]) -> Outcome:
         outcome = Outcome()
-        for row, run in enumerate(self.fast.together(requests), 1):
+        for row, run in enumerate(self.fast.together([*map(self._comparable, requests)]), 1):
             outcome.add(self._measures(run, self.plain.following(run)), f"row {row}")
         return outcome
 
