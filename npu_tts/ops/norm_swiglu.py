@@ -43,7 +43,8 @@ def plan(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Launch:
     rows, results = x.numel() // width, (x.new_empty(*x.shape[:-1], ffn), x.new_empty(x.shape))
     args = x.contiguous(), residual.contiguous(), weight, *results, rows, eps
     columns = 256 if 128 * _CUBE_CORES < ffn <= 256 * _CUBE_CORES else 128  # so that no core takes a second item
-    sizes = {"WIDTH": width, "FFN": ffn, "ROWS": 16 if rows <= 16 else _ROWS, "COLUMNS": columns, "DEPTH": _DEPTH}
+    columns, depth = (128, 32) if x.dtype == torch.float32 else (columns, _DEPTH)  # to fit a GPU's shared memory
+    sizes = {"WIDTH": width, "FFN": ffn, "ROWS": 16 if rows <= 16 else _ROWS, "COLUMNS": columns, "DEPTH": depth}
     return Launch("matmul.norm_swiglu", pieces(rows, _ROWS) * pieces(ffn, columns), args, sizes, results)
 
 
