@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -65,7 +66,7 @@ def alone(model, request):
     return model.speak(replace(request, options={**request.options, "causal": True})).audio
 
 
-@pytest.mark.parametrize("version", [2, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("version", [2, 3])
 def test_streams_in_a_crowd_get_their_own_audio(load, long_clip, monkeypatch, version):
     model = load(version)
     requests = [
@@ -74,10 +75,12 @@ def test_streams_in_a_crowd_get_their_own_audio(load, long_clip, monkeypatch, ve
         Request.of("Three.", ref_audio=long_clip, instruct="Shout.", seed=3, max_frames=30),
         Request.of("Four.", voice="bo", seed=4, max_frames=3),
     ]
-    want, calls = [alone(model, request) for request in requests], calls_of(model, monkeypatch)
+    want, solver = [alone(model, request) for request in requests], model.engine._decoder._solver
+    monkeypatch.setattr(solver, "run", run := mock.Mock(wraps=solver.run))
     for got, each in zip(together(model, requests), want, strict=True):
         assert_same_audio(got, each, DRIFT)
-    assert differ(want[0], want[2]) and any(len({start for start, _ in call}) < len(call) for call in calls)
+    assert differ(want[0], want[2])
+    assert max(len({row.slot for row in call.args[0].rows if row.utterance}) for call in run.call_args_list) > 1
 
 
 @pytest.mark.parametrize("version", [2, 3])
