@@ -133,7 +133,7 @@ def test_verify_passes_it_and_finds_a_fault_in_each_stage(monkeypatch):
     for owner, name, found in (
         (decoder.prompt_stage, "_durations", {"steps", "one_step"}),
         (decoder._chunk_stage._flow, "_last", {"latents", "audio"}),
-        (decoder._vocoder._hifigan, "_wave", {"audio"}),
+        (decoder._graphs._vocoder._hifigan, "_wave", {"audio"}),
     ):
         with monkeypatch.context() as patch:
             right = getattr(owner, name)
