@@ -82,7 +82,7 @@ def install(package, packages, folder):
         package(source),
     )
     shutil.rmtree(source)
-    ours, record = sorted(set(site.iterdir()) - before)
+    ours, record = sorted(set(site.iterdir()) - before - {site / "__pycache__"})
     assert ours.name == "npu_tts" and any(record.rglob("LICENSE"))
     assert files_of(ours) == files_of(ROOT / "npu_tts")
     assert shutil.which("npu-tts", path=variables["PATH"]) == str(folder / "env" / "bin" / "npu-tts")

@@ -3,7 +3,6 @@
 import io
 import json
 import math
-import os
 import shutil
 import subprocess
 import sys
@@ -44,13 +43,24 @@ def write(folder, shape, kernels):
                 file.write(text.replace(str(_ID_PREFIX), str(number)).replace(str(_SECOND), str(_SECOND + number)))
 
 
+# A child's peak memory starts at that of its parent. So a small process starts the command.
+_MEASURED = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:])
+used = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(used.ru_utime + used.ru_stime, used.ru_maxrss)
+"""
+
+
 def measure(path, scratch):
     """The report, its wall and CPU seconds, and its peak bytes, with the page written too."""
     command = sys.executable, "-m", "npu_tts", "profile", "report", path, "--json", "--html", scratch / "page.html"
     started = time.perf_counter()
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
-        text, (_, _, usage) = process.stdout.read(), os.wait4(process.pid, 0)
-    return json.loads(text), time.perf_counter() - started, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024
+    done = subprocess.run(
+        [sys.executable, "-c", _MEASURED, *command], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+    )
+    text, cpu, kibibytes = done.stdout.rsplit(maxsplit=2)
+    return json.loads(text), time.perf_counter() - started, float(cpu), int(kibibytes) * 1024
 
 
 def main(scratch, *sizes):
