@@ -182,7 +182,7 @@ def test_replayed_graphs_are_what_is_judged(checks_of, monkeypatch, name):
     assert outcome.status == "passed", outcome
     if in_dry_run():
         assert outcome.measures["steps"].value > 0
-        for shapes, bucket in decoder_of(checks)._frame._buckets.items():
+        for shapes, bucket in decoder_of(checks)._graphs._frame._buckets.items():
             assert bucket._graph is not None, shapes
             monkeypatch.setattr(bucket, "_fill", lambda args: None)
         assert "steps" in failures(checks.batch(1))
