@@ -93,6 +93,7 @@ class CausalConvs:
 
         def run(signal: Signal) -> Signal:
             middle, plain = first(signal)
+            del signal
             return Signal(second(Signal(middle)).x, plain)
 
         return run
@@ -113,7 +114,8 @@ class CausalConvs:
 
 
 def through(layers: list[Layer], x: Tensor) -> Signal:
-    signal = Signal(x)
+    """It keeps no reference to a layer's input, so that the layer can free it early."""
+    signals = [Signal(x)]
     for layer in layers:
-        signal = layer(signal)
-    return signal
+        signals.append(layer(signals.pop()))
+    return signals.pop()
