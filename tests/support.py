@@ -77,6 +77,23 @@ def run(*args, check=True, fork=True, env=None, **options):
     return done
 
 
+def measured_run(*command):
+    """The command's stdout and stderr, its CPU seconds, and its peak memory in bytes.
+
+    A child's peak starts at that of its parent. So a small process starts the command.
+    """
+    starter = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:])
+used = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(f"\\n{used.ru_utime + used.ru_stime} {used.ru_maxrss}", end="")
+"""
+    done = run(sys.executable, "-c", starter, *command, fork=False)
+    text, _, used = done.stdout.rpartition("\n")
+    seconds, kibibytes = used.split()
+    return text, done.stderr, float(seconds), int(kibibytes) << 10
+
+
 def dry_run(folder, *command, chip="910B3", python=sys.executable, **options):
     """The finished process and its report."""
     os.mkfifo(pipe := folder / "report.pipe")  # the dry run would rewrite a regular file four times a second

@@ -158,7 +158,7 @@ class Stack:
         # Our kernel reads a plain matrix with no bias.
         plain = not (target.nz or (target.int8 and reread) or "mlp.gate" in shape.biased)
         self._folded = plain and target.fused and target.hardware in TRITON and not isinstance(target.triton, str)
-        # There, attention takes one head of each group at a time. In this order, no kernel has to gather them.
+        # On these chips, attention takes one head of each group at a time. With interleaved heads that needs no copy.
         interleaved = target.fused and target.hardware in REDUCED and cached and 1 < shape.kv_heads < shape.heads
         matrices = sum(math.prod(size) for size in shape.tensors("").values() if len(size) == 2)
         target.reserve(matrices * (1 if target.int8 and reread else target.dtype.itemsize))

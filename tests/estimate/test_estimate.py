@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import sys
 import time
 
 import pytest
@@ -16,7 +15,7 @@ from npu_tts.models.piper.blank import blank_voice
 from npu_tts.models.piper.onnx_file import read_onnx
 from npu_tts.models.piper.voice import read_voice
 from npu_tts.platform.chips import CHIPS
-from tests.support import NPU_TTS, dry_run, piper_voice, run
+from tests.support import NPU_TTS, dry_run, measured_run, piper_voice, run
 
 SMALL = "--batch-size", 2, "--max-length", 256, "--no-autotune"
 
@@ -125,7 +124,6 @@ def test_bench_puts_the_estimate_of_the_same_loads_beside_its_times(checkpoint, 
     assert "Beside the cost model's estimates for 910B3" in done.stdout
 
 
-PEAK = "import resource, subprocess, sys; subprocess.run(sys.argv[1:]); print(resource.getrusage(-1).ru_maxrss)"
 _CHIPS = [*dict.fromkeys(chip.name for chip in CHIPS)]
 
 
@@ -137,10 +135,9 @@ _CHIPS = [*dict.fromkeys(chip.name for chip in CHIPS)]
 def test_a_released_model_is_estimated_offline_in_two_minutes_and_4_gib(model, chip):
     started = time.monotonic()
     command = *NPU_TTS, "estimate", model, "--chip", chip, "--callers", 500, "--json"
-    done = run(sys.executable, "-c", PEAK, *command, fork=False)
-    answer, _, kibibytes = done.stdout.rstrip().rpartition("\n")
+    answer, messages, _, peak = measured_run(*command)
     assert time.monotonic() - started < 120
-    assert int(kibibytes) < 4 << 20
-    found = json.loads(answer or pytest.fail(done.stderr))
+    assert peak < 4 << 30
+    found = json.loads(answer or pytest.fail(messages))
     assert all(found["frame_ms"][end] > 0 for end in ENDS)
-    assert found["cards"] or "No number of cards" in done.stderr
+    assert found["cards"] or "No number of cards" in messages

@@ -4,12 +4,12 @@ import io
 import json
 import math
 import shutil
-import subprocess
 import sys
 import time
 from pathlib import Path
 
 from tests.profiler.synthetic import EPOCH, LAYER, Synthetic, speech
+from tests.support import measured_run
 
 _SECOND, _ID_PREFIX = EPOCH // 10**9, 98765432
 
@@ -43,24 +43,12 @@ def write(folder, shape, kernels):
                 file.write(text.replace(str(_ID_PREFIX), str(number)).replace(str(_SECOND), str(_SECOND + number)))
 
 
-# A child's peak memory starts at that of its parent. So a small process starts the command.
-_MEASURED = """
-import resource, subprocess, sys
-subprocess.run(sys.argv[1:])
-used = resource.getrusage(resource.RUSAGE_CHILDREN)
-print(used.ru_utime + used.ru_stime, used.ru_maxrss)
-"""
-
-
 def measure(path, scratch):
     """The report, its wall and CPU seconds, and its peak bytes, with the page written too."""
     command = sys.executable, "-m", "npu_tts", "profile", "report", path, "--json", "--html", scratch / "page.html"
     started = time.perf_counter()
-    done = subprocess.run(
-        [sys.executable, "-c", _MEASURED, *command], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
-    )
-    text, cpu, kibibytes = done.stdout.rsplit(maxsplit=2)
-    return json.loads(text), time.perf_counter() - started, float(cpu), int(kibibytes) * 1024
+    text, _, cpu, peak = measured_run(*command)
+    return json.loads(text), time.perf_counter() - started, cpu, peak
 
 
 def main(scratch, *sizes):
