@@ -244,10 +244,18 @@ class Engine:
         return max(0, (self._scheduler.most_streams() if streams else self.buckets.batch_size) - len(self._running))
 
     def _admit(self) -> None:
-        """Requests begin in their order. One that has begun goes on to its next pass whatever the load."""
         room = self._room() if self._waiting else 0
+        if self._may_begin(room) or self._decoder.joining:
+            self._prefill(room)
+
+    def _may_begin(self, room: int) -> bool:
+        """Requests begin in their order. One that has begun goes on to its next pass whatever the load."""
+        return bool(self._waiting and (room > 0 or self._waiting[0].frames))
+
+    @ranges.stage("prefill")
+    def _prefill(self, room: int) -> None:
         idle = [slot for slot in reversed(range(self.buckets.batch_size)) if slot not in self._running]
-        while self._waiting and (room > 0 or self._waiting[0].frames):
+        while self._may_begin(room):
             job = self._waiting[0]
             with self._reading([job]):
                 left, streamed = job.limit - job.frames, job.first_chunk is not None

@@ -127,7 +127,6 @@ class Decoder:
 
     # For the engine: a request's start and end
 
-    @stage("prefill")
     def join(self, slot: int, prompt: Any, positions: int, limit: int = 0, streamed: bool = False) -> bool:
         """Begin a request of at most `positions` and `limit` frames. Returns False if the KV cache has no room now."""
         (again, stream), self._refused = self._refused, (None, None)
@@ -160,7 +159,6 @@ class Decoder:
     def joining(self) -> list[int]:
         return [*self._joining]
 
-    @stage("prefill")
     def read_prompts(self) -> None:
         """Read the new prompts for a few replays. If no stream can take a step then, read on until one can."""
         while self._joining:

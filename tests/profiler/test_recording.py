@@ -162,6 +162,7 @@ def test_record_on_torch_npus_profiler_with_one_graph_per_stage(checkpoint, tmp_
     report = json.loads(done.stdout)
     assert (report["capture"]["files"], report["capture"]["level"]) == (["trace_view.json"], "Level1")
     assert {name: report["stages"][name]["calls"] for name in OWN["voxcpm2"]} == dict.fromkeys(OWN["voxcpm2"], 3)
+    assert report["stages"]["prefill"]["calls"] == 1
     assert report["split_cost"]["extra_replays_per_frame"] == 3
     assert report["bandwidth_floor"]["stages"].keys() == OWN["voxcpm2"]
     assert warned(report, "dry run")
