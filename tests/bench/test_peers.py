@@ -121,7 +121,8 @@ def counts(record):
 
 
 def ours(name):
-    return [exact(name, new_pages=1)[key] for key in ("host_launches", "device_kernels")]
+    """With the benchmark's text, both runs of Qwen3-TTS end in their second KV page."""
+    return [exact(name, new_pages=name != "customvoice")[key] for key in ("host_launches", "device_kernels")]
 
 
 @pytest.mark.dryrun
