@@ -29,6 +29,7 @@ def _environment(libraries: Path, run: Path, chip: Chip, injected: Sequence[str]
         # Computing values makes many large temporary tensors. With these, glibc reuses their pages.
         "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
         "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
+        "THP_MEM_ALLOC_ENABLE": "1",  # torch asks for huge pages, so a larger tensor takes far fewer page faults
         **{name: value for name, value in os.environ.items() if name != "TORCH_DEVICE_BACKEND_AUTOLOAD"},
         "LD_LIBRARY_PATH": first_in("LD_LIBRARY_PATH", libraries),
         "PYTHONPATH": first_in("PYTHONPATH", _BOOT),

@@ -23,6 +23,8 @@ _SUMS = {aten.sum, aten.mean, aten.native_layer_norm, aten._softmax, *_PRODUCTS}
 _PRIVATE_EXTRAS = {aten.max_pool2d_with_indices, aten.log_sigmoid_forward, aten.native_dropout, aten._ctc_loss}
 _WIDEST = 1 << 19  # elements; a real model's weights would take too long to widen at every call
 _MANY_ROWS = 16  # from here on, widening them to float32 pays
+_BLOCK = 1 << 17  # elements, which fit a processor's L2 cache in float64
+_BY_ROWS = {aten.mm.default: 0, aten.matmul.default: 0, aten.linear.default: 0, aten.addmm.default: 1}  # the input
 
 
 def leaves(value: Any) -> Iterator[Any]:
@@ -107,6 +109,25 @@ def _depthwise(x: Tensor, weight: Tensor, bias: Tensor | None, _: Any, __: Any, 
     return out if bias is None else out.add_(bias.view_as(taps[0]))
 
 
+def _has_many_blocks(op: Any, args: list[Any]) -> bool:
+    """Whether this is a large input times one small matrix, as in a vocoder."""
+    if (at := _BY_ROWS.get(op)) is None:
+        return False
+    x, weight = args[at : at + 2]
+    biases = [*args[:at], *args[at + 2 :]]
+    one_matrix = weight.dim() == 2 and all(bias is None or bias.dim() < 2 for bias in biases)
+    return one_matrix and weight.numel() <= _BLOCK and x.numel() > 2 * _BLOCK
+
+
+def _in_blocks(op: Any, wide: torch.dtype, *args: Any, **kwargs: Any) -> Tensor:
+    """Widens a few rows at a time. Widening them all takes several times as long as the product."""
+    x = args[at := _BY_ROWS[op]]
+    before, after = ([arg if arg is None else arg.to(wide) for arg in part] for part in (args[:at], args[at + 1 :]))
+    blocks = x.reshape(-1, x.shape[-1]).split(max(1, _BLOCK // x.shape[-1]))
+    results = [op._op(*before, block.to(wide), *after, **kwargs).to(x.dtype) for block in blocks]
+    return torch.cat(results).view(*x.shape[:-1], -1)
+
+
 def cpu_function(op: Any, args: list[Any]) -> Callable[..., Any]:
     """The function that computes an aten operator on the CPU.
 
@@ -118,6 +139,8 @@ def cpu_function(op: Any, args: list[Any]) -> Callable[..., Any]:
         return recurrent.ON_CPU.get(op, op._op)
     if _is_depthwise_along_rows(op, args):
         return _depthwise
+    if _has_many_blocks(op, args):
+        return functools.partial(_in_blocks, op, wide)
 
     def widened(*args: Any, **kwargs: Any) -> Any:
         if op.overloadpacket is aten._softmax:

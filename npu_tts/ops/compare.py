@@ -154,8 +154,15 @@ def _distance(ours: Tensor, theirs: Tensor, near_ties: bool) -> float:
     for a, b in zip(ours.flatten().split(_PIECE), theirs.flatten().split(_PIECE), strict=True):
         if torch.equal(a, b):  # most of a KV cache is equal, and it would only make the error look smaller
             continue
-        if not torch.equal(a.isfinite(), b.isfinite()):
-            return math.inf
-        a, b = a.double().nan_to_num(0, 0, 0), b.double().nan_to_num(0, 0, 0)
-        error, size = error + (a - b).square().sum().item(), size + b.square().sum().item()
+        b = b.double()
+        if not math.isfinite(squares := _sum_of_squares(a - b)):
+            if not torch.equal(a.isfinite(), b.isfinite()):
+                return math.inf
+            b = b.nan_to_num(0, 0, 0)
+            squares = _sum_of_squares(a.nan_to_num(0, 0, 0) - b)
+        error, size = error + squares, size + _sum_of_squares(b)
     return math.sqrt(error / size) / TOLERANCE[ours.dtype] if size else math.inf if error else 0.0
+
+
+def _sum_of_squares(x: Tensor) -> float:
+    return x.dot(x).item()

@@ -27,7 +27,8 @@ FOLDER = "NPU_TTS_TEST_FORK_FOLDER"  # it holds the sockets, and its name starts
 _LISTENER = "NPU_TTS_TEST_FORK_LISTENER"
 _AUTOLOAD = "TORCH_DEVICE_BACKEND_AUTOLOAD"
 _PRELOADED = "torch", "torch.distributed.tensor"  # torch-npu imports the second
-_READ_AT_START = "LD_", "MALLOC_", "OMP_", "TORCH_", "PYTHON", "LANG", "LC_"  # other values need another server
+# Other values of these variables need another server.
+_READ_AT_START = "LD_", "MALLOC_", "THP_", "OMP_", "TORCH_", "PYTHON", "LANG", "LC_"
 _NEVER_FORKED = {"dry-run", "pip", "build"}  # these need no torch
 _HIDDEN = "<frozen fork_server>"  # the file of our frames, which the dry run would otherwise take for the user's
 _MOST_BYTES = 1 << 17  # of a request
