@@ -5,7 +5,6 @@ import os
 import shutil
 import tempfile
 from collections import Counter
-from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
@@ -69,22 +68,6 @@ def shared_tokenizers():
         yield
 
 
-@contextmanager
-def qwen_with(codebooks):
-    """Each codebook is a step of Qwen3-TTS's code predictor, so a frame with 4 costs a third of one with 16."""
-    from npu_tts.models.qwen3_tts import synthetic
-
-    def files(*args, of_release=synthetic.config_files):
-        made = of_release(*args)
-        talker, codec = made["config.json"]["talker_config"], made["speech_tokenizer/config.json"]
-        talker["num_code_groups"] = talker["code_predictor_config"]["num_code_groups"] = codebooks
-        codec["encoder_valid_num_quantizers"] = codec["decoder_config"]["num_quantizers"] = codebooks
-        return made
-
-    with mock.patch.object(synthetic, "config_files", files):
-        yield
-
-
 @pytest.fixture(scope="session")
 def checkpoint(shared_folder):
     """Gives the folder of a random checkpoint, which is made on first use. Copy it before you change it.
@@ -92,7 +75,7 @@ def checkpoint(shared_folder):
     Qwen3-TTS has the 16 codebooks of its releases, except that a tiny one has 4 unless its name ends in 1b7.
     """
     from npu_tts.models import make_checkpoint
-    from tests.support import CLOCK, VOX_CLOCK
+    from tests.support import CLOCK, VOX_CLOCK, qwen_with
 
     def folder(name="customvoice", size="tiny", frames=None, codebooks=None):
         if frames is None:

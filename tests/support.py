@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
@@ -120,6 +121,22 @@ for words in {commands!r}:
 {afterwards}
 """
     return sys.executable, "-c", program, model
+
+
+@contextmanager
+def qwen_with(codebooks):
+    """Each codebook is a step of Qwen3-TTS's code predictor, so a frame with 4 costs a third of one with 16."""
+    from npu_tts.models.qwen3_tts import synthetic
+
+    def files(*args, of_release=synthetic.config_files):
+        made = of_release(*args)
+        talker, codec = made["config.json"]["talker_config"], made["speech_tokenizer/config.json"]
+        talker["num_code_groups"] = talker["code_predictor_config"]["num_code_groups"] = codebooks
+        codec["encoder_valid_num_quantizers"] = codec["decoder_config"]["num_quantizers"] = codebooks
+        return made
+
+    with mock.patch.object(synthetic, "config_files", files):
+        yield
 
 
 def write_clip(path, seconds=2.0, rate=24000, channels=1, seed=0):

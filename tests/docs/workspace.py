@@ -17,10 +17,12 @@ from npu_tts.models import make_checkpoint
 from tests.docs import exceptions
 from tests.profiler.synthetic import Synthetic, speech
 from tests.serving.server import Server, running
-from tests.support import ROOT, free_port, read_wav, run, serving_python, warm_caches, write_clip
+from tests.support import ROOT, free_port, qwen_with, read_wav, run, serving_python, warm_caches, write_clip
 
 MODEL = "Qwen/Qwen3-TTS-12Hz-0.6B-CustomVoice"
 DEFAULT_SERVER = f"vllm serve {MODEL} --omni"  # for a page that shows a client and starts no server
+# The self-check of 16 slots takes minutes. tests/serving/test_cloning.py runs that one.
+_SERVER_FLAGS = "--host 127.0.0.1 --max-num-seqs 2"
 _FRAMES, _SPARK_FRAMES = 24, 90  # after which a checkpoint ends its noise. Spark-TTS's voice and a clip count too
 _TEXTS = {
     "lines.txt": "Good morning.\n\n早上好，今天天气很好。\n",
@@ -53,7 +55,8 @@ class Hub:
         home, commit = self._home(hub_id), "0" * 40
         if not home.exists():
             frames = _SPARK_FRAMES if "spark" in hub_id.lower() else _FRAMES
-            make_checkpoint(hub_id, home / "snapshots" / commit, frames=frames)
+            with qwen_with(codebooks=4):
+                make_checkpoint(hub_id, home / "snapshots" / commit, frames=frames)
             (home / "refs").mkdir()
             (home / "refs" / "main").write_text(commit)
         return home / "snapshots" / commit
@@ -152,8 +155,8 @@ class Servers(ExitStack):
 
     def start(self, settings, statement, folder, variables, page):
         """The server, or None if this command has been shown to work and its server is gone."""
-        command = settings + _with(statement, "--host 127.0.0.1")
-        if command == _with(DEFAULT_SERVER, "--host 127.0.0.1"):
+        command = settings + _with(statement, _SERVER_FLAGS)
+        if command == _with(DEFAULT_SERVER, _SERVER_FLAGS):
             self._default = self._default or self.enter_context(_started(command, folder, variables))
             return self._default
         page.close()
