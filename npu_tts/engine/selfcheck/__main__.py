@@ -1,5 +1,6 @@
 """The self-check's child: `python -m npu_tts.engine.selfcheck PARENT_ID SPEC_FILE JOURNAL_FILE`."""
 
+import gc
 import os
 import pickle
 import sys
@@ -15,6 +16,7 @@ from npu_tts.platform.host import hide_unusable_torch_npu
 
 def main(spec_file: Path, journal: Journal) -> None:
     hide_unusable_torch_npu()
+    gc.freeze()  # each capture collects garbage, and would search all of torch for it
     try:
         spec, known = pickle.loads(spec_file.read_bytes())
         journal.write(**TrialPolicy(known, journal).examine(spec))

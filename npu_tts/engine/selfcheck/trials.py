@@ -44,7 +44,6 @@ class TrialPolicy(Autotuner):
     def examine(self, spec: EngineSpec) -> dict[str, Any]:
         """Returns the fields of the journal's last line."""
         target = open_target(spec.options, self)
-        gc.freeze()  # each capture collects garbage, and would search all of torch and torch-npu for it
         self._device = device = target.device
         self._journal.wait = torch.get_device_module(device).synchronize
         self._journal.write(path=UNKNOWN, doing="loading the model")
