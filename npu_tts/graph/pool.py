@@ -86,6 +86,10 @@ class GraphPool:
         with self._api.device(self.device):
             self._memory = self._memory or self._api.graph_pool_handle()
             graph = getattr(self._api, _GRAPH_CLASSES[self.device.type])()
+            # torch-npu 2.10 makes the generator's tensors for its first graph. If that happened in inference mode,
+            # the program's own captures would then fail outside that mode.
+            with torch.inference_mode(False):
+                graph.register_generator_state(self._api.default_generators[self._api.current_device()])
             # Thread-local mode lets a server's other threads go on using the runtime meanwhile.
             with self._api.graph(graph, pool=self._memory, stream=self._stream, capture_error_mode="thread_local"):
                 yield graph

@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 
@@ -65,3 +67,24 @@ def test_the_task_queue_setting_that_breaks_capture_is_named(target, monkeypatch
     monkeypatch.setenv("TASK_QUEUE_ENABLE", "2")
     with pytest.raises(NpuTtsError, match="TASK_QUEUE_ENABLE=2"):
         Graphed(torch.sin, [(torch.zeros(1, device=target.device),)])
+
+
+@pytest.mark.parametrize("inference", [False, True])
+def test_a_program_can_make_its_own_captures_before_and_after_ours(target, inference):
+    if target.device.type == "cpu":
+        pytest.skip("a CPU has no graphs")
+    api, x = torch.get_device_module(target.device), torch.ones(2, device=target.device)
+
+    def own_capture():
+        graph = api.NPUGraph() if target.device.type == "npu" else api.CUDAGraph()
+        with torch.inference_mode(inference):
+            with api.graph(graph):
+                y = x + x
+            graph.replay()
+        return graph, y.tolist()
+
+    gc.collect()
+    first = own_capture() if inference else None
+    ours = Graphed(lambda x: x * 3, [(x,)])
+    assert (own_capture()[1], ours(x).tolist()) == ([2, 2], [3, 3])
+    del first
