@@ -222,3 +222,17 @@ def test_calls_outside_a_contract_are_refused(target):
 def test_an_operator_with_no_reference_is_an_error_and_not_garbage(target):
     with pytest.raises(NotImplementedError, match="no CPU reference for npu::npu_fast_gelu"):
         npu.npu_fast_gelu(ones(4))
+
+
+def test_a_product_of_many_rows_is_rounded_once(target):
+    """The dry run computes these in blocks, and the last block is a short one."""
+    generator = torch.Generator().manual_seed(0)
+    x, w, bias = (torch.randn(shape, generator=generator).half() for shape in ((3, 2001, 56), (8, 56), (8,)))
+    for product in (
+        lambda x, w, bias: x @ w.T,
+        lambda x, w, bias: torch.addmm(bias, x.flatten(0, 1), w.T, alpha=2),
+        torch.nn.functional.linear,
+    ):
+        with torch.inference_mode():
+            got = product(*(each.to(target.device) for each in (x, w, bias))).cpu()
+        assert torch.equal(got, product(x.double(), w.double(), bias.double()).half())

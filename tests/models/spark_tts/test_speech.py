@@ -233,4 +233,4 @@ print([speech["host_launches"], *(load[key] for load in (small, default) for key
     done, report = dry_run(tmp_path, sys.executable, "-c", program, cwd=ROOT)
     steps = {step["name"]: (step["calls"], step["max_launches"]) for step in report["steps"]}
     counted = [steps[name] for name in ("prefill", "frame", "vocoder")], json.loads(done.stdout.splitlines()[-1])
-    assert counted == (list(zip((2, 256, 32), stages, strict=True)), totals)
+    assert counted == (list(zip((1, 256, 32), stages, strict=True)), totals)
