@@ -64,14 +64,14 @@ test-quick: lint
 
 test-all: test test-slow
 
-# The tests of real size run one at a time, because of their memory. The estimates have a time limit, so each gets a core.
+# The last two groups have time limits: each estimate gets a core, and the profiler's reader gets an idle machine.
 # Each group runs also if an earlier one has failed.
 test-slow:
 	$(MAKE) $(SIDE_BY_SIDE) .venv-2.14/.installed .venv-faster/.installed $(TRITON_ENV)/.cuda release-envs test-envs
 	-$(BIN)/hf download --quiet openai/whisper-tiny --include '*.json' '*.txt' '*.safetensors'
-	$(PYTEST_2) $(SLOW) -k "not (test_real_size or in_two_minutes)" $(ARGS) || failed=1; \
+	$(PYTEST_2) $(SLOW) -k "not (in_two_minutes or two_million)" $(ARGS) || failed=1; \
 	$(PYTEST_2) $(SLOW) -k in_two_minutes --dist load $(ARGS) || failed=1; \
-	$(PYTEST) $(SLOW) -k test_real_size $(ARGS) || failed=1; \
+	$(PYTEST) $(SLOW) -k two_million $(ARGS) || failed=1; \
 	exit $${failed:-0}
 
 test-envs: serving-env $(RELEASES_ENV)/sglang/.installed triton-env newest-env trained-weights

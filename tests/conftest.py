@@ -34,6 +34,14 @@ if not in_dry_run():
     host.clock = lambda: 0.0  # otherwise the steps that a test sees would depend on how busy this machine is
 
 
+# Their slow tests take far longer than their markers suggest. The first needs 14 GB, so the next two need little.
+_LONGEST = (
+    *("models/test_real_size.py", "ops/test_triton.py", "dryrun/test_chips.py", "docs/test_commands.py"),
+    *("serving/test_crowd.py", "models/piper/test_dry_run.py", "verify/test_command.py", "cli/test_voice.py"),
+    *("models/piper/test_phone.py", "models/cosyvoice/test_parity.py", "dryrun/test_environments.py"),
+)
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
     """Runs the long files first, so that the short ones keep both workers busy at the end."""
@@ -41,6 +49,10 @@ def pytest_collection_modifyitems(items):
     cost = Counter()
     for item in items:
         cost[item.path] += sum(weights.get(mark.name, 0) for mark in item.iter_markers())
+    slow = {item.path for item in items if item.get_closest_marker("slow")}
+    for rank, name in enumerate(reversed(_LONGEST), 1):
+        if (path := Path(__file__).parent / name) in slow:
+            cost[path] = rank * 10**6
     items.sort(key=lambda item: (-cost[item.path], item.path))
 
 

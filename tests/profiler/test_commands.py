@@ -94,5 +94,5 @@ def test_two_million_kernels_take_under_60_s_and_2_gb_and_cost_grows_with_size(t
         assert report["linked_kernels"] == report["kernel_count"] >= kernels
         costs.append((seconds, peak))
     (small_seconds, small_peak), (seconds, peak) = costs
-    assert seconds < min(60, 6 * small_seconds)  # of CPU, which a busy machine does not inflate
+    assert seconds < min(60, 6 * small_seconds)  # of CPU. A busy neighbouring core can double it
     assert peak < min(2e9, 5 * small_peak)
