@@ -64,14 +64,15 @@ test-quick: lint
 
 test-all: test test-slow
 
-# The last two groups have time limits: each estimate gets a core, and the profiler's reader gets an idle machine.
+# The estimates have a time limit, so each gets a core. The last group runs alone. The profiler's time limit needs an
+# idle machine, and a test of real size leaves up to 7 GB in its process, which a worker would keep to the end.
 # Each group runs also if an earlier one has failed.
 test-slow:
 	$(MAKE) $(SIDE_BY_SIDE) .venv-2.14/.installed .venv-faster/.installed $(TRITON_ENV)/.cuda release-envs test-envs
 	-$(BIN)/hf download --quiet openai/whisper-tiny --include '*.json' '*.txt' '*.safetensors'
-	$(PYTEST_2) $(SLOW) -k "not (in_two_minutes or two_million)" $(ARGS) || failed=1; \
+	$(PYTEST_2) $(SLOW) -k "not (in_two_minutes or two_million or test_real_size)" $(ARGS) || failed=1; \
 	$(PYTEST_2) $(SLOW) -k in_two_minutes --dist load $(ARGS) || failed=1; \
-	$(PYTEST) $(SLOW) -k two_million $(ARGS) || failed=1; \
+	$(PYTEST) $(SLOW) -k "two_million or test_real_size" $(ARGS) || failed=1; \
 	exit $${failed:-0}
 
 test-envs: serving-env $(RELEASES_ENV)/sglang/.installed triton-env newest-env trained-weights

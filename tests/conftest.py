@@ -34,11 +34,11 @@ if not in_dry_run():
     host.clock = lambda: 0.0  # otherwise the steps that a test sees would depend on how busy this machine is
 
 
-# Their slow tests take far longer than their markers suggest. The first needs 14 GB, so the next two need little.
+# Their slow tests take far longer than their markers suggest.
 _LONGEST = (
-    *("models/test_real_size.py", "ops/test_triton.py", "dryrun/test_chips.py", "docs/test_commands.py"),
-    *("serving/test_crowd.py", "models/piper/test_dry_run.py", "verify/test_command.py", "cli/test_voice.py"),
-    *("models/piper/test_phone.py", "models/cosyvoice/test_parity.py", "dryrun/test_environments.py"),
+    *("docs/test_commands.py", "dryrun/test_chips.py", "ops/test_triton.py", "models/piper/test_dry_run.py"),
+    *("verify/test_command.py", "serving/test_crowd.py", "dryrun/test_environments.py", "cli/test_voice.py"),
+    "models/piper/test_phone.py",
 )
 
 

@@ -1,6 +1,6 @@
 """Checkpoints of the real size: their memory, their contracts, and their audio against the reference implementations.
 
-Each is written once, and deleted before the next.
+Each is written once, and deleted before the next. `make test-all` runs these tests alone, for their memory.
 """
 
 import os
