@@ -1,6 +1,5 @@
 """What every reader produces. Events are rows of int64 arrays, so that millions fit, and times are nanoseconds."""
 
-import re
 from array import array
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -81,8 +80,7 @@ class Names(dict[str, int]):
         return table[column]
 
 
-# A number must match in only one way, or a cell that fails would have every earlier one tried again.
-_THREE_DECIMALS = re.compile(r"(?:(?:[1-3][0-9]{15}|[0-9]{1,15})\.[0-9]{3}\t? )*")
+_DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
 
 
 def _exactly(microseconds: Any) -> int:
@@ -97,11 +95,14 @@ def _exactly(microseconds: Any) -> int:
 
 def nanoseconds(microseconds: Sequence[Any]) -> np.ndarray:
     """Converts text or whole numbers. A float would round a timestamp to 0.25 us, and a kernel may last 1 us."""
-    with suppress(TypeError):
-        text = " ".join(microseconds) + " "
-        if _THREE_DECIMALS.fullmatch(text):
-            times = np.fromstring(text.replace(".", ""), np.int64, sep=" ")
-            if len(times) == len(microseconds):
+    count = len(microseconds)
+    with suppress(TypeError, UnicodeError):
+        text = " ".join(microseconds).encode() + b" "
+        shape = text.translate(_DIGITS_TO_ZERO, b"\t")
+        # The usual case: each number has three decimals and nothing else but digits, so its digits are nanoseconds.
+        if shape.count(b".000 ") == count and shape.count(b"0") == len(shape) - 2 * count:
+            times = np.fromstring(text.replace(b".", b""), np.int64, sep=" ")
+            if len(times) == count and times.max() < 4 * 10**18:  # one that overflows is read as the largest int64
                 return times
     return np.fromiter(map(_exactly, microseconds), np.int64, len(microseconds))
 

@@ -118,6 +118,24 @@ def test_the_size_of_a_block_changes_nothing(tmp_path, monkeypatch, block):
         assert report_of(tmp_path) == whole
 
 
+@pytest.mark.parametrize("reader", ["table", "trace"])
+def test_the_size_of_a_batch_changes_nothing(tmp_path, monkeypatch, reader):
+    with Synthetic(tmp_path) as capture:
+        speech(capture, frames=4, layers=1)
+    whole = report_of(tmp_path)
+    monkeypatch.setattr(events, "BLOCK", 997)
+    monkeypatch.setattr(f"npu_tts.profiler.readers.{reader}._BATCH", 3)
+    assert report_of(tmp_path) == whole
+
+
+def test_rows_without_a_time_are_counted_once_for_a_whole_table(tmp_path):
+    report = report_of(
+        write(tmp_path, {"op_summary.csv": table(*range(1, 3001)).replace("00\n", "00\na,Add,AI_CORE,N/A,1\n")})
+    )
+    assert report["kernel_count"] == 3000
+    assert warned(report, "30 rows of op_summary.csv have no time")
+
+
 def test_a_damaged_trace_is_refused_without_being_held_whole(tmp_path, monkeypatch):
     monkeypatch.setattr(events, "BLOCK", 100)
     monkeypatch.setattr(events, "MAX_EVENT", 2000)

@@ -37,6 +37,14 @@ def test_times_are_exact_whatever_their_decimals(last, value):
     assert times[-3:].tolist() == [12301, 1791000000000000101, value]
 
 
+@pytest.mark.parametrize(
+    "last", ["4000000000000000.000", "18446744073709551.617", "1\t2.000", "1.000 2.000", "1.2.000", ""]
+)
+def test_what_only_resembles_a_time_is_refused(last):
+    with pytest.raises(ValueError, match="is not a time"):
+        nanoseconds(["12.301", last])
+
+
 def test_with_a_table_alone_replayed_triton_kernels_count_as_replayed(tmp_path):
     report = reported("replayed_triton.csv", tmp_path)
     assert (report["kernel_count"], report["replayed_kernels"]) == (9, 9)

@@ -28,7 +28,7 @@ KERNEL_HEADERS: Headers = {
     "stream": ("streamid",),
     "graph": ("modelid",),
 }
-_BATCH = 20_000
+_BATCH = 1000  # rows. More leave the CPU's cache
 _HEADER_WITHIN = 30  # lines
 _MAX_HEADER = 1 << 16  # characters
 _ORIGINAL = "Use the file as the profiler wrote it, or the capture's whole folder."
@@ -55,7 +55,8 @@ class CsvTable:
 
             def cells() -> Iterator[tuple[str, ...]]:
                 for row in rows:
-                    if len(row) >= width and row[places[0]].strip() and not "".join(row[len(header) :]).strip():
+                    whole = len(row) == width or (len(row) > width and not "".join(row[len(header) :]).strip())
+                    if whole and row[places[0]].strip():
                         if (picked := pick(row)) != title:
                             yield picked
                     elif "".join(row).strip():
@@ -113,18 +114,18 @@ class CsvTable:
         raise InputError(f"{self.path} has {cell[:40]!r} as a {column}, which is not a valid time. {_ORIGINAL}")
 
 
-def _ids(cells: Sequence[str]) -> list[int]:
+def _ids(cells: Sequence[str]) -> np.ndarray:
     """Ids repeat, so each distinct cell is parsed once."""
     digits = {cell: re.fullmatch(r"\s*(\d{1,18})(?:[.,]0*)?\s*", cell) for cell in set(cells)}
     values = {cell: int(match[1]) if match else NONE for cell, match in digits.items()}
-    return [values[cell] for cell in cells]
+    return np.fromiter(map(values.__getitem__, cells), np.int64, len(cells))
 
 
 def _starts(table: CsvTable, cells: Sequence[str]) -> np.ndarray:
     text = "".join(cells)
-    if power := re.search(r"[eE][-+]?\d", text):
+    if "e" in text.lower() and (power := re.search(r"[eE][-+]?\d", text)):
         raise _rounded(table.path, next((cell for cell in cells if power[0] in cell), cells[0]))
-    if not "".join(text.split()).isdecimal():
+    if "." in text or not "".join(text.split()).isdecimal():
         return table.times(cells, "start")
     if table.found["start"] == "taskstarttime":  # before it had a unit, the column was in nanoseconds
         return table.times([f"{cell.strip()}e-3" for cell in cells], "start")
@@ -135,6 +136,7 @@ def _starts(table: CsvTable, cells: Sequence[str]) -> np.ndarray:
 
 
 def _read_one(path: Path, capture: Capture) -> Iterator[np.ndarray]:
+    untimed = 0
     for cells in (table := CsvTable(path, KERNEL_HEADERS, 3)).batches():
         rows = blank(len(cells["start"]))
         rows["start"], durations = _starts(table, cells["start"]), table.times(cells["duration"], "duration")
@@ -146,9 +148,10 @@ def _read_one(path: Path, capture: Capture) -> Iterator[np.ndarray]:
         rows["device"] = capture.names.of_numbers(rows["device"])
         rows["graph"][rows["graph"] == NO_GRAPH] = NONE
         timed = rows[(rows["start"] != NONE) & (durations != NONE)]
-        if len(timed) < len(rows):
-            capture.warnings.append(f"{len(rows) - len(timed)} rows of {path.name} have no time, and are left out.")
+        untimed += len(rows) - len(timed)
         yield timed
+    if untimed:
+        capture.warnings.append(f"{untimed} rows of {path.name} have no time, and are left out.")
 
 
 def _rounded(path: Path, example: str) -> InputError:
