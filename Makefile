@@ -64,15 +64,16 @@ test-quick: lint
 
 test-all: test test-slow
 
-# The estimates have a time limit, so each gets a core. The last group runs alone. The profiler's time limit needs an
-# idle machine, and a test of real size leaves up to 7 GB in its process, which a worker would keep to the end.
+# The tests with a time limit come first, so that a miss shows early. The profiler's need an idle machine, and each
+# estimate needs a core. A test of real size leaves up to 7 GB in its process, which a worker would keep to the end.
 # Each group runs also if an earlier one has failed.
 test-slow:
 	$(MAKE) $(SIDE_BY_SIDE) .venv-2.14/.installed .venv-faster/.installed $(TRITON_ENV)/.cuda release-envs test-envs
 	-$(BIN)/hf download --quiet openai/whisper-tiny --include '*.json' '*.txt' '*.safetensors'
-	$(PYTEST_2) $(SLOW) -k "not (in_two_minutes or two_million or test_real_size)" $(ARGS) || failed=1; \
+	$(PYTEST) $(SLOW) -k two_million $(ARGS) || failed=1; \
 	$(PYTEST_2) $(SLOW) -k in_two_minutes --dist load $(ARGS) || failed=1; \
-	$(PYTEST) $(SLOW) -k "two_million or test_real_size" $(ARGS) || failed=1; \
+	$(PYTEST_2) $(SLOW) -k "not (in_two_minutes or two_million or test_real_size)" $(ARGS) || failed=1; \
+	$(PYTEST) $(SLOW) -k test_real_size $(ARGS) || failed=1; \
 	exit $${failed:-0}
 
 test-envs: serving-env $(RELEASES_ENV)/sglang/.installed triton-env newest-env trained-weights

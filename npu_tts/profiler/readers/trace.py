@@ -20,7 +20,6 @@ _HARDWARE = re.compile(r"Ascend Hardware|Task Scheduler")  # some releases put t
 _COLLECTIVES = re.compile(r"(HCCL|Communication)$")
 _NO_CATEGORY = (None, "", "__metadata")
 _BATCH = 512  # rows. Fewer waste time on numpy's calls, and more leave the CPU's cache
-_SYNC, _REPLAY, _OTHER = Call.SYNC, Call.REPLAY, Call.OTHER  # an enum's attributes are slow to look up
 
 Route = Callable[[Event], None]
 
@@ -36,23 +35,24 @@ class _Flows:
         self.starts = Fields(POINT, integers, numbers, nanoseconds)
         self.ends = Fields(_FLOW_END, integers, numbers, numbers, nanoseconds)
 
-    def start(self, e: Event) -> None:
-        self.starts.add((hash(e.id), e.tid, e.ts))
-
-    def end(self, e: Event) -> None:
-        self.ends.add((hash(e.id), e.pid, e.tid, e.ts))
-
     def origins(self, tasks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For each task, the thread and time at which its flow starts."""
         starts, ends = self.starts.done(), self.ends.done()
-        # An id is its task's start, so two streams can share one. Both ends are written in the same order.
-        start_keys, end_keys = (joint_key(side["id"], _repeats(side["id"])) for side in (starts, ends))
-        origin = lookup(start_keys, end_keys)
-        if (unpaired := origin == NONE).any():
-            origin[unpaired] = lookup(starts["id"], ends["id"][unpaired])
+        origin = _paired(starts["id"], ends["id"])
         places = joint_key(ends["device"], ends["stream"], ends["time"])
         origin = take(origin, lookup(places, joint_key(tasks["device"], tasks["stream"], tasks["start"])))
         return take(starts["thread"], origin), take(starts["time"], origin)
+
+
+def _paired(starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """For the id of each flow's end, the index of its start.
+
+    An id is its task's start, so two streams can share one. Both ends are written in the same order.
+    """
+    if np.array_equal(starts, ends):
+        return np.arange(len(ends))
+    found = lookup(joint_key(starts, _repeats(starts)), joint_key(ends, _repeats(ends)))
+    return np.where(found == NONE, lookup(starts, ends), found)
 
 
 def _repeats(ids: np.ndarray) -> np.ndarray:
@@ -81,31 +81,41 @@ class _Reader:
         self._queued: set[str] = set()
         self._gpus: set[tuple[int | str | None, int | str | None]] = set()  # each one's track and number
         self._saw_runtime = self._by_torch = False
-        self._is_operator, self._call_of = cache(is_operator), cache(call_of)
-        self._routes: dict[str, dict[str | None, Route]] = {  # by phase, then by category
-            "X": {
-                "user_annotation": self._range,
-                "enqueue": self._enqueue,
-                "dequeue": self._dequeue,
-                **dict.fromkeys(("cpu_op", "Operator"), self._host_operator),
-                **dict.fromkeys(("cuda_runtime", "cuda_driver", "Runtime"), self._runtime_call),
-                **dict.fromkeys(("kernel", "Kernel"), self._cuda_kernel),
-                **dict.fromkeys(_NO_CATEGORY, self._uncategorised),
-            },
-            "M": dict.fromkeys(_NO_CATEGORY, self._metadata),
-            "s": {"async_npu": self._from_torch.start, "HostToDevice": self._from_runtime.start},
-            "f": {"async_npu": self._from_torch.end, "HostToDevice": self._from_runtime.end},
+        self._is_operator, self._call_route = cache(is_operator), cache(self._route_of_call)
+        self._cann_route = cache(self._route_of_cann_event)
+        self._flows: dict[str | None, _Flows] = {"async_npu": self._from_torch, "HostToDevice": self._from_runtime}
+        self._routes: dict[str | None, Route] = {  # of the events that have a duration, by category
+            "user_annotation": self._range,
+            "enqueue": self._enqueue,
+            "dequeue": self._dequeue,
+            **dict.fromkeys(("cpu_op", "Operator"), self._host_operator),
+            **dict.fromkeys(("cuda_runtime", "cuda_driver", "Runtime"), self._cuda_call),
+            **dict.fromkeys(("kernel", "Kernel"), self._cuda_kernel),
+            **dict.fromkeys(_NO_CATEGORY, self._uncategorised),
         }
 
     def read(self, path: Path) -> None:
-        routes = self._routes
         for events in (trace := TraceFile(path)):
             self._by_torch = not trace.bare
-            for event in events:
-                if (of_phase := routes.get(event.ph)) and (route := of_phase.get(event.cat)):
-                    route(event)
+            self._take(events)
+            events.clear()  # the next block then reuses their memory, which is still in the CPU's cache
             self._convert(_BATCH, path)
         self._convert(1, path)
+
+    def _take(self, events: list[Event]) -> None:
+        """This loop runs for each of tens of millions of events, so it makes few calls."""
+        routes, flows_of = self._routes, self._flows
+        for e in events:
+            if e.ph == "X":
+                if route := routes.get(e.cat):
+                    route(e)
+            elif flows := flows_of.get(e.cat):
+                if e.ph == "s":
+                    flows.starts.add((hash(e.id), e.tid, e.ts))
+                elif e.ph == "f":
+                    flows.ends.add((hash(e.id), e.pid, e.tid, e.ts))
+            elif e.ph == "M" and e.cat in _NO_CATEGORY:
+                self._metadata(e)
 
     def _convert(self, least: int, path: Path) -> None:
         flows = self._from_torch.starts, self._from_torch.ends, self._from_runtime.starts, self._from_runtime.ends
@@ -138,27 +148,42 @@ class _Reader:
         self._queued.add(e.name)
         self._dequeues.add((e.ts, e.dur, e.args.correlation_id, e.tid))
 
-    def _runtime_call(self, e: Event) -> None:
+    def _route_of_call(self, name: str) -> Route | None:
         self._saw_runtime = True
-        if (call := self._call_of(e.name)) is _SYNC:
-            self._syncs.add((e.ts, e.dur, e.name, e.tid))
-        elif call is not _OTHER:
-            self._calls.add((_connection(e), e.tid, e.ts))
-            if call is _REPLAY:
-                self._replay_calls.append(number(_connection(e)))
+        return {Call.SYNC: self._sync, Call.LAUNCH: self._launch, Call.REPLAY: self._replay}.get(call_of(name))
+
+    def _sync(self, e: Event) -> None:
+        self._syncs.add((e.ts, e.dur, e.name, e.tid))
+
+    def _launch(self, e: Event) -> None:
+        self._calls.add((_connection(e), e.tid, e.ts))
+
+    def _replay(self, e: Event) -> None:
+        self._launch(e)
+        self._replay_calls.append(number(_connection(e)))
 
     def _uncategorised(self, e: Event) -> None:
         """CANN writes its events without a category."""
-        name, args = e.name, e.args
+        args = e.args
         if args.task_type is not None:
-            self._tasks.add((e.ts, e.dur, name, str(args.task_type), e.pid, e.tid, args.model, _connection(e)))
-        elif name not in ("Computing", "Free"):
-            if args.event_type is not None:
-                self._marks.add((e.ts, e.dur, name, e.tid))
-            if "@" in name or name.startswith("acl"):
-                self._runtime_call(e)
-            if name[:5] == "hcom_":
-                self._tasks.add((e.ts, e.dur, name, "COMMUNICATION", e.pid, e.tid, NONE, _connection(e)))
+            self._tasks.add((e.ts, e.dur, e.name, str(args.task_type), e.pid, e.tid, args.model, _connection(e)))
+            return
+        if args.event_type is not None:
+            self._marks.add((e.ts, e.dur, e.name, e.tid))
+        if route := self._cann_route(e.name):
+            route(e)
+
+    def _route_of_cann_event(self, name: str) -> Route | None:
+        if name.startswith("hcom_"):
+            return self._collective
+        return self._route_of_call(name) if "@" in name or name.startswith("acl") else None
+
+    def _collective(self, e: Event) -> None:
+        self._tasks.add((e.ts, e.dur, e.name, "COMMUNICATION", e.pid, e.tid, NONE, _connection(e)))
+
+    def _cuda_call(self, e: Event) -> None:
+        if route := self._call_route(e.name):
+            route(e)
 
     def _cuda_kernel(self, e: Event) -> None:
         self._gpus.add((e.pid, e.args.device))
@@ -173,9 +198,8 @@ class _Reader:
         for column in ("start", "end", "name", "core", "stream", "graph"):
             tasks[column] = found[column]
         pids, track = np.unique(found["device"], return_inverse=True)
-        tasks["device"] = np.array([names[(self._labels | gpus).get(pid, "")] for pid in pids.tolist()], np.int64)[
-            track
-        ]
+        labels = self._labels | gpus
+        tasks["device"] = names.of([labels.get(pid, "") for pid in pids.tolist()])[track]
         tasks["type"] = 0
         tasks["thread"], tasks["launched"] = self._from_torch.origins(found)
         kinds, kind = np.unique(tasks["name"] << 32 | tasks["core"], return_inverse=True)
