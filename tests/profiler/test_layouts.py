@@ -65,6 +65,18 @@ def test_a_start_column_without_a_unit_is_in_nanoseconds_if_it_is_whole(tmp_path
         assert report_of(write(tmp_path, {"op_summary_0_1.csv": text}))["span_ns"] == 10_000
 
 
+def test_a_start_column_without_a_unit_keeps_one_unit_through_the_file(tmp_path, monkeypatch):
+    def span(*starts):
+        text = SUMMARY.replace("Start Time(us)", "Start Time") + "".join(f"a,Add,AI_CORE,{at},1\n" for at in starts)
+        return report_of(write(tmp_path, {"op_summary_0_1.csv": text}))["span_ns"]
+
+    monkeypatch.setattr("npu_tts.profiler.readers.table._BATCH", 2)
+    assert span("5000.123", "5001.123", "5009") == 9877
+    assert span("5000123", "N/A", "5009123") == 10_000
+    with pytest.raises(InputError, match="unit is unclear"):
+        span("5000", "5001", "5009.123")
+
+
 def test_a_trace_of_2023_has_numbers_for_times_and_a_pid_in_each_tracks_name(tmp_path):
     def task(pid, ts):
         return {"ph": "X", "name": "Add7", "pid": pid, "tid": 2, "ts": ts, "dur": 1.25, "args": {"Task Type": "Other"}}

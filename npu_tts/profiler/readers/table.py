@@ -121,14 +121,23 @@ def _ids(cells: Sequence[str]) -> np.ndarray:
     return np.fromiter(map(values.__getitem__, cells), np.int64, len(cells))
 
 
-def _starts(table: CsvTable, cells: Sequence[str]) -> np.ndarray:
+def _looks_like_nanoseconds(table: CsvTable, cells: Sequence[str]) -> bool:
+    """Before the start column had a unit, it held whole nanoseconds, or else microseconds with decimals."""
+    return table.found["start"] == "taskstarttime" and not re.search("[.,]", "".join(cells))
+
+
+def _starts(table: CsvTable, cells: Sequence[str], in_nanoseconds: bool) -> np.ndarray:
     text = "".join(cells)
     if "e" in text.lower() and (power := re.search(r"[eE][-+]?\d", text)):
         raise _rounded(table.path, next((cell for cell in cells if power[0] in cell), cells[0]))
+    if in_nanoseconds:
+        if not _looks_like_nanoseconds(table, cells):
+            raise InputError(
+                f"Only later start times of {table.path} have decimals, so their unit is unclear. {_ORIGINAL}"
+            )
+        return table.times([f"{cell}e-3" if cell.isdecimal() else cell for cell in map(str.strip, cells)], "start")
     if "." in text or not "".join(text.split()).isdecimal():
         return table.times(cells, "start")
-    if table.found["start"] == "taskstarttime":  # before it had a unit, the column was in nanoseconds
-        return table.times([f"{cell.strip()}e-3" for cell in cells], "start")
     starts = table.times(cells, "start")
     if len(starts) > 1 and starts.min() >= 10**18 and not (starts % 10_000).any():
         raise _rounded(table.path, cells[0])
@@ -136,10 +145,13 @@ def _starts(table: CsvTable, cells: Sequence[str]) -> np.ndarray:
 
 
 def _read_one(path: Path, capture: Capture) -> Iterator[np.ndarray]:
-    untimed = 0
+    untimed, in_nanoseconds = 0, None
     for cells in (table := CsvTable(path, KERNEL_HEADERS, 3)).batches():
+        if in_nanoseconds is None:
+            in_nanoseconds = _looks_like_nanoseconds(table, cells["start"])
         rows = blank(len(cells["start"]))
-        rows["start"], durations = _starts(table, cells["start"]), table.times(cells["duration"], "duration")
+        rows["start"] = _starts(table, cells["start"], in_nanoseconds)
+        durations = table.times(cells["duration"], "duration")
         rows["end"] = rows["start"] + durations
         for column in ("name", "type", "core"):
             rows[column] = capture.names.of(cells[column]) if column in cells else 0
