@@ -38,16 +38,14 @@ class Args(msgspec.Struct, gc=False, frozen=True):
 
 
 class Event(msgspec.Struct, gc=False):
-    """The fields are in the order in which torch_npu writes them, which msgspec decodes fastest."""
-
     ph: str = ""
+    cat: str | None = None
     name: str = ""
-    id: int | str | None = None
     pid: int | str | None = None
     tid: int | str | None = None
     ts: Any = None  # an int or text, never a float
     dur: float = 0.0
-    cat: str | None = None
+    id: int | str | None = None
     args: Args = Args()
 
 

@@ -21,7 +21,7 @@ def number(value: Any) -> int:
 
 
 def integers(values: list[int]) -> np.ndarray:
-    return np.frombuffer(struct.pack(f"{len(values)}q", *values), np.int64)  # this is twice as fast as np.array
+    return np.frombuffer(struct.pack(f"{len(values)}q", *values), np.int64)  # this is faster than np.array
 
 
 def numbers(values: list[Any]) -> np.ndarray:

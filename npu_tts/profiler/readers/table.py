@@ -136,10 +136,9 @@ def _starts(table: CsvTable, cells: Sequence[str], in_nanoseconds: bool) -> np.n
                 f"Only later start times of {table.path} have decimals, so their unit is unclear. {_ORIGINAL}"
             )
         return table.times([f"{cell}e-3" if cell.isdecimal() else cell for cell in map(str.strip, cells)], "start")
-    if "." in text or not "".join(text.split()).isdecimal():
-        return table.times(cells, "start")
     starts = table.times(cells, "start")
-    if len(starts) > 1 and starts.min() >= 10**18 and not (starts % 10_000).any():
+    coarse = len(starts) > 1 and starts.min() >= 10**18 and not (starts % 10_000).any()
+    if coarse and "".join(text.split()).isdecimal():
         raise _rounded(table.path, cells[0])
     return starts
 

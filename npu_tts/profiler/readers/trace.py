@@ -19,7 +19,7 @@ _FLOW_END = columns("id", "device", "stream", "time")
 _HARDWARE = re.compile(r"Ascend Hardware|Task Scheduler")  # some releases put the pid in front
 _COLLECTIVES = re.compile(r"(HCCL|Communication)$")
 _NO_CATEGORY = (None, "", "__metadata")
-_BATCH = 512  # rows. Fewer waste time on numpy's calls, and more leave the CPU's cache
+_BATCH = 512  # rows to convert at once, which spreads the cost of numpy's calls
 
 Route = Callable[[Event], None]
 
@@ -79,7 +79,7 @@ class _Reader:
         self._tracks: dict[int, str] = {}
         self._labels: dict[int, str] = {}
         self._queued: set[str] = set()
-        self._gpus: set[tuple[int | str | None, int | str | None]] = set()  # each one's track and number
+        self._gpus: dict[object, object] = {}  # each one's number, by its track
         self._saw_runtime = self._by_torch = False
         self._is_operator, self._call_route = cache(is_operator), cache(self._route_of_call)
         self._cann_route = cache(self._route_of_cann_event)
@@ -186,12 +186,12 @@ class _Reader:
             route(e)
 
     def _cuda_kernel(self, e: Event) -> None:
-        self._gpus.add((e.pid, e.args.device))
+        self._gpus[e.pid] = e.args.device
         self._tasks.add((e.ts, e.dur, e.name, "CUDA", e.pid, e.tid, NONE, _connection(e)))
 
     def timeline(self) -> Timeline:
         names, found = self._names, self._tasks.done()
-        gpus = {number(pid): str(device or 0) for pid, device in self._gpus}
+        gpus = {number(pid): str(device or 0) for pid, device in self._gpus.items()}
         found = found[self._on_device_track(found, gpus)]
         found["graph"][found["graph"] == NO_GRAPH] = NONE
         tasks = blank(len(found))
