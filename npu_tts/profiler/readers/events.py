@@ -38,14 +38,16 @@ class Args(msgspec.Struct, gc=False, frozen=True):
 
 
 class Event(msgspec.Struct, gc=False):
+    """The fields stand in the order that torch_npu writes them, because msgspec tries the next field first."""
+
     ph: str = ""
-    cat: str | None = None
     name: str = ""
+    id: int | str | None = None
     pid: int | str | None = None
     tid: int | str | None = None
     ts: Any = None  # an int or text, never a float
     dur: float = 0.0
-    id: int | str | None = None
+    cat: str | None = None
     args: Args = Args()
 
 

@@ -41,20 +41,19 @@ def durations(microseconds: list[float]) -> np.ndarray:
 
 
 class Fields:
-    """`add` takes a tuple of one event's fields, one for each column. The field for `end` is the event's duration."""
+    """Each event extends `waiting` by one field for each column. The field for `end` is the event's duration."""
 
     def __init__(self, dtype: np.dtype, *converters: Converter) -> None:
         self._rows, self._converters = Rows(dtype), converters
-        self._waiting: list[Any] = []
-        self.add = self._waiting.extend
+        self.waiting: list[Any] = []
 
     def convert(self, least: int) -> None:
         """Converts the fields that wait, if they make at least `least` rows."""
         width = len(self._converters)
-        if len(self._waiting) >= least * width:
-            found = [convert(self._waiting[place::width]) for place, convert in enumerate(self._converters)]
+        if len(self.waiting) >= least * width:
+            found = [convert(self.waiting[place::width]) for place, convert in enumerate(self._converters)]
             self._rows.add_columns(*found)
-            self._waiting.clear()
+            self.waiting.clear()
 
     def done(self) -> np.ndarray:
         rows = self._rows.done()

@@ -18,8 +18,7 @@ _TASK = columns("start", "end", "name", "core", "device", "stream", "graph", "co
 _FLOW_END = columns("id", "device", "stream", "time")
 _HARDWARE = re.compile(r"Ascend Hardware|Task Scheduler")  # some releases put the pid in front
 _COLLECTIVES = re.compile(r"(HCCL|Communication)$")
-_NO_CATEGORY = (None, "", "__metadata")
-_BATCH = 512  # rows to convert at once, which spreads the cost of numpy's calls
+_BATCH = 1024  # rows to convert at once, which spreads the cost of numpy's calls
 
 Route = Callable[[Event], None]
 
@@ -83,16 +82,6 @@ class _Reader:
         self._saw_runtime = self._by_torch = False
         self._is_operator, self._call_route = cache(is_operator), cache(self._route_of_call)
         self._cann_route = cache(self._route_of_cann_event)
-        self._flows: dict[str | None, _Flows] = {"async_npu": self._from_torch, "HostToDevice": self._from_runtime}
-        self._routes: dict[str | None, Route] = {  # of the events that have a duration, by category
-            "user_annotation": self._range,
-            "enqueue": self._enqueue,
-            "dequeue": self._dequeue,
-            **dict.fromkeys(("cpu_op", "Operator"), self._host_operator),
-            **dict.fromkeys(("cuda_runtime", "cuda_driver", "Runtime"), self._cuda_call),
-            **dict.fromkeys(("kernel", "Kernel"), self._cuda_kernel),
-            **dict.fromkeys(_NO_CATEGORY, self._uncategorised),
-        }
 
     def read(self, path: Path) -> None:
         for events in (trace := TraceFile(path)):
@@ -103,19 +92,43 @@ class _Reader:
         self._convert(1, path)
 
     def _take(self, events: list[Event]) -> None:
-        """This loop runs for each of tens of millions of events, so it makes few calls."""
-        routes, flows_of = self._routes, self._flows
+        """This loop runs for each of tens of millions of events, so it takes the frequent kinds without a call."""
         for e in events:
-            if e.ph == "X":
-                if route := routes.get(e.cat):
+            category = e.cat
+            if e.ph != "X":  # it has no duration
+                if category == "async_npu" or category == "HostToDevice":
+                    flows = self._from_torch if category == "async_npu" else self._from_runtime
+                    if e.ph == "s":
+                        flows.starts.waiting.extend((hash(e.id), e.tid, e.ts))
+                    elif e.ph == "f":
+                        flows.ends.waiting.extend((hash(e.id), e.pid, e.tid, e.ts))
+                elif e.ph == "M" and (not category or category == "__metadata"):
+                    self._metadata(e)
+            elif not category or category == "__metadata":  # CANN's events
+                if (core := e.args.task_type) is not None:
+                    self._task(e, str(core), e.args.model)
+                    continue
+                if e.args.event_type is not None:
+                    self._marks.waiting.extend((e.ts, e.dur, e.name, e.tid))
+                if route := self._cann_route(e.name):
                     route(e)
-            elif flows := flows_of.get(e.cat):
-                if e.ph == "s":
-                    flows.starts.add((hash(e.id), e.tid, e.ts))
-                elif e.ph == "f":
-                    flows.ends.add((hash(e.id), e.pid, e.tid, e.ts))
-            elif e.ph == "M" and e.cat in _NO_CATEGORY:
-                self._metadata(e)
+            elif category == "cpu_op" or category == "Operator":
+                if self._by_torch and "::" in e.name:
+                    self._operators.waiting.extend((e.ts, e.dur, e.name, e.tid))
+                elif not self._is_operator(e.name):  # old releases of torch put a user's ranges here too
+                    self._ranges.waiting.extend((e.ts, e.dur, e.name, e.tid))
+            elif category == "enqueue":
+                self._enqueues.waiting.extend((e.args.correlation_id, e.tid, e.ts))
+            elif category == "dequeue":
+                self._queued.add(e.name)
+                self._dequeues.waiting.extend((e.ts, e.dur, e.args.correlation_id, e.tid))
+            elif category == "user_annotation":
+                self._ranges.waiting.extend((e.ts, e.dur, e.name, e.tid))
+            elif category in ("kernel", "Kernel"):
+                self._gpus[e.pid] = e.args.device
+                self._task(e, "CUDA")
+            elif category in ("cuda_runtime", "cuda_driver", "Runtime") and (route := self._call_route(e.name)):
+                route(e)
 
     def _convert(self, least: int, path: Path) -> None:
         flows = self._from_torch.starts, self._from_torch.ends, self._from_runtime.starts, self._from_runtime.ends
@@ -132,62 +145,27 @@ class _Reader:
         elif e.name == "process_labels" and (label := re.fullmatch(r"[NG]PU (\d+)", str(e.args.labels))):
             self._labels[number(e.pid)] = label[1]
 
-    def _range(self, e: Event) -> None:
-        self._ranges.add((e.ts, e.dur, e.name, e.tid))
-
-    def _host_operator(self, e: Event) -> None:
-        if self._by_torch and "::" in e.name:
-            self._operators.add((e.ts, e.dur, e.name, e.tid))
-        elif not self._is_operator(e.name):  # old releases of torch put a user's ranges here too
-            self._range(e)
-
-    def _enqueue(self, e: Event) -> None:
-        self._enqueues.add((e.args.correlation_id, e.tid, e.ts))
-
-    def _dequeue(self, e: Event) -> None:
-        self._queued.add(e.name)
-        self._dequeues.add((e.ts, e.dur, e.args.correlation_id, e.tid))
+    def _task(self, e: Event, core: str, graph: object = NONE) -> None:
+        self._tasks.waiting.extend((e.ts, e.dur, e.name, core, e.pid, e.tid, graph, _connection(e)))
 
     def _route_of_call(self, name: str) -> Route | None:
         self._saw_runtime = True
         return {Call.SYNC: self._sync, Call.LAUNCH: self._launch, Call.REPLAY: self._replay}.get(call_of(name))
 
     def _sync(self, e: Event) -> None:
-        self._syncs.add((e.ts, e.dur, e.name, e.tid))
+        self._syncs.waiting.extend((e.ts, e.dur, e.name, e.tid))
 
     def _launch(self, e: Event) -> None:
-        self._calls.add((_connection(e), e.tid, e.ts))
+        self._calls.waiting.extend((_connection(e), e.tid, e.ts))
 
     def _replay(self, e: Event) -> None:
         self._launch(e)
         self._replay_calls.append(number(_connection(e)))
 
-    def _uncategorised(self, e: Event) -> None:
-        """CANN writes its events without a category."""
-        args = e.args
-        if args.task_type is not None:
-            self._tasks.add((e.ts, e.dur, e.name, str(args.task_type), e.pid, e.tid, args.model, _connection(e)))
-            return
-        if args.event_type is not None:
-            self._marks.add((e.ts, e.dur, e.name, e.tid))
-        if route := self._cann_route(e.name):
-            route(e)
-
     def _route_of_cann_event(self, name: str) -> Route | None:
         if name.startswith("hcom_"):
-            return self._collective
+            return lambda e: self._task(e, "COMMUNICATION")
         return self._route_of_call(name) if "@" in name or name.startswith("acl") else None
-
-    def _collective(self, e: Event) -> None:
-        self._tasks.add((e.ts, e.dur, e.name, "COMMUNICATION", e.pid, e.tid, NONE, _connection(e)))
-
-    def _cuda_call(self, e: Event) -> None:
-        if route := self._call_route(e.name):
-            route(e)
-
-    def _cuda_kernel(self, e: Event) -> None:
-        self._gpus[e.pid] = e.args.device
-        self._tasks.add((e.ts, e.dur, e.name, "CUDA", e.pid, e.tid, NONE, _connection(e)))
 
     def timeline(self) -> Timeline:
         names, found = self._names, self._tasks.done()
