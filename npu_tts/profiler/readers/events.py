@@ -38,7 +38,7 @@ class Args(msgspec.Struct, gc=False, frozen=True):
 
 
 class Event(msgspec.Struct, gc=False):
-    """The fields stand in the order that torch_npu writes them, because msgspec tries the next field first."""
+    """The fields are in the order that torch_npu writes them, because msgspec tries the next field first."""
 
     ph: str = ""
     name: str = ""

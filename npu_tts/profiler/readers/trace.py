@@ -92,7 +92,7 @@ class _Reader:
         self._convert(1, path)
 
     def _take(self, events: list[Event]) -> None:
-        """This loop runs for each of tens of millions of events, so it takes the frequent kinds without a call."""
+        """This loop runs for each of tens of millions of events, so it is written out to make few calls."""
         for e in events:
             category = e.cat
             if e.ph != "X":  # it has no duration
